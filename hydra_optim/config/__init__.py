@@ -1,0 +1,1 @@
+"""Dataclasses, validation and composition. Nothing here imports torch."""

@@ -1,0 +1,32 @@
+"""What the library raises and warns with."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+
+
+class ConfigError(ValueError):
+    """A mistake in a config. The message gives the key, the value and the likely fix."""
+
+
+class OptimWarning(UserWarning):
+    """Training can go on, but perhaps not as intended."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, OptimWarning, stacklevel=3)
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choice or, if none is near, lists them."""
+    known = sorted(choices)
+    if near := difflib.get_close_matches(str(word), known, n=1):
+        return f"Did you mean {near[0]!r}?"
+    return f"Choose from: {', '.join(known)}."
+
+
+def some(names: Iterable[str], limit: int = 3) -> str:
+    """The first few names, and how many more there are."""
+    listed = list(names)
+    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest
