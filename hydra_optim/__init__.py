@@ -1,0 +1,66 @@
+"""PyTorch optimizers from Hydra config: rules that stack, and a plan that you can read."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from hydra_optim.config import store as _store
+from hydra_optim.config.composition import compose
+from hydra_optim.config.errors import ConfigError, OptimWarning
+from hydra_optim.config.schema import (
+    GradClip,
+    LookaheadConfig,
+    OptimConfig,
+    Rule,
+    Schedule,
+    Selector,
+    Stage,
+)
+
+if TYPE_CHECKING:
+    from hydra_optim.optimizers.building import build_optimizer, freeze
+    from hydra_optim.optimizers.lookahead import Lookahead
+    from hydra_optim.planning.plan import Plan
+    from hydra_optim.planning.resolving import resolve
+    from hydra_optim.schedules.building import build_scheduler
+
+__all__ = [
+    "ConfigError",
+    "GradClip",
+    "Lookahead",
+    "LookaheadConfig",
+    "OptimConfig",
+    "OptimWarning",
+    "Plan",
+    "Rule",
+    "Schedule",
+    "Selector",
+    "Stage",
+    "build_optimizer",
+    "build_scheduler",
+    "compose",
+    "freeze",
+    "resolve",
+]
+
+# These need torch, which takes seconds to import, so they load on first use.
+_LAZY = {
+    "Lookahead": "optimizers.lookahead",
+    "Plan": "planning.plan",
+    "build_optimizer": "optimizers.building",
+    "build_scheduler": "schedules.building",
+    "freeze": "optimizers.building",
+    "resolve": "planning.resolving",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+_store.register()

@@ -1,0 +1,2 @@
+# python train.py group=none
+no_decay: null

@@ -1,0 +1,2 @@
+# python train.py schedule=constant
+kind: constant

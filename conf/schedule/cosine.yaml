@@ -1,0 +1,3 @@
+# python train.py schedule=cosine
+kind: cosine
+warmup: 0.05

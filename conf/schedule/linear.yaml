@@ -1,0 +1,3 @@
+# python train.py schedule=linear
+kind: linear
+warmup: 0.05

@@ -1,0 +1,200 @@
+"""The config language, as dataclasses.
+
+The annotations stay within what OmegaConf accepts, so that the classes can be registered with
+Hydra. What it cannot express (bounds, choices) is in each field's metadata, for `parsing.parse`.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+MAX_RULES = 1000
+MAX_NESTING = 32
+
+Duration = int | float | str
+"""A number of steps (`500`), or a share of the run (`0.05`, `"5%"`)."""
+
+SCHEDULE_KINDS = ("constant", "linear", "cosine", "poly", "wsd", "multistep", "plateau", "stages")
+
+
+def _option(default: Any = None, **checks: Any) -> Any:
+    return field(default=default, metadata=checks)
+
+
+@dataclass
+class Selector:
+    """Picks parameters. Keys combine with *and*; a list under one key means *or*."""
+
+    name: list[str] | None = None
+    """Shell globs on the whole dotted name, or on a module path above it."""
+    contains: list[str] | None = None
+    """Plain substrings of the name."""
+    regex: list[str] | None = None
+    """Patterns for `re.search` on the name."""
+    module: list[str] | None = None
+    """Classes of the owning module: dotted paths, or bare names from its MRO."""
+    min_ndim: int | None = _option(min=0)
+    """The fewest dimensions."""
+    max_ndim: int | None = _option(min=0)
+    """The most dimensions."""
+    blocks: list[str] | None = None
+    """Python indices or slices over the block stack, such as `"-4:"`."""
+    role: list[str] | None = None
+    """Named selectors: built in, or from the config's `roles`."""
+    from_model: list[str] | None = None
+    """Methods or attributes of the model that give parameters or `name` patterns."""
+    keywords_from_model: list[str] | None = None
+    """Methods or attributes of the model that give substrings."""
+    any: list[Selector] | None = None
+    """Selectors, one of which must match."""
+    exclude: Selector | None = None
+    """A selector that must not match."""
+
+
+@dataclass
+class Stage:
+    """One part of a `stages` schedule."""
+
+    steps: Duration
+    """Its length."""
+    schedule: Schedule
+    """Its shape, which starts from the peak again."""
+
+
+@dataclass
+class Schedule:
+    """How a value moves over the run, between each group's own peak and a floor."""
+
+    kind: str = field(metadata={"choices": SCHEDULE_KINDS})
+    """The shape after warm-up."""
+    warmup: Duration = 0
+    """The length of the rise from the start to the peak."""
+    warmup_method: str = _option("linear", choices=("linear", "constant"))
+    """`constant` holds the start until warm-up ends."""
+    start_ratio: float | None = _option(min=0)
+    """The start as a share of the peak. Unset, warm-up starts at the floor."""
+    end_ratio: float | None = _option(min=0)
+    """The floor as a share of the peak, which keeps the ratios between groups. Unset, 0."""
+    min_lr: float | None = _option(min=0)
+    """Instead of `end_ratio`: one floor for all groups, never above a group's peak."""
+    mult_above_min: bool = False
+    """Rules' multipliers scale only the part of the lr that lies above `min_lr`."""
+    extend: Duration = 0
+    """Added to the length of the decay, so that the run ends above the floor."""
+    cycles: int = _option(1, min=1)
+    """How often the whole shape, warm-up included, fits in the run."""
+    power: float | None = _option(above=0)
+    """`poly`: the exponent. Unset, 1."""
+    cooldown: Duration | None = None
+    """`wsd`: the length of the final linear fall."""
+    milestones: list[Duration] | None = None
+    """`multistep`: when the value drops."""
+    gamma: float | None = _option(above=0)
+    """`multistep`, `plateau`: the factor of each drop. Unset, 0.1."""
+    mode: str | None = _option(choices=("min", "max"))
+    """`plateau`: whether a better metric is lower or higher. Unset, `min`."""
+    patience: int | None = _option(min=0)
+    """`plateau`: how many metrics may fail to improve before a drop. Unset, 10."""
+    stages: list[Stage] | None = None
+    """`stages`: schedules that run one after another."""
+
+
+@dataclass
+class Rule:
+    """Selects parameters and says what happens to them. Rules stack, in the config's order."""
+
+    select: Selector
+    """What the rule applies to; `all` for everything."""
+    exclude: Selector | None = None
+    """What it leaves out of that."""
+    lr: float | None = _option(min=0)
+    """Sets the base lr; the last matching rule wins."""
+    weight_decay: float | None = _option(min=0)
+    """Sets the base weight decay; the last matching rule wins."""
+    lr_mult: float | None = _option(min=0)
+    """Multiplies the lr; all matching rules apply."""
+    weight_decay_mult: float | None = _option(min=0)
+    """Multiplies the weight decay; all matching rules apply."""
+    lr_mult_from_model: str | None = None
+    """An attribute or method of the model that gives `{substring: lr factor}`."""
+    layer_decay: float | None = _option(above=0)
+    """Multiplies the lr by this, once for each layer above the parameter's own."""
+    options: dict[str, Any] | None = None
+    """Other per-group options of the optimizer, such as `betas`; the last rule wins."""
+    optimizer: Any = None
+    """An optimizer node: these parameters get their own instance, named after the rule."""
+    freeze: bool | None = None
+    """`true` takes the parameters out of training; `false` lifts any earlier freeze."""
+    freeze_until: Duration | None = None
+    """Frozen before this point of the run."""
+    freeze_from: Duration | None = None
+    """Frozen from this point of the run."""
+    schedule: Schedule | None = None
+    """Replaces the run's schedule for these parameters; the last rule wins."""
+    forbid: bool = False
+    """A trainable parameter that matches is an error. Implies `optional`."""
+    optional: bool = False
+    """The rule may match nothing, and warns of nothing."""
+
+
+@dataclass
+class LookaheadConfig:
+    """Lookahead (Zhang et al. 2019) around all optimizers."""
+
+    k: int | None = _option(min=1)
+    """Steps between syncs. Unset, Lookahead is off."""
+    alpha: float = _option(0.5, above=0, max=1)
+    """How far the slow weights move towards the fast ones at a sync."""
+    slow_init: str = _option("start", choices=("start", "first_sync"))
+    """When the slow weights are first taken: `start` is the paper's, `first_sync` is timm's."""
+
+
+@dataclass
+class GradClip:
+    """Gradient clipping over the whole model, inside `step()`."""
+
+    norm: float | None = _option(above=0)
+    """The largest total norm."""
+    norm_type: float = _option(2.0, above=0, infinite=True)
+    """The order of that norm; `inf` for the largest element."""
+    value: float | None = _option(above=0)
+    """The largest size of any one element; applied after `norm`, if both are set."""
+
+
+@dataclass
+class OptimConfig:
+    """The seven keys that the library reads."""
+
+    optimizer: Any
+    """A Hydra node with `_target_`, an optimizer class, or a `functools.partial` of one."""
+    group: dict[str, Rule] = field(default_factory=dict)
+    """Rules by name."""
+    roles: dict[str, Selector] = field(default_factory=dict)
+    """Named selectors, which add to or replace the built-in roles."""
+    lookahead: LookaheadConfig = field(default_factory=LookaheadConfig)
+    """Lookahead, off by default."""
+    grad_clip: GradClip = field(default_factory=GradClip)
+    """Clipping, off by default."""
+    schedule: Any = None
+    """A `Schedule`, or a node whose `_target_` is a torch scheduler."""
+    weight_decay_schedule: Schedule | None = None
+    """How weight decay moves over the run; needs an `end_ratio`."""
+
+
+def block_slice(text: str) -> slice:
+    """The slice that an entry of `Selector.blocks` stands for. Raises ValueError for others."""
+    if re.fullmatch(r"\s*-?\d+\s*", text):
+        index = int(text)
+        return slice(index, index + 1 or None)
+    bounds = [int(part) if part.strip() else None for part in text.split(":")]
+    if len(bounds) not in (2, 3) or bounds[2:] == [0]:
+        raise ValueError(f"not a slice: {text!r}")
+    return slice(*bounds)
+
+
+def in_steps(duration: Duration, total_steps: float) -> float:
+    """The length of a parsed duration, in which an int counts steps and a float is a share."""
+    # Rounding removes binary noise: 0.07 * 100 is a little over 7.
+    return duration if isinstance(duration, int) else round(float(duration) * total_steps, 9)

@@ -1,0 +1,218 @@
+"""Reads the library's keys out of an app's config, and checks what concerns several fields."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from hydra_optim.config.errors import ConfigError
+from hydra_optim.config.parsing import child, mistake, parse, plain
+from hydra_optim.config.schema import (
+    MAX_RULES,
+    OptimConfig,
+    Rule,
+    Schedule,
+    Selector,
+    block_slice,
+)
+
+LOOKAHEAD_MARK = "_lookahead_"
+"""The key by which an `optimizer=lookahead_NAME` preset carries its k."""
+
+_DECAYING = ("linear", "cosine", "poly", "wsd")
+_KINDS_THAT_READ = {
+    "power": ("poly",),
+    "cooldown": ("wsd",),
+    "milestones": ("multistep",),
+    "gamma": ("multistep", "plateau"),
+    "mode": ("plateau",),
+    "patience": ("plateau",),
+    "stages": ("stages",),
+    "extend": _DECAYING,
+    "cycles": (*_DECAYING, "constant", "multistep", "stages"),
+}
+_KEY_REQUIRED_BY = {"wsd": "cooldown", "multistep": "milestones", "stages": "stages"}
+
+
+def read_config(cfg: object) -> OptimConfig:
+    """The seven keys, checked. Optimizers come back as dicts with a `_target_`."""
+    keys = _as_mapping(cfg).keys()
+    if "groups" in keys and "group" not in keys:
+        raise ConfigError("groups: the key for rules is 'group'. Rename it.")
+    raw = _pick(cfg, (field.name for field in dataclasses.fields(OptimConfig)))
+    if raw["optimizer"] is None:
+        raise ConfigError(
+            "optimizer is not set. Pass the whole config, with a key such as "
+            "optimizer: {_target_: torch.optim.AdamW, lr: 1e-3}."
+        )
+    if isinstance(raw["optimizer"], dict) and raw["lookahead"] is None:
+        raw["lookahead"] = {"k": raw["optimizer"].get(LOOKAHEAD_MARK)}
+    schedule, decay_schedule = _schedules(raw.pop("schedule"), raw.pop("weight_decay_schedule"))
+    config = parse(OptimConfig, raw, "")
+    config.schedule, config.weight_decay_schedule = schedule, decay_schedule
+    config.optimizer = _optimizer_node(config.optimizer, "optimizer")
+    for key, entries in (("group", config.group), ("roles", config.roles)):
+        if len(entries) > MAX_RULES:
+            raise ConfigError(
+                f"{key} has {len(entries)} entries, over the limit of {MAX_RULES}. "
+                "One selector can take a list of patterns."
+            )
+    for name, rule in config.group.items():
+        _check_rule(rule, name)
+    for name, selector in config.roles.items():
+        _check_selector(selector, f"roles.{name}")
+    return config
+
+
+def read_schedules(cfg: object) -> tuple[Schedule | dict[str, Any] | None, Schedule | None]:
+    """The lr schedule (a dict if it has a `_target_`) and the weight-decay schedule."""
+    return _schedules(*_pick(cfg, ("schedule", "weight_decay_schedule")).values())
+
+
+def _as_mapping(cfg: object) -> Mapping[Any, Any]:
+    if isinstance(cfg, Mapping):
+        return cfg
+    if dataclasses.is_dataclass(cfg) and not isinstance(cfg, type):
+        return vars(cfg)
+    raise mistake("cfg", cfg, "expected a DictConfig, a dict or an OptimConfig. See compose().")
+
+
+def _pick(cfg: object, names: Iterable[str]) -> dict[str, Any]:
+    """Other keys belong to the app: they may be missing or unresolvable, so they stay untouched."""
+    mapping = _as_mapping(cfg)
+    present = set(mapping.keys())
+    return {
+        name: plain(child(mapping, name, ""), name) if name in present else None for name in names
+    }
+
+
+def _optimizer_node(node: Any, key: str) -> dict[str, Any]:
+    if isinstance(node, functools.partial) and not node.args:
+        return {"_target_": node.func, **plain(node.keywords, key)}
+    if callable(node):
+        return {"_target_": node}
+    if not isinstance(node, dict) or node.get("_target_") is None:
+        raise mistake(
+            key,
+            node,
+            "expected a class, or a node such as {_target_: torch.optim.AdamW, lr: 1e-3}.",
+        )
+    # How the target is called is the builder's business.
+    ignored = ("_partial_", "_convert_", LOOKAHEAD_MARK)
+    return {name: value for name, value in node.items() if name not in ignored}
+
+
+def _check_rule(rule: Rule, name: str) -> None:
+    key = f"group.{name}"
+    _check_selector(rule.select, f"{key}.select")
+    _check_selector(rule.exclude, f"{key}.exclude")
+    for setting in ("lr", "weight_decay"):
+        value, factor = getattr(rule, setting), getattr(rule, f"{setting}_mult")
+        if value is not None and factor is not None:
+            raise ConfigError(
+                f"{key} has both {setting}={value} and {setting}_mult={factor}. "
+                "Keep one, and set the other to null."
+            )
+        if rule.options and setting in rule.options:
+            raise mistake(
+                f"{key}.options.{setting}", rule.options[setting], f"write it as {key}.{setting}."
+            )
+    if rule == Rule(rule.select, rule.exclude):
+        raise ConfigError(
+            f"{key} selects parameters but does nothing to them. Give it an effect, such as "
+            f"lr_mult or freeze, or remove it with {key}=null."
+        )
+    if rule.freeze and (rule.freeze_until is not None or rule.freeze_from is not None):
+        raise mistake(
+            f"{key}.freeze", True, "freezes for the whole run. Unset it to time a freeze."
+        )
+    if rule.optimizer is not None:
+        if name == "default":
+            raise ConfigError(f"{key}: 'default' is the main optimizer's name. Rename the rule.")
+        rule.optimizer = _optimizer_node(rule.optimizer, f"{key}.optimizer")
+    if rule.schedule is not None:
+        _check_schedule(rule.schedule, f"{key}.schedule")
+
+
+def _check_selector(selector: Selector | None, key: str) -> None:
+    if selector is None:
+        return
+    for name, value in vars(selector).items():
+        if isinstance(value, list) and (not value or "" in value):
+            raise mistake(f"{key}.{name}", value, "is empty. Give a pattern, or remove the key.")
+    for pattern in selector.regex or ():
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            fix = f"not a regular expression ({error}). For a glob such as *.bias, use 'name'."
+            raise mistake(f"{key}.regex", pattern, fix) from None
+    for text in selector.blocks or ():
+        try:
+            block_slice(text)
+        except ValueError:
+            fix = "expected an index or a quoted slice, such as 0, '-4:' or '24:32'."
+            raise mistake(f"{key}.blocks", text, fix) from None
+    for index, option in enumerate(selector.any or ()):
+        _check_selector(option, f"{key}.any.{index}")
+    _check_selector(selector.exclude, f"{key}.exclude")
+
+
+def _schedules(lr: Any, decay: Any) -> tuple[Schedule | dict[str, Any] | None, Schedule | None]:
+    decay_schedule = _schedule(decay, "weight_decay_schedule")
+    if decay_schedule is not None:
+        _check_decay_schedule(decay_schedule, "weight_decay_schedule")
+    if not (isinstance(lr, dict) and lr.get("_target_") is not None):
+        return _schedule(lr, "schedule"), decay_schedule
+    # The constant preset is the blank that a `_target_` is added to.
+    if (kind := lr.get("kind")) not in (None, "constant"):
+        raise mistake("schedule.kind", kind, "cannot go with a _target_. Choose schedule=constant.")
+    node = {name: value for name, value in lr.items() if value is not None and name != "kind"}
+    return node, decay_schedule
+
+
+def _schedule(node: Any, key: str) -> Schedule | None:
+    if node is None or (isinstance(node, dict) and all(value is None for value in node.values())):
+        return None
+    schedule = parse(Schedule, node, key)
+    _check_schedule(schedule, key)
+    return schedule
+
+
+def _check_schedule(schedule: Schedule, key: str) -> None:
+    kind = schedule.kind
+    for name, value in vars(schedule).items():
+        if name == "kind" or value == getattr(Schedule, name):
+            continue
+        if kind == "stages" and name not in ("stages", "cycles"):
+            raise mistake(f"{key}.{name}", value, "set it in each stage's own schedule.")
+        if kind not in (kinds := _KINDS_THAT_READ.get(name, (kind,))):
+            fix = f"has no effect on kind {kind!r}, only on {', '.join(kinds)}. Set it to null."
+            raise mistake(f"{key}.{name}", value, fix)
+    if (required := _KEY_REQUIRED_BY.get(kind)) and not getattr(schedule, required):
+        raise mistake(f"{key}.kind", kind, f"needs {key}.{required}.")
+    if schedule.end_ratio is not None and schedule.min_lr is not None:
+        raise ConfigError(
+            f"{key} has two floors, end_ratio={schedule.end_ratio} and min_lr={schedule.min_lr}. "
+            "Set one to null."
+        )
+    if schedule.mult_above_min and schedule.min_lr is None:
+        raise mistake(f"{key}.mult_above_min", True, f"needs {key}.min_lr.")
+    if kind == "plateau" and (schedule.gamma or 0) >= 1:
+        raise mistake(f"{key}.gamma", schedule.gamma, "must be below 1.")
+    for index, stage in enumerate(schedule.stages or ()):
+        address = f"{key}.stages.{index}"
+        if stage.steps == 0:
+            raise mistake(f"{address}.steps", 0, "must be above 0.")
+        _check_schedule(stage.schedule, f"{address}.schedule")
+
+
+def _check_decay_schedule(schedule: Schedule, key: str) -> None:
+    if schedule.min_lr is not None:
+        raise mistake(f"{key}.min_lr", schedule.min_lr, "is for learning rates. Use end_ratio.")
+    if schedule.kind in _DECAYING and schedule.end_ratio is None:
+        raise mistake(
+            f"{key}.kind", schedule.kind, f"needs {key}.end_ratio: 10 takes a decay of 0.04 to 0.4."
+        )
+    for index, stage in enumerate(schedule.stages or ()):
+        _check_decay_schedule(stage.schedule, f"{key}.stages.{index}.schedule")
