@@ -1,0 +1,91 @@
+"""metrics.csv, a row a logged step, and the same numbers for TensorBoard."""
+
+import csv
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hydra_optim.config.errors import ConfigError
+from hydra_optim.training.reports.files import csv_bytes, write_atomically
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
+Row = dict[str, float]
+
+
+def read_metrics(folder: Path) -> list[Row]:
+    """The rows of metrics.csv without their empty cells. Each has a `step`."""
+    path = folder / "metrics.csv"
+    if not path.exists():
+        return []
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            # A kill during a write can leave the last line cut anywhere, even inside a number.
+            lines = (line for line in file if line.endswith("\n"))
+            rows = [
+                {key: float(cell) for key, cell in row.items() if cell}
+                for row in csv.DictReader(lines)
+            ]
+        return [row | {"step": int(row["step"])} for row in rows if row]
+    except (KeyError, TypeError, ValueError) as error:
+        raise ConfigError(
+            f"{path} is not as the trainer wrote it ({error}). Move it away to start a new one."
+        ) from None
+
+
+class MetricsLog:
+    """Writes each row as it comes, so the file can be watched and survives a kill.
+
+    Rows after `resume_step` are dropped, since the resumed run is about to take those steps again.
+    """
+
+    def __init__(self, folder: Path, resume_step: int = 0, tensorboard: bool = False) -> None:
+        earlier = read_metrics(folder) if resume_step else []
+        self._board = _tensorboard(folder, resume_step) if tensorboard else None
+        self._path = folder / "metrics.csv"
+        self._rewrite([row for row in earlier if row["step"] <= resume_step])
+
+    def write(self, step: int, values: dict[str, float]) -> None:
+        """Log `values`. A second call for the same step adds to its row."""
+        numbers = {key: float(value) for key, value in values.items()}
+        continued = self._last.get("step") == step
+        row = (self._last if continued else {"step": step}) | numbers
+        if row.keys() <= set(self._columns):
+            self._put(row, replace_last=continued)
+        else:
+            rows = read_metrics(self._path.parent)
+            self._rewrite([*(rows[:-1] if continued else rows), row])
+        if self._board:
+            for key, value in numbers.items():
+                self._board.add_scalar(key, value, step)
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+
+    def _put(self, row: Row, replace_last: bool) -> None:
+        start = self._path.stat().st_size - (len(self._line(self._last)) if replace_last else 0)
+        with self._path.open("r+b") as file:
+            file.seek(start)
+            file.write(self._line(row))
+            file.truncate()
+        self._last = row
+
+    def _rewrite(self, rows: list[Row]) -> None:
+        keys = dict.fromkeys(["step", *(key for row in rows for key in row)])
+        self._columns = sorted(keys, key=lambda key: "/" in key)  # the groups' columns go last
+        self._last: Row = rows[-1] if rows else {}
+        write_atomically(self._path, csv_bytes([self._columns]) + b"".join(map(self._line, rows)))
+
+    def _line(self, row: Row) -> bytes:
+        return csv_bytes([[row.get(column) for column in self._columns]])
+
+
+def _tensorboard(folder: Path, resume_step: int) -> "SummaryWriter":
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError:
+        raise ConfigError(
+            "trainer.tensorboard=true needs TensorBoard. Install it with: pip install tensorboard"
+        ) from None
+    return SummaryWriter(str(folder / "tensorboard"), purge_step=resume_step + 1)
