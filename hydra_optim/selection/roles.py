@@ -1,0 +1,98 @@
+"""The built-in roles."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+from hydra_optim.config.errors import ConfigError
+from hydra_optim.selection.anatomy import Anatomy, Modality
+from hydra_optim.selection.heads import Heads
+from hydra_optim.selection.hooks import keywords_of, listed_by
+from hydra_optim.selection.inventory import Inventory
+from hydra_optim.selection.kinds import Kind
+from hydra_optim.selection.stacks import Stack, StackFinder
+from hydra_optim.selection.towers import Towers
+
+BUILT_IN = (
+    "adapter",
+    "bias",
+    "embedding",
+    "head",
+    "hidden_matrix",
+    "no_decay",
+    "norm",
+    "text",
+    "vision",
+)
+
+
+def how_to_define(role: str) -> str:
+    return f"Define it with +roles.{role}.name=PATTERN, or `roles: {{{role}: {{name: PATTERN}}}}`."
+
+
+class BuiltInRoles:
+    """A method for each role, giving its slots; `key` says who asks, for messages.
+
+    One role reads another through `role`, so that a user's definition holds there too.
+    """
+
+    def __init__(self, inventory: Inventory, role: Callable[[str, str], set[int]]) -> None:
+        self._inventory = inventory
+        self._role = role
+        self.anatomy = Anatomy(inventory)
+        self._towers = Towers(self.anatomy)
+
+    @cached_property
+    def stacks(self) -> list[Stack]:
+        return StackFinder(self.anatomy, self._towers).stacks()
+
+    def bias(self, key: str) -> set[int]:
+        slots = self._inventory.slots
+        of_norms = {
+            s for s in self.anatomy.slots(Kind.NORM) if slots[s].attribute in ("bias", "beta")
+        }
+        return self.anatomy.slots(Kind.BIAS) | of_norms
+
+    def norm(self, key: str) -> set[int]:
+        return self.anatomy.slots(Kind.NORM)
+
+    def embedding(self, key: str) -> set[int]:
+        return self.anatomy.slots(Kind.LOOKUP, Kind.POSITION, Kind.POSITION_BIAS)
+
+    def adapter(self, key: str) -> set[int]:
+        return self.anatomy.adapters
+
+    def head(self, key: str) -> set[int]:
+        return Heads(self.anatomy, self._towers).slots()
+
+    def no_decay(self, key: str) -> set[int]:
+        inventory = self._inventory
+        return inventory.with_ties(
+            inventory.where(lambda slot: len(slot.parameter.shape) < 2)
+            | self._role("bias", key)
+            | self._role("norm", key)
+            | self.anatomy.slots(Kind.GAIN, Kind.POSITION, Kind.POSITION_BIAS)
+            | listed_by(inventory, "no_weight_decay", key)
+            | keywords_of(inventory, "no_weight_decay_keywords", key)
+        )
+
+    def hidden_matrix(self, key: str) -> set[int]:
+        others = set().union(*(self._role(r, key) for r in ("embedding", "head", "norm", "bias")))
+        with_ties = self._inventory.with_ties
+        return with_ties(self.anatomy.slots(Kind.MATRIX)) - with_ties(others)
+
+    def vision(self, key: str) -> set[int]:
+        return self._tower(Modality.VISION, key)
+
+    def text(self, key: str) -> set[int]:
+        return self._tower(Modality.TEXT, key)
+
+    def _tower(self, kind: Modality, key: str) -> set[int]:
+        slots = self._towers.slots(kind)
+        if slots is None:
+            raise ConfigError(
+                f"{key}: this model takes {kind.value} input, but no module of it is clearly the "
+                f"{kind.value} tower. {how_to_define(kind.value)}"
+            )
+        head = self._role("head", key)
+        # A head that is tied to the tower's embedding cannot help but follow the tower.
+        return (slots - head) | (self._inventory.with_ties(slots - head) & head)

@@ -1,0 +1,288 @@
+"""Selectors: from a description of parameters to the parameters."""
+
+import pkgutil
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from itertools import compress, count
+
+from hydra_optim.config.errors import ConfigError, some, suggest
+from hydra_optim.config.schema import Selector, block_slice
+from hydra_optim.selection import hints, hooks
+from hydra_optim.selection.depth import stack_depths, timm_depths
+from hydra_optim.selection.inventory import Inventory, slots_of
+from hydra_optim.selection.patterns import glob_test
+from hydra_optim.selection.roles import BUILT_IN, BuiltInRoles, how_to_define
+
+MAX_ROLE_CHAIN = 16
+
+# The keys that hold a list of alternatives. Each has a method `_by_<key>`.
+_LIST_KEYS = (
+    "name",
+    "contains",
+    "regex",
+    "module",
+    "role",
+    "blocks",
+    "from_model",
+    "keywords_from_model",
+)
+_MAY_BE_ABSENT = ("from_model", "keywords_from_model")
+_NUMBER_RANGE = re.compile(r"\[[^\]]*(\d\d[-,:]|[-,:] ?\d\d)[^\]]*\]")
+
+
+@dataclass(frozen=True)
+class Match:
+    indices: frozenset[int]
+    """Positions in `Inventory.parameters`."""
+    dead: list[str]
+    """Alternatives in a list that match nothing."""
+    partial_ties: dict[int, list[str]]
+    """For a tied tensor that was reached by only some of its names, the other names."""
+
+
+class Matcher:
+    """Answers questions about one model. What is costly is worked out on demand, once."""
+
+    def __init__(self, inventory: Inventory, roles: Mapping[str, Selector]) -> None:
+        self._inventory = inventory
+        self._user_roles = roles
+        self._built_in = BuiltInRoles(inventory, self._by_role)
+        self._role_slots: dict[str, set[int]] = {}
+        self._dead_in_role: dict[str, list[str]] = {}
+        self._open_roles: list[str] = []
+        for role in roles:
+            self._by_role(role, "roles")
+
+    def match(self, selector: Selector, key: str) -> Match:
+        dead: list[str] = []
+        slots = self._select(selector, key, dead)
+        names = self._inventory.names
+        partial_ties = {
+            index: [names[slot] for slot in sorted(tie - slots)]
+            for index, tie in self._inventory.ties.items()
+            if not tie.isdisjoint(slots) and not tie <= slots
+        }
+        return Match(self._inventory.indices(slots), list(dict.fromkeys(dead)), partial_ties)
+
+    def why_empty(self, selector: Selector) -> str:
+        """Why the selector matches nothing, and what would."""
+        for field, values in _lists(selector):
+            if not any(self._by(field, value, field) for value in values):
+                return (
+                    self._hint(field, values[0]) if values else f"The list under {field} is empty."
+                )
+        if selector.any is not None and not any(self._select(s, "any", []) for s in selector.any):
+            return (
+                self.why_empty(selector.any[0]) if selector.any else "The list under any is empty."
+            )
+        if not self._by_ndim(selector):
+            found = sorted({len(parameter.shape) for parameter in self._inventory.parameters})
+            return f"The model's parameters have these numbers of dimensions: {found}."
+        if selector.exclude is not None and self._included(selector, "select", []):
+            return "Its exclude removes all that it matches."
+        return "Each key matches something, but no parameter matches them all. For either, use any."
+
+    def factors_from_model(
+        self, attribute: str, key: str
+    ) -> list[tuple[str, float, frozenset[int]]]:
+        """The model's table for `lr_mult_from_model`: substring, factor and parameters."""
+        return hooks.factors_of(self._inventory, attribute, key)
+
+    def layers_above(self, indices: Collection[int], key: str) -> dict[int, int]:
+        """For `layer_decay`: how many layers lie above each of these parameters."""
+        inventory = self._inventory
+        above = timm_depths(inventory, key)
+        if len(above) < len(inventory.slots):
+            embeddings, head = self._by_role("embedding", key), self._by_role("head", key)
+            stacks = self._built_in.stacks
+            above = stack_depths(self._built_in.anatomy, stacks, embeddings, head) | above
+        placed: dict[int, int] = {}
+        for slot, layers in above.items():
+            index = inventory.slots[slot].parameter.index
+            placed[index] = max(layers, placed.get(index, 0))  # a tied head is an embedding
+        if indices and placed.keys().isdisjoint(indices):
+            names = some(inventory.parameters[index].name for index in sorted(indices))
+            raise ConfigError(
+                f"{key}: found no stack of blocks for {names}. Keep the blocks in an "
+                "nn.ModuleList, give the model a timm-style group_matcher(), or use lr_mult."
+            )
+        return {index: placed.get(index, 0) for index in indices}
+
+    def _select(self, selector: Selector, key: str, dead: list[str]) -> set[int]:
+        slots = self._included(selector, key, dead)
+        if selector.exclude is None:
+            return slots
+        excluded = self._select(selector.exclude, f"{key}.exclude", dead)
+        return slots - self._inventory.with_ties(excluded)
+
+    def _included(self, selector: Selector, key: str, dead: list[str]) -> set[int]:
+        conditions = []
+        for field, values in _lists(selector):
+            found = [self._by(field, value, f"{key}.{field}") for value in values]
+            conditions.append(set().union(*found))
+            if len(values) > 1 and field not in _MAY_BE_ABSENT:
+                dead += [
+                    f"{field} {v!r}" for v, slots in zip(values, found, strict=True) if not slots
+                ]
+        for role in selector.role or ():
+            dead += self._dead_in_role.get(role, [])
+        if selector.any is not None:
+            conditions.append(self._by_any(selector.any, f"{key}.any", dead))
+        if selector.min_ndim is not None or selector.max_ndim is not None or not conditions:
+            conditions.append(self._by_ndim(selector))
+        return reduce(self._both, conditions)
+
+    def _both(self, first: set[int], second: set[int]) -> set[int]:
+        """The intersection, in which a tied tensor may meet each condition by another name."""
+        both = first & second
+        for tie in self._inventory.ties.values():
+            if tie.isdisjoint(both) and not tie.isdisjoint(first) and not tie.isdisjoint(second):
+                both |= (tie & first) | (tie & second)
+        return both
+
+    def _by(self, field: str, value: str, key: str) -> set[int]:
+        find: Callable[[str, str], set[int]] = getattr(self, f"_by_{field}")
+        return find(value, key)
+
+    def _by_any(self, options: list[Selector], key: str, dead: list[str]) -> set[int]:
+        slots: set[int] = set()
+        for number, option in enumerate(options):
+            dead_inside: list[str] = []
+            found = self._select(option, f"{key}.{number}", dead_inside)
+            slots |= found
+            lists = dict(_lists(option))
+            if found:
+                dead += dead_inside
+            elif len(options) > 1 and lists.keys().isdisjoint(_MAY_BE_ABSENT):
+                shown = "; ".join(f"{f} {', '.join(map(repr, v))}" for f, v in lists.items())
+                dead.append(f"any.{number} ({shown})" if shown else f"any.{number}")
+        return slots
+
+    def _by_ndim(self, selector: Selector) -> set[int]:
+        least, most = selector.min_ndim or 0, selector.max_ndim
+        return {
+            position
+            for position, slot in enumerate(self._inventory.slots)
+            if least <= (ndim := len(slot.parameter.shape)) and (most is None or ndim <= most)
+        }
+
+    def _named(self, test: Callable[[str], object]) -> set[int]:
+        return set(compress(count(), map(test, self._inventory.names)))
+
+    def _by_name(self, pattern: str, key: str) -> set[int]:
+        if brackets := _NUMBER_RANGE.search(pattern):
+            raise ConfigError(
+                f"{key}: in {pattern!r}, {brackets[0]} would match one character, not a range of "
+                "numbers. Use blocks, which takes a Python slice such as '24:32'."
+            )
+        return self._named(glob_test([pattern]))
+
+    def _by_contains(self, text: str, key: str) -> set[int]:
+        return {slot for slot, name in enumerate(self._inventory.names) if text in name}
+
+    def _by_regex(self, pattern: str, key: str) -> set[int]:
+        return self._named(re.compile(pattern).search)
+
+    def _by_module(self, name: str, key: str) -> set[int]:
+        owners = [type(slot.owner.module) for slot in self._inventory.slots]
+        if "." in name:
+            wanted = _import_class(name, key)
+            classes = {cls for cls in set(owners) if wanted in cls.__mro__}
+        else:
+            classes = {cls for cls in set(owners) if any(b.__name__ == name for b in cls.__mro__)}
+        return set(compress(count(), map(classes.__contains__, owners)))
+
+    def _by_blocks(self, text: str, key: str) -> set[int]:
+        if not (stacks := self._built_in.stacks):
+            raise ConfigError(
+                f"{key}: {text!r} needs a stack of blocks, and none was found in this model. "
+                "Keep the blocks in an nn.ModuleList, or select them by name."
+            )
+        return slots_of(block for stack in stacks for block in stack.blocks[block_slice(text)])
+
+    def _by_from_model(self, attribute: str, key: str) -> set[int]:
+        return hooks.listed_by(self._inventory, attribute, key)
+
+    def _by_keywords_from_model(self, attribute: str, key: str) -> set[int]:
+        return hooks.keywords_of(self._inventory, attribute, key)
+
+    def _by_role(self, role: str, key: str) -> set[int]:
+        if role not in self._role_slots:
+            self._check_role(role, key)
+            self._open_roles.append(role)
+            try:
+                if role in self._user_roles:
+                    dead: list[str] = []
+                    slots = self._select(self._user_roles[role], f"roles.{role}", dead)
+                    self._dead_in_role[role] = list(dict.fromkeys(dead))
+                else:
+                    slots = getattr(self._built_in, role)(key)
+            finally:
+                self._open_roles.pop()
+            self._role_slots[role] = slots
+        return self._role_slots[role]
+
+    def _check_role(self, role: str, key: str) -> None:
+        if role not in self._user_roles and role not in BUILT_IN:
+            known = {*BUILT_IN, *self._user_roles}
+            raise ConfigError(
+                f"{key}: there is no role {role!r}. {suggest(role, known)} "
+                f"Or add it with +roles.{role}.name=PATTERN."
+            )
+        if role in self._open_roles:
+            cycle = [*self._open_roles[self._open_roles.index(role) :], role]
+            raise ConfigError(
+                f"{key}: the role {role!r} refers to itself ({' -> '.join(cycle)}). "
+                "Define it by name or module, or give the new role another name."
+            )
+        if len(self._open_roles) >= MAX_ROLE_CHAIN:
+            raise ConfigError(
+                f"{key}: more than {MAX_ROLE_CHAIN} roles are defined one by another. "
+                f"Define {role!r} by name or module."
+            )
+
+    def _hint(self, field: str, value: str) -> str:
+        if field == "role" and value in self._user_roles:
+            return f"roles.{value} matches nothing. {self.why_empty(self._user_roles[value])}"
+        if field == "role":
+            tops = hints.nearest_names(self._inventory, "")
+            return (
+                f"Nothing in this model was recognised as {value!r}. {how_to_define(value)} {tops}"
+            )
+        if field == "module":
+            return hints.nearest_classes(self._inventory, value)
+        if field == "blocks":
+            stacks = self._built_in.stacks
+            sizes = (f"{s.home.prefix[:-1] or 'the model'} has {len(s.blocks)}" for s in stacks)
+            return f"Blocks count from 0, and {some(sizes)}."
+        if field in _MAY_BE_ABSENT:
+            if hooks.nodes_with(self._inventory, value):
+                return f"The model's {value} gives nothing that matches a parameter."
+            return f"No module has {value!r}. If it may be absent, set optional: true."
+        hint = hints.nearest_names(self._inventory, value)
+        if field == "name" and self._by_contains(value, field):
+            return f"{hint} A name is matched from its start; for a substring, use contains."
+        if field == "contains" and "*" in value:
+            return f"{hint} contains takes plain text; for wildcards, use name."
+        return hint
+
+
+def _lists(selector: Selector) -> Iterator[tuple[str, list[str]]]:
+    for field in _LIST_KEYS:
+        if (values := getattr(selector, field)) is not None:
+            yield field, values
+
+
+def _import_class(path: str, key: str) -> type:
+    try:
+        found = pkgutil.resolve_name(path)
+    except Exception as error:
+        raise ConfigError(
+            f"{key}: cannot import {path!r} ({error}). Give a full path, such as "
+            "torch.nn.LayerNorm, or a bare class name, such as LayerNorm."
+        ) from error
+    if not isinstance(found, type):
+        raise ConfigError(f"{key}: {path!r} is not a class. Name one, such as torch.nn.LayerNorm.")
+    return found

@@ -1,0 +1,160 @@
+"""Which part of a model reads images, and which reads text."""
+
+from functools import cached_property
+
+from hydra_optim.selection.anatomy import Anatomy, Modality, declared_inputs, is_timm_model
+from hydra_optim.selection.inventory import Node, slots_of
+from hydra_optim.selection.kinds import Kind
+from hydra_optim.selection.patterns import vocabulary, words
+
+_NAMED = {
+    Modality.VISION: vocabulary("vision visual image img video"),
+    Modality.TEXT: vocabulary("text textual txt language lang llm"),
+    Modality.AUDIO: vocabulary("audio speech"),
+}
+# `vision_model` is a tower; `visual_projection` is not.
+_TOWER = vocabulary(
+    "model module tower encoder enc decoder backbone trunk body net network branch transformer "
+    "feature features extractor stream"
+)
+_VOCABULARY = vocabulary("token tokens tok word words wte vocab text")
+_NOT_VOCABULARY = vocabulary("query queries label labels class type level time row col column")
+_JOINT = vocabulary("logit temperature temp connector projector fusion")
+
+
+class Towers:
+    """Evidence, best first: a tower's name, a library model's inputs, then the input layers."""
+
+    def __init__(self, anatomy: Anatomy) -> None:
+        self._anatomy = anatomy
+        self._inventory = anatomy.inventory
+        self._root = anatomy.inventory.root
+
+    @cached_property
+    def nodes(self) -> dict[Modality, list[Node]]:
+        """The towers that are modules of their own. A bare model is its own tower."""
+        found = {kind: towers for kind in Modality if (towers := self._stated(kind))}
+        for kind, layers in self._loose_inputs.items():
+            if kind not in found and (towers := self._around(layers, kind)):
+                found[kind] = towers
+        if Modality.TEXT in found and Modality.VISION not in found:
+            taken = slots_of(tower for towers in found.values() for tower in towers)
+            if backbones := [n for n in _backbones(self._root) if taken.isdisjoint(n.span)]:
+                found[Modality.VISION] = backbones
+        if Modality.VISION in found:
+            found[Modality.VISION] = [
+                part for tower in found[Modality.VISION] for part in _without_detector(tower)
+            ]
+        return found
+
+    @cached_property
+    def is_multimodal(self) -> bool:
+        return len(self.nodes.keys() | self._loose_inputs.keys()) > 1
+
+    def slots(self, kind: Modality) -> set[int] | None:
+        """The slots of a tower: empty if there is none, None if it cannot be told apart."""
+        if kind in self.nodes:
+            return slots_of(self.nodes[kind])
+        if kind not in self._loose_inputs:
+            declared = self._root.outermost(lambda node: bool(declared_inputs(node)))
+            return None if any(kind in declared_inputs(node) for node in declared) else set()
+        return self._loose_text() if kind is Modality.TEXT else None
+
+    def _stated(self, kind: Modality) -> list[Node]:
+        named = [node for node, tower, by_name in self._claims if tower is kind and by_name]
+        return named or [node for node, tower, _ in self._claims if tower is kind]
+
+    @cached_property
+    def _claims(self) -> list[tuple[Node, Modality, bool]]:
+        """Each outermost module of one modality, and whether its name says so."""
+        claims = []
+
+        def visit(node: Node, trust_names: bool) -> None:
+            inputs = declared_inputs(node)
+            named = _named_for(node) if trust_names else None
+            if named and (len(inputs) < 2 or not _has_named_tower(node)):
+                claims.append((node, named, True))
+            elif len(inputs) == 1 and not _has_named_tower(node, other_than=inputs):
+                claims.append((node, next(iter(inputs)), False))
+            else:
+                for child in node.children:
+                    # In a numbered block, `text_encoder` would be one stream of a joint layer.
+                    visit(child, trust_names and not child.name.isdigit())
+
+        visit(self._root, True)
+        return claims
+
+    @cached_property
+    def _loose_inputs(self) -> dict[Modality, list[Node]]:
+        """Layers that read pixels or tokens and lie in no module of one stated modality."""
+        claimed = slots_of(node for node, _, _ in self._claims)
+
+        def owners(kind: Kind) -> list[Node]:
+            slots = sorted(self._anatomy.slots(kind) - claimed - self._anatomy.adapters)
+            return [self._inventory.slots[slot].owner for slot in slots]
+
+        pixels = owners(Kind.PIXEL_INPUT)
+        tokens = [node for node in owners(Kind.LOOKUP) if not words(node.name) & _NOT_VOCABULARY]
+        if pixels or self._claims:
+            # Beside another modality, a lone table may as well hold labels or camera ids.
+            tokens = [node for node in tokens if self._reads_text(node, pixels)]
+        found = {Modality.VISION: pixels, Modality.TEXT: tokens}
+        return {kind: layers for kind, layers in found.items() if layers}
+
+    def _reads_text(self, table: Node, pixels: list[Node]) -> bool:
+        if words(table.prefix) & _VOCABULARY:
+            return True
+        others = pixels + [node for node, _, _ in self._claims]
+        return any(self._anatomy.weights_in(node) > 1 for node in _widest([table], others))
+
+    def _around(self, layers: list[Node], kind: Modality) -> list[Node]:
+        """The widest modules that hold these input layers and nothing of another modality."""
+        others = [node for node, tower, _ in self._claims if tower is not kind]
+        others += [
+            n for other, nodes in self._loose_inputs.items() if other is not kind for n in nodes
+        ]
+        towers = _widest(layers, others)
+        if not others:
+            return towers
+        return [tower for tower in towers if self._anatomy.weights_in(tower) > 1]
+
+    def _loose_text(self) -> set[int] | None:
+        """open_clip's layout: the text model is what lies beside the other towers."""
+        others = [tower for towers in self.nodes.values() for tower in towers]
+        if not others:
+            return None
+        table = self._loose_inputs[Modality.TEXT][0]
+        home = next(node for node in table.upwards() if any(map(node.holds, others)))
+        foreign = _JOINT | _NAMED[Modality.VISION] | _NAMED[Modality.AUDIO]
+        return {
+            slot
+            for slot in set(home.span) - slots_of(others)
+            if not words(self._inventory.names[slot][len(home.prefix) :].split(".")[0]) & foreign
+        }
+
+
+def _named_for(node: Node) -> Modality | None:
+    said = words(node.name) - _TOWER
+    return next((kind for kind, names in _NAMED.items() if said and said <= names), None)
+
+
+def _has_named_tower(node: Node, other_than: frozenset[Modality] = frozenset()) -> bool:
+    """Whether a model has towers of its own, directly or in its base model."""
+    parts = [part for child in node.children for part in (child, *child.children)]
+    return any((kind := _named_for(part)) and kind not in other_than for part in parts)
+
+
+def _widest(layers: list[Node], others: list[Node]) -> list[Node]:
+    shared = {node for other in others for node in other.upwards()}
+    paths = ([node for node in layer.upwards() if node not in shared] for layer in layers)
+    return list(dict.fromkeys(path[-1] for path in paths if path))
+
+
+def _backbones(node: Node) -> list[Node]:
+    found = node.outermost(lambda n: n.name == "backbone" or n.name.isdigit() or is_timm_model(n))
+    return [part for part in found if part.name == "backbone"]
+
+
+def _without_detector(tower: Node) -> list[Node]:
+    """DETR takes only images, yet what people call its vision tower is the backbone."""
+    return [tower] if _named_for(tower) else _backbones(tower) or [tower]

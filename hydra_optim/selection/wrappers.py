@@ -1,0 +1,61 @@
+"""Seeing through what DDP, FSDP, `torch.compile` and activation checkpointing do to a model."""
+
+import re
+from functools import lru_cache
+
+from torch import nn
+
+from hydra_optim.config.errors import ConfigError
+
+# Known by name, since importing them all takes seconds: (package, class) -> the wrapped child.
+_WRAPPED_CHILD = {
+    ("torch", "DataParallel"): "module",
+    ("torch", "DistributedDataParallel"): "module",
+    ("torch", "OptimizedModule"): "_orig_mod",
+    ("torch", "ActivationWrapper"): "_checkpoint_wrapped_module",
+    ("torch", "FullyShardedDataParallel"): "_fsdp_wrapped_module",
+    ("deepspeed", "DeepSpeedEngine"): "module",
+}
+_PRIVATE_SEGMENTS = re.compile(
+    "|".join(rf"\b{child}\." for child in _WRAPPED_CHILD.values() if child.startswith("_"))
+)
+
+
+@lru_cache(maxsize=4096)
+def lineage(cls: type) -> frozenset[tuple[str, str]]:
+    """The top-level package and the name of a class and of each of its bases."""
+    return frozenset((base.__module__.partition(".")[0], base.__name__) for base in cls.__mro__)
+
+
+@lru_cache(maxsize=4096)
+def _wrapped_child(cls: type) -> str | None:
+    return next((_WRAPPED_CHILD[base] for base in lineage(cls) if base in _WRAPPED_CHILD), None)
+
+
+def unwrap(module: nn.Module, shapes: dict[int, tuple[int, ...]]) -> nn.Module:
+    """The module inside any wrappers. What FSDP1 flattened goes into `shapes`, by tensor id."""
+    while child := _wrapped_child(module.__class__):
+        if child == "_fsdp_wrapped_module" and (flat := module._flat_param) is not None:
+            shapes.update(_original_shapes(flat))
+        module = getattr(module, child)
+    return module
+
+
+def _original_shapes(flat: object) -> dict[int, tuple[int, ...]]:
+    tensors = getattr(flat, "_params", None)
+    if tensors is None:
+        raise flattened_error()
+    pairs = zip(tensors, vars(flat)["_shapes"], strict=True)
+    return {id(tensor): tuple(shape) for tensor, shape in pairs}
+
+
+def flattened_error() -> ConfigError:
+    return ConfigError(
+        "FSDP has merged this model's parameters into flat tensors, so rules cannot tell them "
+        "apart. Wrap it with use_orig_params=True and pass the wrapper, or use fully_shard."
+    )
+
+
+def without_wrappers(name: str) -> str:
+    """A name that a model reported about itself, less the segments that only wrappers use."""
+    return _PRIVATE_SEGMENTS.sub("", name)
