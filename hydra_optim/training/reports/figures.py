@@ -1,6 +1,5 @@
 """The look that all plots share."""
 
-import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,8 +10,8 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from hydra_optim.training.files import replacing
 from hydra_optim.training.reports.console import printable
-from hydra_optim.training.reports.files import write_atomically
 
 _STYLE = {
     "text.parse_math": False,  # a `$` in a name is a dollar sign
@@ -35,11 +34,10 @@ def figure(path: Path, width: float, height: float) -> Iterator[Figure]:
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         # A script that the font lacks is drawn as boxes; that is no reason to disturb a run.
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        drawing = Figure(figsize=(width, height), layout="constrained")
+        drawing = Figure(figsize=(width, height), dpi=120, layout="constrained")
         yield drawing
-        image = io.BytesIO()
-        drawing.savefig(image, format="png", dpi=120)
-    write_atomically(path, image.getvalue())
+        with replacing(path) as file:
+            drawing.savefig(file, format="png")
 
 
 def label(text: str, limit: int = 44) -> str:

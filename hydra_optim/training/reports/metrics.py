@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.training.reports.files import csv_bytes, write_atomically
+from hydra_optim.training.files import replacing
+from hydra_optim.training.reports.cells import csv_bytes
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -46,39 +47,25 @@ class MetricsLog:
         self._rewrite([row for row in earlier if row["step"] <= resume_step])
 
     def write(self, step: int, values: dict[str, float]) -> None:
-        """Log `values`. A second call for the same step adds to its row."""
-        numbers = {key: float(value) for key, value in values.items()}
-        continued = self._last.get("step") == step
-        row = (self._last if continued else {"step": step}) | numbers
+        row = {"step": step} | {key: float(value) for key, value in values.items()}
         if row.keys() <= set(self._columns):
-            self._put(row, replace_last=continued)
+            with self._path.open("ab") as file:
+                file.write(csv_bytes([map(row.get, self._columns)]))
         else:
-            rows = read_metrics(self._path.parent)
-            self._rewrite([*(rows[:-1] if continued else rows), row])
+            self._rewrite([*read_metrics(self._path.parent), row])
         if self._board:
-            for key, value in numbers.items():
+            for key, value in values.items():
                 self._board.add_scalar(key, value, step)
 
     def close(self) -> None:
         if self._board:
             self._board.close()
 
-    def _put(self, row: Row, replace_last: bool) -> None:
-        start = self._path.stat().st_size - (len(self._line(self._last)) if replace_last else 0)
-        with self._path.open("r+b") as file:
-            file.seek(start)
-            file.write(self._line(row))
-            file.truncate()
-        self._last = row
-
     def _rewrite(self, rows: list[Row]) -> None:
         keys = dict.fromkeys(["step", *(key for row in rows for key in row)])
         self._columns = sorted(keys, key=lambda key: "/" in key)  # the groups' columns go last
-        self._last: Row = rows[-1] if rows else {}
-        write_atomically(self._path, csv_bytes([self._columns]) + b"".join(map(self._line, rows)))
-
-    def _line(self, row: Row) -> bytes:
-        return csv_bytes([[row.get(column) for column in self._columns]])
+        with replacing(self._path) as file:
+            file.write(csv_bytes([self._columns, *(map(row.get, self._columns) for row in rows)]))
 
 
 def _tensorboard(folder: Path, resume_step: int) -> "SummaryWriter":

@@ -28,7 +28,6 @@ _VALIDATION = {"color": "black", "marker": "o", "markersize": 3}
 _DASHES = ("-", "--", ":", "-.")
 _LEGEND_ENTRIES = 60
 _LEGEND_COLUMNS = 3
-_DECADES_SHOWN = 3
 
 
 def plot_curves(folder: Path) -> None:
@@ -98,7 +97,7 @@ def _use_log_scale_if_wide(axes: Axes, factor: float = 8) -> None:
     if high < factor * low:
         return
     # A schedule that falls towards zero would squeeze all the groups into the top of the panel.
-    low = max(low, min(sorted(curve)[len(curve) // 2] for curve in positive) / 10**_DECADES_SHOWN)
+    low = max(low, min(sorted(curve)[len(curve) // 10] for curve in positive) / 10)
     axes.set_yscale("log", nonpositive="mask")
     axes.set_ylim(low / 1.5, min(high, 1e100) * 1.5)
     label_log_axis(axes.yaxis, math.log10(high) - math.log10(low))
@@ -131,7 +130,7 @@ def _legend(drawing: Figure, styles: Styles) -> None:
     names = list(styles)[::stride]
     drawing.legend(
         [Line2D([], [], **styles[name]) for name in names],
-        [label(name) for name in names],
+        [label(name, 38) for name in names],
         title=f"{len(names)} of {len(styles)} groups" if stride > 1 else None,
         loc="outside lower center",
         ncols=_LEGEND_COLUMNS,

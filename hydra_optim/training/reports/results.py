@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.training.reports.files import write_atomically
+from hydra_optim.training.files import replacing
 
 FORMAT = 1
 
@@ -19,7 +19,8 @@ def write_result(folder: Path, status: Status, steps: int, **fields: Any) -> Non
     for key, value in {"val_loss": None, "val_accuracy": None, **fields}.items():
         result[key] = None if isinstance(value, float) and not math.isfinite(value) else value
     text = json.dumps(result, indent=2, ensure_ascii=False)
-    write_atomically(folder / "result.json", f"{text}\n".encode())
+    with replacing(folder / "result.json") as file:
+        file.write(f"{text}\n".encode())
 
 
 def read_result(folder: Path) -> dict[str, Any] | None:

@@ -1,28 +1,12 @@
-"""Files that are whole or absent, and CSV that a spreadsheet shows as it was written."""
+"""CSV in which a spreadsheet shows text as text and numbers as numbers."""
 
 import csv
 import io
-import os
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
-_NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?)", re.IGNORECASE)
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _FORMULA_STARTS = ("=", "+", "-", "@")
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """Replace `path`, so that a kill or a full disk leaves either the old file or the new one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def as_number(text: str) -> float | None:
