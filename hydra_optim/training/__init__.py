@@ -1,0 +1,1 @@
+"""The app behind train.py. The library never imports it."""

@@ -1,0 +1,150 @@
+"""The command line, for train.py and `hydra-optim`. Nothing here imports torch."""
+
+import os
+import signal
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobReturn, JobStatus, env_override
+from hydra.experimental.callback import Callback
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from hydra_optim.config.composition import require_presets
+from hydra_optim.config.errors import ConfigError, OptimWarning
+from hydra_optim.training.command_line import explain_hydra_error, prepare, quoted, settings_among
+from hydra_optim.training.errors import RunError, describe
+from hydra_optim.training.folder import RunFolder
+from hydra_optim.training.reports.console import printable
+from hydra_optim.training.settings import ACTIONS, read_settings
+from hydra_optim.training.sweep import summarised
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command line, by default the process's own."""
+    full_errors = os.environ.get("HYDRA_FULL_ERROR") == "1"
+    try:
+        require_presets()
+        prepared = prepare(sys.argv[1:] if arguments is None else arguments)
+        with _short_warnings(), _on_this_rank(prepared) as argv, _given_to_hydra(argv):
+            app = hydra.main("pkg://hydra_optim.conf", "config", version_base="1.3")(run_job)
+            with summarised():
+                app()
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except (Exception, _JobFailed) as raised:
+        error = raised.args[0] if isinstance(raised, _JobFailed) else raised
+        if full_errors:
+            raise error from error.__cause__
+        error = explain_hydra_error(error)
+        print(printable(f"Error: {describe(error)}"), file=sys.stderr)
+        if not isinstance(error, ConfigError | RunError):
+            print("Set HYDRA_FULL_ERROR=1 to see the traceback.", file=sys.stderr)
+        sys.exit(1)
+
+
+def run_job(cfg: DictConfig) -> float | None:
+    """One job of a sweep, or a single run. Sweepers such as Optuna maximise what it returns."""
+    context = HydraConfig.get()
+    folder = RunFolder(Path(context.runtime.output_dir))
+    in_sweep = context.mode == RunMode.MULTIRUN
+    try:
+        result = _run(cfg, folder.path, settings_among(context.overrides.task))
+    except Exception as error:
+        if in_sweep and not folder.holds_run() and not folder.has_recorded(error):
+            folder.record_failure(error, step=0)
+        raise
+    if result.get("status") == "diverged" and not in_sweep:
+        raise RunError(
+            f"The loss is not finite after step {result['steps']}. "
+            "Try a lower optimizer.lr, a longer schedule.warmup, or grad_clip.norm=1."
+        )
+    return result.get("val_accuracy")
+
+
+def _run(cfg: DictConfig, folder: Path, overrides: list[str]) -> dict[str, Any]:
+    settings = read_settings(cfg)
+    if settings.resume and not overrides:
+        # The recorded values, whatever has become of the presets that they came from.
+        record = RunFolder(Path(settings.resume)).recorded()
+        cfg = OmegaConf.create(record.config | {key: cfg[key] for key in ACTIONS})
+        settings, overrides = read_settings(cfg), record.overrides
+
+    # These import torch, which takes seconds: longer than a typo should wait for its answer.
+    if settings.dry_run or settings.explain is not None:
+        from hydra_optim.training.dry_run import dry_run
+
+        dry_run(cfg, settings, folder)
+        return {}
+    from hydra_optim.training.job import Job
+
+    return Job(cfg, settings, folder, overrides).run()
+
+
+class _JobFailed(BaseException):
+    """Carries a job's error past Hydra, which turns a callback's `Exception` into a warning."""
+
+
+class SingleRun(Callback):
+    """Takes back the folders that Hydra made for a run that then wrote nothing."""
+
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        folder = Path(config.hydra.run.dir).absolute()
+        self._new = [path for path in (folder, *folder.parents) if not path.exists()]
+
+    def on_run_end(self, config: DictConfig, **kwargs: Any) -> None:
+        with suppress(OSError):
+            for path in self._new:
+                path.rmdir()
+        outcome: JobReturn = kwargs["job_return"]
+        if outcome.status == JobStatus.FAILED:
+            raise _JobFailed(outcome._return_value)  # the public property prints a line of its own
+
+
+@contextmanager
+def _given_to_hydra(arguments: list[str]) -> Iterator[None]:
+    """Hydra reads `sys.argv` alone, and prints errors itself unless it is asked to raise them."""
+    original = sys.argv
+    sys.argv = [original[0], *arguments]
+    try:
+        with env_override({"HYDRA_FULL_ERROR": "1"}):
+            yield
+    finally:
+        sys.argv = original
+
+
+@contextmanager
+def _on_this_rank(arguments: list[str]) -> Iterator[list[str]]:
+    """torchrun starts Hydra on every rank, and only the first may print or make folders."""
+    if os.environ.get("RANK", "0") == "0":
+        yield arguments
+        return
+    with ExitStack() as stack:
+        scratch = quoted(stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.enter_context(redirect_stdout(stack.enter_context(Path(os.devnull).open("w"))))
+        warnings.simplefilter("ignore", OptimWarning)
+        yield [*arguments, f"hydra.run.dir={scratch}", f"hydra.sweep.dir={scratch}"]
+
+
+@contextmanager
+def _short_warnings() -> Iterator[None]:
+    """The library's warnings are about the config, so they need no line of source code."""
+    seen = set()
+
+    def show(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
+        if not issubclass(category, OptimWarning):
+            show_as_usual(message, category, *rest, **named)
+        elif str(message) not in seen:
+            seen.add(str(message))
+            print(printable(f"Warning: {message}"), file=sys.stderr)
+
+    with warnings.catch_warnings():
+        show_as_usual, warnings.showwarning = warnings.showwarning, show
+        yield

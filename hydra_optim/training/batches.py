@@ -1,0 +1,86 @@
+"""Which examples a step sees: a function of the seed and the number of examples seen so far."""
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from hydra_optim.config.errors import ConfigError
+from hydra_optim.training.randomness import mix, seed_all
+from hydra_optim.training.ranks import Ranks
+from hydra_optim.training.settings import Settings
+from hydra_optim.training.task import Task
+
+Batch = dict[str, torch.Tensor]
+
+
+def training_batches(task: Task, settings: Settings, ranks: Ranks, seen: int) -> Iterator[Batch]:
+    """This rank's share of each batch. Epochs run into each other, so every batch is full."""
+    size = settings.trainer.batch_size
+    share = slice(size // ranks.count * ranks.rank, size // ranks.count * (ranks.rank + 1))
+    order = shuffled(len(task.train_set), settings.seed, start=seen)
+    requests = (
+        (position + share.start, list(itertools.islice(order, size))[share])
+        for position in itertools.count(seen, size)
+    )
+    return _load(_Batches(task, task.train_set, settings.seed), requests, settings, ranks.device)
+
+
+def validation_batches(task: Task, settings: Settings, device: torch.device) -> Iterator[Batch]:
+    size, count = settings.trainer.batch_size, len(task.val_set)
+    requests = ((i, list(range(i, min(i + size, count)))) for i in range(0, count, size))
+    return _load(_Batches(task, task.val_set, settings.seed), requests, settings, device)
+
+
+def shuffled(length: int, seed: int, start: int) -> Iterator[int]:
+    """The indices of one epoch after another, from the `start`th on."""
+    first_epoch, offset = divmod(start, length)
+    for epoch in itertools.count(first_epoch):
+        generator = torch.Generator().manual_seed(mix(seed, epoch))
+        yield from torch.randperm(length, generator=generator)[offset:].tolist()
+        offset = 0
+
+
+class _Batches(Dataset[Batch | ConfigError]):
+    def __init__(self, task: Task, examples: Any, seed: int) -> None:
+        self.collate, self.examples, self.seed = task.collate, examples, seed
+
+    def __getitem__(self, request: tuple[int, list[int]]) -> Batch | ConfigError:
+        position, indices = request
+        if get_worker_info() is not None:
+            # A worker's generators are in no checkpoint, so random augmentation starts from here.
+            seed_all(mix(self.seed, position))
+        try:
+            return self.collate([self.examples[index] for index in indices])
+        except ConfigError as error:
+            return error  # raised in a worker, it would come back with a traceback for a message
+
+
+def _load(
+    batches: _Batches,
+    requests: Iterable[tuple[int, list[int]]],
+    settings: Settings,
+    device: torch.device,
+) -> Iterator[Batch]:
+    loader = DataLoader(
+        batches,
+        batch_size=None,
+        sampler=requests,
+        num_workers=settings.trainer.workers,
+        worker_init_fn=_leave_process_group,
+        pin_memory=device.type == "cuda",
+        generator=torch.Generator(),  # or each new loader would draw from the model's generator
+    )
+    for batch in loader:
+        if isinstance(batch, ConfigError):
+            raise batch
+        yield {key: value.to(device, non_blocking=True) for key, value in batch.items()}
+
+
+def _leave_process_group(worker: int) -> None:
+    """Ctrl-C goes to the whole group, and the run needs its workers until it has saved."""
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()

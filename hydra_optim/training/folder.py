@@ -1,0 +1,136 @@
+"""A run's folder, and whose it is."""
+
+import shutil
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from hydra_optim.config.errors import ConfigError, some
+from hydra_optim.training.errors import RunError, describe
+from hydra_optim.training.files import replacing
+from hydra_optim.training.reports.results import read_result, write_result
+from hydra_optim.training.settings import ACTIONS
+
+FORMAT = 1
+
+# These say where and how a run is carried out, so a run that differs in them is the same run.
+_INCIDENTAL = set(ACTIONS) | {
+    f"trainer.{key}"
+    for key in (
+        "device",
+        "strategy",
+        "find_unused_parameters",
+        "workers",
+        "checkpoint_every",
+        "tensorboard",
+    )
+}
+
+
+@dataclass(frozen=True)
+class Record:
+    """What run.yaml holds."""
+
+    overrides: list[str]
+    config: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def holds_run(self) -> bool:
+        """A job that failed before its first checkpoint has left nothing worth keeping."""
+        if any(self.checkpoints.glob("*")):
+            return True
+        result = read_result(self.path)
+        if result is not None:
+            return bool(result["status"] != "failed")
+        return (self.path / "run.yaml").exists() or (self.path / "metrics.csv").exists()
+
+    def recorded(self) -> Record:
+        path = self.path / "run.yaml"
+        try:
+            stored = yaml.safe_load(path.read_bytes())
+            if stored["format"] == FORMAT:
+                return Record(list(stored["overrides"]), dict(stored["config"]))
+        except (FileNotFoundError, NotADirectoryError):
+            raise ConfigError(
+                f"{self.path} is not a run's folder: it has no run.yaml. Give resume= the folder "
+                "that a run printed at its start, or start anew in an empty one."
+            ) from None
+        except (yaml.YAMLError, KeyError, TypeError, ValueError):
+            raise RunError(f"{path} is damaged. Restore it, or use another folder.") from None
+        raise RunError(f"{path} has format {stored['format']}. Upgrade hydra_optim to read it.")
+
+    def changes(self, config: dict[str, Any]) -> list[str]:
+        """How `config` differs from the one that the run here was given."""
+        old, new = _flatten(self.recorded().config), _flatten(config)
+        changed = [
+            f"{key}: {old.get(key)!r} -> {new.get(key)!r}"
+            for key in old | new
+            if key not in _INCIDENTAL and old.get(key) != new.get(key)
+        ]
+        old_rules, new_rules = (
+            list(c.get("group") or ()) for c in (self.recorded().config, config)
+        )
+        if not changed and old_rules != new_rules:
+            return [f"the order of rules: {old_rules} -> {new_rules}"]
+        return changed
+
+    def refuse_another_run(self, config: dict[str, Any]) -> None:
+        if self.holds_run() and (changes := self.changes(config)):
+            raise ConfigError(
+                f"{self.path} holds a run with another config ({some(changes)}). Use another "
+                "folder or, to continue that run with these changes, give it to resume=."
+            )
+
+    @contextmanager
+    def claim(self, record: Record, source: "RunFolder") -> Iterator[None]:
+        """Make this the folder of a run in progress, which carries on from the one in `source`."""
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(timeout=1)
+        except Timeout:
+            raise RunError(f"Another process is training in {self.path}.") from None
+        try:
+            for stale in ("result.json", "weights.pt"):
+                (self.path / stale).unlink(missing_ok=True)
+            with replacing(self.path / "run.yaml") as file:
+                stored = {"format": FORMAT, **vars(record)}
+                yaml.safe_dump(stored, file, encoding="utf-8", allow_unicode=True, sort_keys=False)
+            if source != self and (source.path / "metrics.csv").exists():
+                shutil.copy(source.path / "metrics.csv", self.path)
+            yield
+        finally:
+            lock.release()
+
+    def has_recorded(self, error: Exception) -> bool:
+        return (read_result(self.path) or {}).get("error") == describe(error)
+
+    def record_failure(self, error: Exception, step: int) -> None:
+        with suppress(OSError):  # on a full disk, the first error is the one to report
+            write_result(self.path, "failed", step, error=describe(error))
+            self.log("".join(traceback.format_exception(error)))
+
+    def log(self, text: str) -> None:
+        with (self.path / "train.log").open("a", encoding="utf-8") as file:
+            print(text, file=file)
+
+
+def _flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in config.items():
+        is_section = isinstance(value, dict)
+        flat |= _flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
+    return flat

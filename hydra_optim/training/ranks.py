@@ -1,0 +1,84 @@
+"""The processes of a run: one, or as many as torchrun started."""
+
+import atexit
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from hydra_optim.config.parsing import mistake
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Every rank must call these methods at the same point. Alone, they cost nothing."""
+
+    device: torch.device
+    rank: int = 0
+    count: int = 1
+    distributed: bool = False
+
+    @classmethod
+    def join(cls, device_name: str) -> "Ranks":
+        launched = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+        device = _device(device_name, int(os.environ.get("LOCAL_RANK", 0)) if launched else 0)
+        if not launched:
+            return cls(device)
+        # Once a process: a group cannot be made again for the next job of a sweep.
+        if not dist.is_initialized():
+            dist.init_process_group(dist.get_default_backend_for_device(device))
+            atexit.register(dist.destroy_process_group)
+        return cls(device, dist.get_rank(), dist.get_world_size(), distributed=True)
+
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        if self.distributed:
+            dist.all_reduce(values)
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.count
+        if self.distributed:
+            dist.all_gather_object(values, value)
+        return values
+
+    def first(self, action: Callable[[], T]) -> T:
+        """Do this on rank 0 alone. All get its result, or its error: none is left waiting."""
+        if not self.distributed:
+            return action()
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome = [action()]
+            except Exception as error:
+                outcome = [error]
+        dist.broadcast_object_list(outcome)
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return cast(T, outcome[0])
+
+
+def _device(name: str, local_rank: int) -> torch.device:
+    try:
+        automatic = "cuda" if torch.cuda.is_available() else "cpu"
+        device = torch.device(automatic if name == "auto" else name)
+    except RuntimeError:
+        raise mistake("trainer.device", name, "expected auto, cpu, cuda or cuda:N.") from None
+    if device.type == "cpu":
+        return torch.device("cpu")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    found = torch.accelerator.device_count() if accelerator == torch.device(device.type) else 0
+    index = local_rank if device.index is None else device.index
+    if index >= found:
+        raise mistake(
+            "trainer.device",
+            name,
+            f"this needs {device.type} device {index}, and torch finds {found} such devices. "
+            "Use trainer.device=cpu, or fewer ranks.",
+        )
+    torch.accelerator.set_device_index(index)
+    return torch.device(device.type, index)
