@@ -18,7 +18,7 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
-from hydra_optim.config.errors import ConfigError
+from hydra_optim.training.errors import describe
 from hydra_optim.training.files import replacing
 from hydra_optim.training.reports.console import show
 from hydra_optim.training.reports.results import read_result
@@ -69,7 +69,7 @@ class RecordJobs(Callback):
         outcome = job_return._return_value  # the public property raises what the job raised
         if job_return.status is JobStatus.FAILED:
             # Not from result.json: a job that was refused its folder leaves another job's there.
-            result = {"status": "failed", "error": _describe(outcome)}
+            result = {"status": "failed", "error": describe(outcome)}
             show(f"job {config.hydra.job.num} failed: {result['error']}")
         else:
             result = read_result(Path(config.hydra.runtime.output_dir)) or {"status": "no result"}
@@ -96,10 +96,6 @@ class _NoMetric:
 
     def __float__(self) -> float:
         raise RuntimeError(f"the job has no metric ({self.status})")
-
-
-def _describe(error: Exception) -> str:
-    return str(error) if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
 
 
 def _aim_search(hydra: DictConfig) -> None:

@@ -42,7 +42,10 @@ class MetricsLog:
 
     def __init__(self, folder: Path, resume_step: int = 0, tensorboard: bool = False) -> None:
         earlier = read_metrics(folder) if resume_step else []
-        self._board = _tensorboard(folder, resume_step) if tensorboard else None
+        self._board: SummaryWriter | None = None
+        if tensorboard:
+            writer = require_tensorboard()
+            self._board = writer(str(folder / "tensorboard"), purge_step=resume_step + 1)
         self._path = folder / "metrics.csv"
         self._rewrite([row for row in earlier if row["step"] <= resume_step])
 
@@ -68,11 +71,11 @@ class MetricsLog:
             file.write(csv_bytes([self._columns, *(map(row.get, self._columns) for row in rows)]))
 
 
-def _tensorboard(folder: Path, resume_step: int) -> "SummaryWriter":
+def require_tensorboard() -> "type[SummaryWriter]":
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:
         raise ConfigError(
             "trainer.tensorboard=true needs TensorBoard. Install it with: pip install tensorboard"
         ) from None
-    return SummaryWriter(str(folder / "tensorboard"), purge_step=resume_step + 1)
+    return SummaryWriter

@@ -56,7 +56,7 @@ def plot_curves(folder: Path) -> None:
 def plot_schedule(lrs: dict[str, list[float]], steps: list[int], path: Path) -> None:
     """Each group's lr, twice: a linear axis shows the shape and a log axis the ratios."""
     styles = _group_styles(lrs)
-    curves = {name: (steps, values) for name, values in lrs.items()}
+    curves: dict[str, Curve] = {name: (steps, values) for name, values in lrs.items()}
     with figure(path, 12, 4 + _legend_height(styles)) as drawing:
         shape, ratios = drawing.subplots(1, 2)
         _panel(shape, "learning rate", curves, styles)
@@ -78,7 +78,7 @@ def _panel(axes: Axes, title: str, curves: dict[str, Curve], styles: Styles) -> 
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))
     for name, (steps, values) in curves.items():
         if steps:
-            lone_point = {"marker": "o"} if len(steps) == 1 else {}
+            lone_point: dict[str, Any] = {"marker": "o"} if len(steps) == 1 else {}
             axes.plot(steps, values, label=name, **(styles[name] | lone_point))
     if not axes.lines:
         axes.text(0.5, 0.5, "not logged", ha="center", color="0.5", transform=axes.transAxes)

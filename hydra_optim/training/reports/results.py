@@ -15,7 +15,7 @@ Status = Literal["finished", "diverged", "interrupted", "failed"]
 
 def write_result(folder: Path, status: Status, steps: int, **fields: Any) -> None:
     """Write result.json. A metric that is absent or not finite is null, as JSON has no NaN."""
-    result = {"format": FORMAT, "status": status, "steps": steps}
+    result: dict[str, Any] = {"format": FORMAT, "status": status, "steps": steps}
     for key, value in {"val_loss": None, "val_accuracy": None, **fields}.items():
         result[key] = None if isinstance(value, float) and not math.isfinite(value) else value
     text = json.dumps(result, indent=2, ensure_ascii=False)

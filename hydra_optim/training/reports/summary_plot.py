@@ -15,6 +15,7 @@ from hydra_optim.training.reports.figures import figure, label, label_log_axis
 from hydra_optim.training.reports.summary import Setting, Summary, shorten
 
 _METRIC = "validation accuracy"
+_COLOURS = colormaps["viridis"]
 _BEST = "tab:red"
 _MOST_TICKS = 12
 _MOST_HEAT_MAPS = 9
@@ -153,7 +154,7 @@ def _heat_maps(
             for value in levels[key]
         }
     means = [each.mean for each in settings if each.mean is not None] or [0, 1]
-    colours = ScalarMappable(Normalize(min(means) - 1e-4, max(means) + 1e-4), colormaps["viridis"])
+    scale = Normalize(min(means) - 1e-4, max(means) + 1e-4)
     rows, columns = _layout(len(maps))
     width = 3 + columns * max(3, 0.75 * len(levels[across]))
     height = 1.2 + rows * (0.8 + max(2, 0.5 * len(levels[up])))
@@ -173,18 +174,16 @@ def _heat_maps(
             axes.grid(False)
             for each in members:
                 x, y = (levels[key].index(each.values[key]) for key in (across, up))
-                _cell(axes, x, y, each, colours, each is best)
-        drawing.colorbar(colours, ax=drawing.axes, label=_METRIC)
+                _cell(axes, x, y, each, scale, each is best)
+        drawing.colorbar(ScalarMappable(scale, _COLOURS), ax=drawing.axes, label=_METRIC)
 
 
-def _cell(
-    axes: Axes, x: int, y: int, setting: Setting, colours: ScalarMappable, is_best: bool
-) -> None:
+def _cell(axes: Axes, x: int, y: int, setting: Setting, scale: Normalize, is_best: bool) -> None:
     box = Rectangle((x - 0.5, y - 0.5), 1, 1, facecolor="0.92", edgecolor="white", clip_on=False)
     lines, ink = [setting.jobs[0].status], "black"
     if setting.mean is not None:
-        shade = float(colours.norm(setting.mean))
-        box.set_facecolor(colours.cmap(shade))
+        shade = float(scale(setting.mean))
+        box.set_facecolor(_COLOURS(shade))
         lines, ink = [f"{setting.mean:.3f}"], "white" if shade < 0.6 else "black"
         if not setting.complete:
             lines.append(f"{len(setting.scores())} of {len(setting.jobs)}")
