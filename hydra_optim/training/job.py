@@ -19,7 +19,7 @@ from hydra_optim.training.loop import Loop
 from hydra_optim.training.randomness import seed_all
 from hydra_optim.training.ranks import Ranks
 from hydra_optim.training.reports.console import show
-from hydra_optim.training.reports.metrics import MetricsLog
+from hydra_optim.training.reports.metrics import MetricsLog, require_tensorboard
 from hydra_optim.training.reports.plots import plot_curves
 from hydra_optim.training.reports.results import read_result, write_result
 from hydra_optim.training.settings import Settings
@@ -87,6 +87,8 @@ class Job:
         if limits.batch_size % self.ranks.count:
             fix = f"the {self.ranks.count} ranks share each batch. Give a multiple of that."
             raise mistake("trainer.batch_size", limits.batch_size, fix)
+        if limits.tensorboard:
+            require_tensorboard()
         seed_all(self.settings.seed)
         trainer = Trainer(build_task(self.cfg), self.cfg, limits, self.ranks)
         return Loop(trainer, self.settings, checkpoint)

@@ -78,7 +78,6 @@ class Loop:
                         self.trainer.feed_plateau(at.scores)
                 if row and metrics:
                     metrics.write(at.step, row)
-                bar.update(at.step, loss=loss, **at.scores)
 
                 if stop := max(self.ranks.gather(self.signal)):
                     self.signal = stop
@@ -86,6 +85,7 @@ class Loop:
                     self._save(folder)
                 if stop:
                     return "interrupted"
+                bar.update(at.step, loss=loss, **at.scores)
         weights = self.trainer.evaluated_weights()
         self.ranks.first(lambda: save_tensors(folder.path / "weights.pt", weights))
         return "finished"

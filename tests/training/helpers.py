@@ -1,9 +1,18 @@
 """Runs train.py's command lines in this process, which saves the seconds that imports take."""
 
 import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
 
 from hydra_optim.training.app import main
 from hydra_optim.training.command_line import quoted
+
+ROOT = Path(__file__).parents[2]
 
 
 def train(folder, *overrides):
@@ -11,3 +20,32 @@ def train(folder, *overrides):
     brief = ["trainer.max_steps=3", "trainer.batch_size=16", "trainer.device=cpu"]
     main([f"hydra.run.dir={quoted(str(folder))}", *brief, *overrides])
     return json.loads((folder / "result.json").read_text(encoding="utf-8"))
+
+
+def refusal(capsys, *arguments):
+    """What a command line that must fail says: one line, and no traceback."""
+    capsys.readouterr()
+    with pytest.raises(SystemExit) as stop:
+        main(list(arguments))
+    assert stop.value.code == 1
+    [line] = capsys.readouterr().err.splitlines()
+    return line
+
+
+def torchrun(ranks, *arguments):
+    """Run torchrun in the checkout, on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    interfaces = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    done = subprocess.run(
+        [*launcher, *address, *arguments],
+        cwd=ROOT,
+        env=os.environ | interfaces | {"HYDRA_FULL_ERROR": "0"},
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert done.returncode == 0, done.stderr
+    return done

@@ -1,0 +1,234 @@
+import multiprocessing
+import os
+import random
+import resource
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+
+from hydra_optim.training.app import main
+from hydra_optim.training.reports.metrics import read_metrics
+from hydra_optim.training.reports.results import read_result
+from tests.training.helpers import refusal
+from tests.training.toys import (
+    NOISY,
+    STATEFUL,
+    TOY,
+    after_step,
+    assert_same_run,
+    contents,
+    interrupt,
+    last_checkpoint,
+    train_toy,
+)
+
+pytestmark = pytest.mark.usefixtures("no_curves")
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+
+
+@pytest.mark.parametrize(
+    ("step", "by", "overrides"),
+    [
+        (1, signal.SIGINT, STATEFUL),
+        (5, signal.SIGTERM, (*STATEFUL, "trainer.accumulate=2")),
+        (12, signal.SIGTERM, STATEFUL),
+        (5, signal.SIGINT, ("trainer.precision=fp16", "optimizer=sgd")),
+        (9, signal.SIGINT, ("schedule=plateau", "schedule.patience=0", "optimizer.lr=1")),
+        (5, signal.SIGINT, ("trainer.workers=1",)),
+        (5, signal.SIGINT, ("optimizer=adahessian",)),
+        (5, signal.SIGINT, ("group=muon", "+roles.hidden_matrix.name=body.0.weight")),
+        (5, signal.SIGINT, ("optimizer._target_=schedulefree.AdamWScheduleFree",)),
+    ],
+)
+def test_a_signal_saves_and_the_run_goes_on_bit_for_bit(tmp_path, step, by, overrides):
+    train_toy(tmp_path / "unbroken", *NOISY, *overrides)
+    interrupt(tmp_path / "broken", step, *NOISY, *overrides, by=by)
+    assert last_checkpoint(tmp_path / "broken")["step"] == step
+    main([f"resume={tmp_path / 'broken'}"])
+    assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def test_a_second_ctrl_c_does_not_wait(tmp_path, monkeypatch):
+    after_step(monkeypatch, 6, lambda _: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    with pytest.raises(SystemExit, match="130"):
+        train_toy(tmp_path)
+    assert last_checkpoint(tmp_path)["step"] == 4
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_runs_killed_at_random_moments_resume_bit_for_bit(tmp_path):
+    """KILLS=20 in the environment runs it twenty times."""
+    context = multiprocessing.get_context("forkserver")  # imports torch once for all the runs
+    context.set_forkserver_preload(["hydra_optim.training.job", "torch._dynamo"])
+    run = [*TOY, *NOISY, *STATEFUL, "trainer.max_steps=60", "trainer.checkpoint_every=1"]
+
+    def start(folder, *arguments):
+        process = context.Process(target=main, args=([*arguments, f"hydra.run.dir={folder}"],))
+        process.start()
+        while process.is_alive() and not (folder / "run.yaml").exists():
+            time.sleep(0.001)
+        return process
+
+    unbroken = tmp_path / "unbroken"
+    start(unbroken, *run).join()
+    duration = (unbroken / "weights.pt").stat().st_mtime - (unbroken / "run.yaml").stat().st_mtime
+
+    moments = random.Random(0)
+    for number in range(int(os.environ.get("KILLS", 3))):
+        folder = tmp_path / str(number)
+        process = start(folder, *run)
+        time.sleep(moments.uniform(0, duration))
+        process.kill()
+        process.join()
+        print("killed with", sorted(path.name for path in folder.glob("checkpoints/*")))
+        start(folder, f"resume={folder}").join()
+        assert read_result(folder) == read_result(unbroken)
+        assert_same_run(folder, unbroken)
+        assert len(list(folder.glob("checkpoints/*"))) <= 3
+
+
+def test_a_full_disk_is_explained_and_harms_no_checkpoint(tmp_path, monkeypatch, capsys):
+    unbroken, folder = tmp_path / "unbroken", tmp_path / "run"
+    wide = "+model.width=3000"
+    train_toy(unbroken, wide)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    small = (100_000, limits[1])  # the system then fails writes in the middle of a checkpoint
+    after_step(monkeypatch, 6, lambda _: resource.setrlimit(resource.RLIMIT_FSIZE, small))
+    try:
+        message = refusal(capsys, *TOY, wide, "trainer.batch_size=16", f"hydra.run.dir={folder}")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "step-000000008.pt" in message
+    assert "File too large" in message
+    assert [path.name for path in folder.glob("checkpoints/*")] == ["step-000000004.pt"]
+    main([f"resume={folder}"])
+    assert_same_run(folder, unbroken)
+
+
+def flip_a_weight(data):
+    middle = data.index(b"/data/0") + 200
+    return data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-100], lambda data: b"", flip_a_weight])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, capsys, damage):
+    train_toy(tmp_path / "unbroken")
+    interrupt(tmp_path / "run", 7)
+    newest = tmp_path / "run/checkpoints/step-000000007.pt"
+    newest.write_bytes(damage(newest.read_bytes()))
+    main([f"resume={tmp_path / 'run'}"])
+    assert "damaged. Going back to step-000000004.pt" in capsys.readouterr().err
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+class Intruder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+@pytest.mark.parametrize(
+    ("replace", "overrides", "expected"),
+    [
+        (lambda path: path.write_bytes(b"PK"), [], "no earlier checkpoint is intact"),
+        (lambda path: torch.save({"format": 2}, path), [], "has format 2"),
+        (lambda path: torch.save(Intruder(path.parent / "x"), path), [], "more than tensors"),
+        (None, ["+model.width=16"], "body.0.weight is (15, 5) there and (16, 5) here"),
+        (None, ["+model.spare=true"], "spare.weight is absent there"),
+        (None, ["trainer.max_steps=2"], "already at step 3"),
+        (None, ["optimizer.lr=abc"], "expected a number"),
+    ],
+)
+def test_a_resume_that_cannot_work_changes_nothing(tmp_path, capsys, replace, overrides, expected):
+    interrupt(tmp_path, 3)
+    if replace:
+        replace(tmp_path / "checkpoints/step-000000003.pt")
+    before = contents(tmp_path)
+    assert expected in refusal(capsys, f"resume={tmp_path}", *overrides)
+    assert contents(tmp_path) == before
+
+
+def test_overrides_beside_resume_change_only_what_they_name(tmp_path, capsys):
+    overrides = ("optimizer=sgd", "schedule=constant", "group=none", *STATEFUL)
+    train_toy(tmp_path / "long", *overrides, "trainer.max_steps=20")
+    train_toy(tmp_path / "short", *overrides)
+    main([f"resume={tmp_path / 'short'}", "trainer.max_steps=20"])
+    assert "trainer.max_steps: 12 -> 20" in capsys.readouterr().out
+    assert_same_run(tmp_path / "short", tmp_path / "long")
+
+    main([f"resume={tmp_path / 'short'}", "trainer.max_steps=21", "group.body.lr_mult=0.25"])
+    assert read_metrics(tmp_path / "short")[-1]["lr/body"] == 0.005
+
+
+def test_resume_may_repeat_the_first_command(tmp_path):
+    train_toy(tmp_path / "unbroken", *STATEFUL)
+    interrupt(tmp_path / "run", 5, *STATEFUL)
+    main([*TOY, *STATEFUL, f"resume={tmp_path / 'run'}"])
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_resume_alone_does_not_need_the_presets_that_the_run_came_from(tmp_path):
+    preset = tmp_path / "mine/optimizer/mine.yaml"
+    preset.parent.mkdir(parents=True)
+    preset.write_text("{_target_: torch.optim.Adagrad, lr: 0.1}")
+    mine = (f"--config-dir={tmp_path / 'mine'}", "optimizer=mine")
+    train_toy(tmp_path / "unbroken", *mine)
+    interrupt(tmp_path / "run", 5, *mine)
+    preset.unlink()
+    main([f"resume={tmp_path / 'run'}"])
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_resuming_into_another_folder_leaves_the_first_as_it_was(tmp_path):
+    train_toy(tmp_path / "unbroken")
+    interrupt(tmp_path / "first", 5)
+    before = contents(tmp_path / "first")
+    main([f"resume={tmp_path / 'first'}", f"hydra.run.dir={tmp_path / 'second'}"])
+    assert contents(tmp_path / "first") == before
+    assert_same_run(tmp_path / "second", tmp_path / "unbroken")
+
+
+def test_the_same_command_resumes_its_folder_and_then_skips_it(tmp_path, capsys):
+    interrupt(tmp_path, 5)
+    finished = train_toy(tmp_path, "trainer.checkpoint_every=2")
+    assert "Steps 5 to 12" in capsys.readouterr().out
+    before = contents(tmp_path)
+    assert train_toy(tmp_path) == finished
+    assert "Already finished" in capsys.readouterr().out
+    assert contents(tmp_path) == before
+
+
+def test_another_configs_folder_is_neither_reused_nor_harmed(tmp_path, capsys):
+    sweep = ["-m", *TOY, f"hydra.sweep.dir={tmp_path}"]
+    main([*sweep, "seed=0,1"])
+    before = contents(tmp_path / "0"), contents(tmp_path / "1")
+    with pytest.raises(SystemExit, match="1"):
+        main([*sweep, "seed=0,5,6"])
+    assert "another config (seed: 1 -> 5)" in capsys.readouterr().out
+    assert "seed: 0 -> 7" in refusal(capsys, *TOY, "seed=7", f"hydra.run.dir={tmp_path / '0'}")
+    assert (contents(tmp_path / "0"), contents(tmp_path / "1")) == before
+    assert read_result(tmp_path / "2")["status"] == "finished"
+
+
+def test_a_job_that_failed_at_its_start_is_recorded_and_gives_up_its_folder(tmp_path):
+    sweep = ["-m", *TOY, f"hydra.sweep.dir={tmp_path}"]
+    with pytest.raises(SystemExit, match="1"):
+        main([*sweep, "seed=-1"])
+    assert "seed=-1" in read_result(tmp_path / "0")["error"]
+    assert "seed=-1" in (tmp_path / "0/train.log").read_text()
+    main([*sweep, "seed=1"])
+    assert read_result(tmp_path / "0")["status"] == "finished"
+
+
+def test_two_processes_cannot_train_in_one_folder(tmp_path, capsys):
+    interrupt(tmp_path, 5)
+    with FileLock(tmp_path / ".lock"):
+        assert "Another process is training" in refusal(capsys, f"resume={tmp_path}")
+    assert read_result(tmp_path)["status"] == "interrupted"
