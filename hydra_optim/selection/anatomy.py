@@ -69,6 +69,10 @@ def is_timm_model(node: Node) -> bool:
     )
 
 
+def is_library_model(node: Node) -> bool:
+    return is_transformers_model(node) or is_timm_model(node)
+
+
 def declared_inputs(node: Node) -> frozenset[Modality]:
     """What a library's model takes as input. Empty for any other module."""
     if is_transformers_model(node):

@@ -1,107 +1,176 @@
 """How many layers lie above each parameter, for layer-wise lr decay."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable
 
-from hydra_optim.config.errors import ConfigError
+from hydra_optim.config.errors import ConfigError, some
 from hydra_optim.selection.anatomy import Anatomy, in_running_order
+from hydra_optim.selection.heads import is_named_head
 from hydra_optim.selection.hooks import nodes_with
 from hydra_optim.selection.inventory import Inventory, Node
+from hydra_optim.selection.kinds import Kind
 from hydra_optim.selection.patterns import vocabulary, words
 from hydra_optim.selection.stacks import Stack
 
 _FIRST = vocabulary("emb embed embeds embedding embeddings embedder stem patch")
 _LAST = vocabulary("final last pooler logit")
+_MOST_WEIGHTS_WITHOUT_DEPTH = 4  # a tower this shallow may simply stay at the full lr
+
+
+def by_parameter(
+    anatomy: Anatomy, towers: set[Node], above: dict[int, int], indices: Collection[int], key: str
+) -> dict[int, int]:
+    """From depths by slot to depths by parameter, refusing where decay would do nothing."""
+    inventory = anatomy.inventory
+    placed: dict[int, int] = {}
+    for slot, layers in above.items():
+        index = inventory.slots[slot].parameter.index
+        placed[index] = max(layers, placed.get(index, 0))  # a tied head is an embedding
+    selected = frozenset(indices)
+    deep_towers = (t for t in towers if anatomy.weights_in(t) > _MOST_WEIGHTS_WITHOUT_DEPTH)
+    for part in (selected, *(selected & inventory.indices(tower.span) for tower in deep_towers)):
+        if part and placed.keys().isdisjoint(part):
+            names = some(inventory.parameters[index].name for index in sorted(part))
+            raise ConfigError(
+                f"{key}: found no stack of blocks for {names}. Keep the blocks in an "
+                "nn.ModuleList, give the model a timm-style group_matcher(), or exclude them."
+            )
+    return {index: placed.get(index, 0) for index in indices}
 
 
 def timm_depths(inventory: Inventory, key: str) -> dict[int, int]:
     """Layers above each slot of the modules that have a `group_matcher`, as timm counts them."""
     above: dict[int, int] = {}
     for node in nodes_with(inventory, "group_matcher"):
-        if not node.span or node.span.start in above:
-            continue
-        from timm.models._manipulate import group_with_matcher
-
-        names: dict[int, str] = {}  # timm sees only the first name of a tied tensor
-        for slot in node.span:
-            index = inventory.slots[slot].parameter.index
-            names.setdefault(index, inventory.names[slot][len(node.prefix) :])
-        try:
-            matcher = getattr(node.module, "group_matcher")(coarse=False)  # noqa: B009
-            layer_of = group_with_matcher(((n, n) for n in names.values()), matcher, reverse=True)
-        except Exception as error:
-            raise ConfigError(
-                f"{key}: model.{node.prefix}group_matcher failed with {type(error).__name__}: "
-                f"{error}. It must take coarse=False and give what timm's models give."
-            ) from error
-        top = max(layer_of.values())
-        for slot in node.span:
-            above[slot] = top - layer_of[names[inventory.slots[slot].parameter.index]]
+        if node.span and node.span.start not in above:
+            above.update(_ask_timm(inventory, node, key))
     return above
 
 
-def stack_depths(
-    anatomy: Anatomy, stacks: list[Stack], embeddings: set[int], head: set[int]
-) -> dict[int, int]:
-    """Layers above each slot that belongs with a stack: embeddings, each block, then the rest."""
-    inventory = anatomy.inventory
-    stacks_under = Counter(node for stack in stacks for node in stack.home.upwards())
-    above: dict[int, int] = {}
-    for stack in stacks:
-        # A stack's territory is the widest module that holds no other stack.
-        alone = [node for node in stack.home.upwards() if stacks_under[node] == 1]
-        if alone:
-            above.update(_around_blocks(inventory, stack, alone[-1]))
-    for stack in stacks:
-        for number, block in enumerate(stack.blocks):
-            above.update(dict.fromkeys(block.span, len(stack.blocks) - number))
-    in_blocks = {slot for stack in stacks for block in stack.blocks for slot in block.span}
-    above.update({slot: 0 for slot in head - in_blocks if slot in above})
-    for slot in embeddings - in_blocks - head:
-        if fed := _stack_fed_by(inventory.slots[slot].owner, stacks):
-            above[slot] = len(fed.blocks) + 1
-    return above
+def _ask_timm(inventory: Inventory, node: Node, key: str) -> dict[int, int]:
+    from timm.models._manipulate import group_with_matcher
+
+    first_names: dict[int, str] = {}  # timm sees a tied tensor once
+    name_of = {
+        slot: first_names.setdefault(
+            inventory.slots[slot].parameter.index, inventory.names[slot][len(node.prefix) :]
+        )
+        for slot in node.span
+    }
+    try:
+        matcher = getattr(node.module, "group_matcher")(coarse=False)  # noqa: B009
+        named = ((name, None) for name in first_names.values())
+        layer_of = group_with_matcher(named, matcher, reverse=True)
+    except Exception as error:
+        raise ConfigError(
+            f"{key}: model.{node.prefix}group_matcher failed with {type(error).__name__}: "
+            f"{error}. It must take coarse=False and give what timm's models give."
+        ) from error
+    top = max(layer_of.values())
+    return {slot: top - layer_of[name] for slot, name in name_of.items()}
 
 
-def _around_blocks(inventory: Inventory, stack: Stack, top: Node) -> Iterator[tuple[int, int]]:
-    """Place what lies before, between and after the blocks by when it runs."""
-    blocks = set(stack.blocks)
-    spine = {node for block in blocks for node in block.upwards()}
-    bottom = len(blocks) + 1
-    passed = 0
+class StackDepths:
+    """Layers above the slots around each stack: embeddings, then each block, then the rest.
 
-    def walk(node: Node) -> Iterator[tuple[int, int]]:
-        nonlocal passed
-        if node in blocks:
-            passed += 1
-            return
-        is_stage = node is not stack.home and stack.home.holds(node)
-        entered_at = passed
-        for slot in range(node.span.start, node.children[0].span.start):
-            is_first = words(inventory.slots[slot].attribute) & _FIRST
-            yield slot, bottom - passed - 1 if is_stage else bottom if is_first else 0
-        for child in in_running_order(node):
-            if child in spine:
-                yield from walk(child)
-                continue
-            said = words(child.name)
-            if is_stage and 0 < passed == entered_at:
-                above = bottom - passed - 1  # a stage's downsampling goes with its first block
-            elif is_stage or 0 < passed < len(blocks):
-                above = bottom - passed
-            elif said & _LAST:
-                above = 0
+    A stack's territory is the widest module that holds no other stack and is no wider than its
+    tower. Outside all territories, only what feeds a stack gets a depth.
+    """
+
+    def __init__(
+        self,
+        anatomy: Anatomy,
+        stacks: list[Stack],
+        towers: set[Node],
+        embeddings: set[int],
+        head: set[int],
+    ) -> None:
+        self._inventory = anatomy.inventory
+        self._towers = towers
+        self._head = head
+        self._embeddings = embeddings
+        self._pixels = anatomy.slots(Kind.PIXEL_INPUT)
+        self._weights_in = anatomy.weights_in
+        self.above: dict[int, int] = {}
+        reachable: dict[Node, list[Stack]] = {}
+        for stack in stacks:
+            for node in stack.home.upwards():
+                reachable.setdefault(node, []).append(stack)
+                if node in towers:
+                    break
+        self._stacks_under = Counter(node for stack in stacks for node in stack.home.upwards())
+        territories = {}
+        for node, near in reachable.items():
+            if self._stacks_under[node] == 1:
+                territories[near[0]] = node  # the last is the widest
             else:
-                above = bottom if passed == 0 or said & _FIRST else 0
-            yield from ((slot, above) for slot in child.span)
+                self._place_inputs(node, near)
+        for stack in stacks:
+            self._place_around(stack, territories.get(stack))
 
-    return walk(top)
+    def _place(self, slots: Iterable[int], layers: int) -> None:
+        self.above.update(dict.fromkeys(slots, layers))
 
+    def _place_around(self, stack: Stack, territory: Node | None) -> None:
+        count = len(stack.blocks)
+        if territory:
+            spine = {node for block in stack.blocks for node in block.upwards()}
+            self._walk(territory, stack, spine - set(stack.blocks), 0)
+        for number, block in enumerate(stack.blocks):
+            self._place(block.span, count - number)
+        for node, number in stack.companions.items():
+            is_stem = number == 0 and stack.is_staged and self._is_first(node)
+            self._place(node.span, count + 1 if is_stem else count - number)
 
-def _stack_fed_by(owner: Node, stacks: list[Stack]) -> Stack | None:
-    """The stack nearest in the tree: of several, the next one, or the last if none follows."""
-    for node in owner.upwards():
-        near = [stack for stack in stacks if node.holds(stack.home)]
-        if near:
-            return next((s for s in near if s.blocks[0].span.start >= owner.span.stop), near[-1])
-    return None
+    def _walk(self, node: Node, stack: Stack, spine: set[Node], passed: int) -> int:
+        """Place what lies before, between and after the blocks. Returns the blocks passed."""
+        count, blocks = len(stack.blocks), set(stack.blocks)
+        in_stage = node is not stack.home and stack.home.holds(node)
+        entered_at = passed
+        for slot in node.own:
+            if in_stage and passed:
+                self.above[slot] = count - passed
+            else:
+                self.above[slot] = count + 1 if self._is_first_tensor(slot) else 0
+        for child in in_running_order(node):
+            if child in blocks:
+                passed += 1
+            elif child in spine:
+                passed = self._walk(child, stack, spine, passed)
+            elif in_stage and 0 < passed == entered_at:
+                self._place(child.span, count - passed)  # downsampling joins the next block
+            elif in_stage or 0 < passed < count:
+                self._place(child.span, count + 1 - passed)
+            elif child not in self._towers:
+                is_first = self._is_first(child) or not (passed or self._is_last(child))
+                self._place(child.span, count + 1 if is_first else 0)
+        return passed
+
+    def _place_inputs(self, node: Node, stacks: list[Stack]) -> None:
+        """In a module with several stacks, an embedding feeds the next one to run."""
+        ordered = in_running_order(node)
+        held = [[stack for stack in stacks if child.holds(stack.home)] for child in ordered]
+        for place, child in enumerate(ordered):
+            if child in self._stacks_under or child in self._towers:
+                continue
+            leads_tower = node in self._towers and not any(held[:place])
+            if self._is_first(child) or (leads_tower and not self._is_last(child)):
+                fed = next((near[0] for near in held[place:] if near), stacks[0])
+                self._place(child.span, len(fed.blocks) + 1)
+        self._place(filter(self._is_first_tensor, node.own), len(stacks[0].blocks) + 1)
+
+    def _is_first(self, node: Node) -> bool:
+        if self._is_last(node):
+            return False
+        if words(node.name) & _FIRST or not self._pixels.isdisjoint(node.span):
+            return True
+        # A decoder that holds its own queries is no embedding.
+        return not self._embeddings.isdisjoint(node.span) and self._weights_in(node) < 2
+
+    def _is_last(self, node: Node) -> bool:
+        is_head = is_named_head(node) or self._head.issuperset(node.span)
+        return is_head or bool(words(node.name) & _LAST)
+
+    def _is_first_tensor(self, slot: int) -> bool:
+        said = words(self._inventory.slots[slot].attribute)
+        return slot in self._embeddings or bool(said & _FIRST)

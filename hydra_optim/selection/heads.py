@@ -5,6 +5,7 @@ from torch import nn
 from hydra_optim.selection.anatomy import (
     Anatomy,
     in_running_order,
+    is_library_model,
     is_timm_model,
     is_transformers_model,
 )
@@ -12,10 +13,18 @@ from hydra_optim.selection.inventory import Node, slots_of
 from hydra_optim.selection.patterns import vocabulary, words
 from hydra_optim.selection.towers import Towers
 
-HEAD = vocabulary("head heads classifier classifiers predictor logits unembed unembedding")
-_WHOLE_NAMES = vocabulary("fc class_embed bbox_embed")
+_HEAD = vocabulary("head heads classifier classifiers predictor logits unembed unembedding")
+_DETECTION_HEADS = ("class_embed", "bbox_embed")
 _PROJECTION = vocabulary("connector projection projector proj")
 _ATTENTION = vocabulary("attn attention multi")
+_BLOCK = vocabulary("block layer attention bottleneck")
+
+
+def is_named_head(node: Node) -> bool:
+    said = words(node.name)
+    if said & _HEAD:
+        return not said & _ATTENTION
+    return node.name == "fc" or node.name.endswith(_DETECTION_HEADS)
 
 
 class Heads:
@@ -27,110 +36,122 @@ class Heads:
     def __init__(self, anatomy: Anatomy, towers: Towers) -> None:
         self._anatomy = anatomy
         self._inventory = anatomy.inventory
-        self._towers = towers
+        self._towers = towers.all if towers.is_multimodal else set()
 
     def slots(self) -> set[int]:
         return self._search(self._inventory.root)
 
     def _search(self, node: Node) -> set[int]:
-        if is_timm_model(node):
-            return self._declared(node, "get_classifier")
-        parts = [child for child in node.children if not self._is_one_of_several_towers(child)]
+        if is_timm_model(node) and hasattr(node.module, "get_classifier"):
+            return _declared(node, "get_classifier")
+        parts = [child for child in node.children if child not in self._towers]
+        found = slots_of(filter(is_named_head, parts))
         if is_transformers_model(node):
-            return self._of_transformers_model(node, parts)
-        declared = self._declared(node, "get_classifier")
-        if found := declared or slots_of(filter(_is_named_head, parts)):
+            found |= self._added_by_task(node, parts)
+        if found or is_timm_model(node):
             return found
-        if self._towers.is_multimodal and len(parts) < len(node.children):
-            language_heads = [self._declared(n, "get_output_embeddings") for n in node.children]
-            return set().union(*language_heads) or self._projections(node, parts)
-        return self._last_layers(node) or self._below(node, parts)
+        if len(parts) < len(node.children):
+            return self._of_towers(node, parts)
+        if is_transformers_model(node):
+            # The base model's last layers are not the head once a task has built on them.
+            base = _base_model(node)
+            return self._of_models([p for p in parts if p is not base or len(parts) == 1])
+        return self._last_layers(node) or self._of_models(parts) or self._of_last_part(node)
 
-    def _of_transformers_model(self, node: Node, parts: list[Node]) -> set[int]:
-        found = self._declared(node, "get_output_embeddings")
-        prefix = getattr(node.module, "base_model_prefix", None)
-        if any(child.name == prefix for child in node.children):
-            # A task model is a base model and, beside it, what the task adds.
-            added = [part for part in parts if part.name != prefix]
-            found |= slots_of(part for part in added if not part.outermost(is_transformers_model))
-        found |= slots_of(filter(_is_named_head, parts))
-        if not found and len(parts) < len(node.children):
-            return self._projections(node, parts)
-        models = [p for p in parts if is_transformers_model(p) or is_timm_model(p)]
-        return found or set().union(*map(self._search, models))
+    def _added_by_task(self, node: Node, parts: list[Node]) -> set[int]:
+        """A transformers task model is a base model and, beside it, a head."""
+        found = self._output_embeddings(node)
+        if base := _base_model(node):
+            found |= slots_of(
+                p for p in parts if p is not base and not p.outermost(is_library_model)
+            )
+            found |= slots_of(node.outermost(lambda part: part.name in _DETECTION_HEADS))
+        return found
 
-    def _below(self, node: Node, parts: list[Node]) -> set[int]:
-        """The head of the model that this module merely holds, as a Lightning module does."""
-        models = [part for part in parts if is_timm_model(part) or is_transformers_model(part)]
-        if not models and parts:
-            last = [part for part in in_running_order(node) if self._anatomy.weights_in(part)][-1:]
-            is_stack = len({type(part.module) for part in parts}) == 1 and parts[0].name.isdigit()
-            models = [] if is_stack and len(parts) > 1 else last
-        return set().union(*map(self._search, models))
+    def _output_embeddings(self, node: Node) -> set[int]:
+        found, slots = _declared(node, "get_output_embeddings"), self._inventory.slots
+        tables = [slots[s] for s in found if isinstance(slots[s].owner.module, nn.Embedding)]
+        if not tables:
+            return found
+        # Some models answer with an input table. The head is the linear layer of its shape.
+        shape = tables[0].parameter.shape
+        alike = (slots[s].owner for s in node.span if slots[s].parameter.shape == shape)
+        return slots_of(owner for owner in alike if isinstance(owner.module, nn.Linear))
 
-    def _is_one_of_several_towers(self, node: Node) -> bool:
-        towers = self._towers
-        return towers.is_multimodal and any(node in nodes for nodes in towers.nodes.values())
-
-    def _declared(self, node: Node, accessor: str) -> set[int]:
-        if not hasattr(type(node.module), accessor):
-            return set()
-        try:
-            answer = getattr(node.module, accessor)()
-        except (
-            AttributeError,
-            NotImplementedError,
-            TypeError,
-        ):  # inherited, but not for this model
-            return set()
-        layers = {id(layer) for layer in (answer if isinstance(answer, tuple | list) else [answer])}
-        return slots_of(node.outermost(lambda part: id(part.module) in layers))
-
-    def _projections(self, node: Node, parts: list[Node]) -> set[int]:
-        """A contrastive model ends in the layers that map its towers into one space."""
+    def _of_towers(self, node: Node, parts: list[Node]) -> set[int]:
+        """A captioner ends in its language model's head, a contrastive model in projections."""
+        speakers = [child for child in node.children if _declared(child, "get_output_embeddings")]
+        if speakers:
+            return self._of_models(speakers)
         slots = self._inventory.slots
-        own = {
-            s
-            for s in node.span
-            if slots[s].owner is node and words(slots[s].attribute) & _PROJECTION
-        }
-        return own | slots_of(part for part in parts if words(part.name) & _PROJECTION)
+        own = {slot for slot in node.own if words(slots[slot].attribute) & _PROJECTION}
+        projections = own | slots_of(part for part in parts if words(part.name) & _PROJECTION)
+        return projections or (self._last_layers(node) & slots_of(parts))
+
+    def _of_models(self, parts: list[Node]) -> set[int]:
+        return set().union(*(self._search(part) for part in parts if is_library_model(part)))
+
+    def _of_last_part(self, node: Node) -> set[int]:
+        """The head of what this module merely holds, as a Lightning module holds a model."""
+        ordered = self._with_weights(node)
+        if not ordered:
+            return set()
+        last = ordered[-1]
+        twins = [part for part in ordered if type(part.module) is type(last.module)]
+        if len(twins) > 1 and last.name.isdigit() and not isinstance(last.module, nn.Sequential):
+            return set()  # the last of several blocks
+        return self._search(last) if last.children else set()
 
     def _last_layers(self, node: Node) -> set[int]:
         """The linear layers at the very end, provided that this is a model and not a block."""
-        ordered = [part for part in in_running_order(node) if self._anatomy.weights_in(part)]
-        if self._is_block(node) or not ordered:
+        ordered = self._with_weights(node)
+        if not ordered or any(_is_block(part) for part in node.upwards() if part.parent):
             return set()
-        last = ordered.pop()
-        if not isinstance(last.module, nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        found = [last := ordered.pop()]
+        if not isinstance(_layer(last), nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d):
             return set()
-        found = [last]
-        # Policy and value: layers that read the same features and cannot feed one another.
-        while (
-            ordered and not last.name.isdigit() and _side_by_side(ordered[-1].module, last.module)
-        ):
+        while ordered and not last.name.isdigit() and _side_by_side(ordered[-1], last):
             found.append(ordered.pop())
         return slots_of(found)
 
-    def _is_block(self, node: Node) -> bool:
-        return any(
-            isinstance(part.module, nn.ModuleList) or words(type(part.module).__name__) & _BLOCK
-            for part in node.upwards()
-            if part.parent
-        )
+    def _with_weights(self, node: Node) -> list[Node]:
+        return [part for part in in_running_order(node) if self._anatomy.weights_in(part)]
 
 
-_BLOCK = vocabulary("block layer attention bottleneck")
+def _declared(node: Node, accessor: str) -> set[int]:
+    if not hasattr(type(node.module), accessor):
+        return set()
+    try:
+        answer = getattr(node.module, accessor)()
+    except (AttributeError, NotImplementedError, TypeError):  # inherited, but not for this model
+        return set()
+    layers = answer if isinstance(answer, tuple | list) else [answer]
+    # Through its modules, since an accessor may hand out a wrapper or a fresh container.
+    inside = {id(m) for layer in layers if isinstance(layer, nn.Module) for m in layer.modules()}
+    return slots_of(node.outermost(lambda part: id(part.module) in inside)) if inside else set()
 
 
-def _is_named_head(node: Node) -> bool:
-    said = words(node.name)
-    return node.name in _WHOLE_NAMES or bool(said & HEAD and not said & _ATTENTION)
+def _base_model(node: Node) -> Node | None:
+    name = getattr(node.module, "base_model_prefix", None)
+    return next((child for child in node.children if child.name == name), None)
 
 
-def _side_by_side(first: nn.Module, second: nn.Module) -> bool:
+def _is_block(node: Node) -> bool:
+    module = node.module
+    return isinstance(module, nn.ModuleList) or bool(words(type(module).__name__) & _BLOCK)
+
+
+def _layer(node: Node) -> nn.Module:
+    """The module, or the one that peft has wrapped in its place."""
+    wrapped = (c.module for c in node.children if c.name in ("base_layer", "original_module"))
+    return next(wrapped, node.module)
+
+
+def _side_by_side(first: Node, second: Node) -> bool:
+    """Policy and value: layers that read the same features and cannot feed one another."""
+    one, other = _layer(first), _layer(second)
     return (
-        isinstance(first, nn.Linear)
-        and isinstance(second, nn.Linear)
-        and first.in_features == second.in_features != first.out_features
+        isinstance(one, nn.Linear)
+        and isinstance(other, nn.Linear)
+        and one.in_features == other.in_features != one.out_features
     )

@@ -37,6 +37,11 @@ class Node:
     children: list[Node]  # only those that hold parameters
     span: range  # the slots at and below it
 
+    @property
+    def own(self) -> range:
+        """The slots of the module's own parameters, which come before its children's."""
+        return range(self.span.start, self.children[0].span.start) if self.children else self.span
+
     def upwards(self) -> Iterator[Node]:
         """This node, then its ancestors."""
         node: Node | None = self

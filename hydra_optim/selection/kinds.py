@@ -61,7 +61,7 @@ def kind_of(slot: Slot) -> Kind:
     if layer is _Layer.LINEAR or layer is _Layer.CONVOLUTION:
         return Kind.BIAS if said & _BIAS else _kind_of_weight(slot, layer)
     if layer is _Layer.LOOKUP and len(shape) > 1:
-        return _kind_of_table(_label(owner) | said)
+        return _kind_of_table(_table_label(owner) | words(type(owner.module).__name__))
     is_vector = len(shape) < 2 or (len(shape) > 2 and sum(size > 1 for size in shape) < 2)
     if not owner.children and (
         layer is _Layer.NAMED_LIKE_A_NORM or (is_vector and _label(owner) & _NORM)
@@ -76,7 +76,7 @@ def _kind_of_weight(slot: Slot, layer: _Layer) -> Kind:
     shape, owner = slot.parameter.shape, slot.owner
     if len(shape) < 2:
         return Kind.GAIN
-    if owner.parent and owner.parent.name == "cpb_mlp":  # SwinV2 computes its bias table
+    if owner.parent and _computes_position_bias(owner.parent):
         return Kind.POSITION_BIAS
     if layer is _Layer.CONVOLUTION and _reads_pixels(owner.module):
         return Kind.PIXEL_INPUT
@@ -96,8 +96,8 @@ def _kind_of_table(said: frozenset[str]) -> Kind:
 def _kind_of_loose_tensor(slot: Slot, said: frozenset[str], is_vector: bool) -> Kind:
     """For a parameter of a module that is no standard layer."""
     shape = slot.parameter.shape
-    if said <= _WEIGHT | _EMBEDDING and not slot.owner.children:
-        said |= _label(slot.owner)  # `pos_embed.weight`
+    if said <= _WEIGHT | _EMBEDDING:
+        said |= _table_label(slot.owner)  # `pos_embed.weight`
     if said & _SPECIAL_TOKEN and (said & (_TOKEN | _EMBEDDING) or said <= _SPECIAL_TOKEN):
         return Kind.POSITION
     if said & _TOKEN and not said & (_EMBEDDING | _WEIGHT):
@@ -136,21 +136,33 @@ def _label(node: Node) -> frozenset[str]:
     return words(node.name)
 
 
+def _table_label(node: Node) -> frozenset[str]:
+    """`position_embed.rows` is a table of positions."""
+    above = words(node.parent.name) if node.parent else frozenset()
+    return _label(node) | (above & _POSITION if above & _EMBEDDING else frozenset())
+
+
 def _reads_pixels(conv: nn.Module) -> bool:
     return (
         isinstance(conv, nn.Conv2d | nn.Conv3d)
-        and conv.in_channels in (1, 3)
-        and conv.out_channels > conv.in_channels
+        and conv.in_channels <= min(4, conv.out_channels - 1)
+        and conv.groups == 1
+        and conv.kernel_size[-2] == conv.kernel_size[-1] > 1  # a text CNN's kernels are wide
     )
+
+
+def _computes_position_bias(node: Node) -> bool:
+    """SwinV2 has a small MLP in place of a table."""
+    return node.name == "cpb_mlp" or words(node.name) >= {"position", "bias", "mlp"}
 
 
 def _is_router(node: Node) -> bool:
     """A gate beside experts. In a gated MLP, `gate` is an ordinary matrix."""
     for gate in (node, node.parent):
-        if gate and gate.parent and words(gate.name) & _ROUTER:
+        if gate and gate.parent and not _ROUTER.isdisjoint(words(gate.name)):
             if "router" in words(gate.name):
                 return True
-            return any(words(other.name) & {"experts"} for other in gate.parent.children)
+            return any("experts" in words(other.name) for other in gate.parent.children)
     return False
 
 

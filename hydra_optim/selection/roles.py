@@ -1,15 +1,12 @@
 """The built-in roles."""
 
 from collections.abc import Callable
-from functools import cached_property
 
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.selection.anatomy import Anatomy, Modality
 from hydra_optim.selection.heads import Heads
 from hydra_optim.selection.hooks import keywords_of, listed_by
-from hydra_optim.selection.inventory import Inventory
 from hydra_optim.selection.kinds import Kind
-from hydra_optim.selection.stacks import Stack, StackFinder
 from hydra_optim.selection.towers import Towers
 
 BUILT_IN = (
@@ -35,34 +32,32 @@ class BuiltInRoles:
     One role reads another through `role`, so that a user's definition holds there too.
     """
 
-    def __init__(self, inventory: Inventory, role: Callable[[str, str], set[int]]) -> None:
-        self._inventory = inventory
+    def __init__(
+        self, anatomy: Anatomy, towers: Towers, role: Callable[[str, str], set[int]]
+    ) -> None:
+        self._inventory = anatomy.inventory
+        self._anatomy = anatomy
+        self._towers = towers
         self._role = role
-        self.anatomy = Anatomy(inventory)
-        self._towers = Towers(self.anatomy)
-
-    @cached_property
-    def stacks(self) -> list[Stack]:
-        return StackFinder(self.anatomy, self._towers).stacks()
 
     def bias(self, key: str) -> set[int]:
         slots = self._inventory.slots
         of_norms = {
-            s for s in self.anatomy.slots(Kind.NORM) if slots[s].attribute in ("bias", "beta")
+            s for s in self._anatomy.slots(Kind.NORM) if slots[s].attribute in ("bias", "beta")
         }
-        return self.anatomy.slots(Kind.BIAS) | of_norms
+        return self._anatomy.slots(Kind.BIAS) | of_norms
 
     def norm(self, key: str) -> set[int]:
-        return self.anatomy.slots(Kind.NORM)
+        return self._anatomy.slots(Kind.NORM)
 
     def embedding(self, key: str) -> set[int]:
-        return self.anatomy.slots(Kind.LOOKUP, Kind.POSITION, Kind.POSITION_BIAS)
+        return self._anatomy.slots(Kind.LOOKUP, Kind.POSITION, Kind.POSITION_BIAS)
 
     def adapter(self, key: str) -> set[int]:
-        return self.anatomy.adapters
+        return self._anatomy.adapters
 
     def head(self, key: str) -> set[int]:
-        return Heads(self.anatomy, self._towers).slots()
+        return Heads(self._anatomy, self._towers).slots()
 
     def no_decay(self, key: str) -> set[int]:
         inventory = self._inventory
@@ -70,7 +65,7 @@ class BuiltInRoles:
             inventory.where(lambda slot: len(slot.parameter.shape) < 2)
             | self._role("bias", key)
             | self._role("norm", key)
-            | self.anatomy.slots(Kind.GAIN, Kind.POSITION, Kind.POSITION_BIAS)
+            | self._anatomy.slots(Kind.GAIN, Kind.POSITION, Kind.POSITION_BIAS)
             | listed_by(inventory, "no_weight_decay", key)
             | keywords_of(inventory, "no_weight_decay_keywords", key)
         )
@@ -78,7 +73,7 @@ class BuiltInRoles:
     def hidden_matrix(self, key: str) -> set[int]:
         others = set().union(*(self._role(r, key) for r in ("embedding", "head", "norm", "bias")))
         with_ties = self._inventory.with_ties
-        return with_ties(self.anatomy.slots(Kind.MATRIX)) - with_ties(others)
+        return with_ties(self._anatomy.slots(Kind.MATRIX)) - with_ties(others)
 
     def vision(self, key: str) -> set[int]:
         return self._tower(Modality.VISION, key)

@@ -4,16 +4,19 @@ import pkgutil
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import compress, count
 
 from hydra_optim.config.errors import ConfigError, some, suggest
 from hydra_optim.config.schema import Selector, block_slice
 from hydra_optim.selection import hints, hooks
-from hydra_optim.selection.depth import stack_depths, timm_depths
+from hydra_optim.selection.anatomy import Anatomy
+from hydra_optim.selection.depth import StackDepths, by_parameter, timm_depths
 from hydra_optim.selection.inventory import Inventory, slots_of
 from hydra_optim.selection.patterns import glob_test
 from hydra_optim.selection.roles import BUILT_IN, BuiltInRoles, how_to_define
+from hydra_optim.selection.stacks import Stack, StackFinder
+from hydra_optim.selection.towers import Towers
 
 MAX_ROLE_CHAIN = 16
 
@@ -48,7 +51,9 @@ class Matcher:
     def __init__(self, inventory: Inventory, roles: Mapping[str, Selector]) -> None:
         self._inventory = inventory
         self._user_roles = roles
-        self._built_in = BuiltInRoles(inventory, self._by_role)
+        self._anatomy = Anatomy(inventory)
+        self._towers = Towers(self._anatomy)
+        self._built_in = BuiltInRoles(self._anatomy, self._towers, self._by_role)
         self._role_slots: dict[str, set[int]] = {}
         self._dead_in_role: dict[str, list[str]] = {}
         self._open_roles: list[str] = []
@@ -92,23 +97,18 @@ class Matcher:
 
     def layers_above(self, indices: Collection[int], key: str) -> dict[int, int]:
         """For `layer_decay`: how many layers lie above each of these parameters."""
-        inventory = self._inventory
-        above = timm_depths(inventory, key)
-        if len(above) < len(inventory.slots):
+        above = timm_depths(self._inventory, key)
+        if len(above) < len(self._inventory.slots):
             embeddings, head = self._by_role("embedding", key), self._by_role("head", key)
-            stacks = self._built_in.stacks
-            above = stack_depths(self._built_in.anatomy, stacks, embeddings, head) | above
-        placed: dict[int, int] = {}
-        for slot, layers in above.items():
-            index = inventory.slots[slot].parameter.index
-            placed[index] = max(layers, placed.get(index, 0))  # a tied head is an embedding
-        if indices and placed.keys().isdisjoint(indices):
-            names = some(inventory.parameters[index].name for index in sorted(indices))
-            raise ConfigError(
-                f"{key}: found no stack of blocks for {names}. Keep the blocks in an "
-                "nn.ModuleList, give the model a timm-style group_matcher(), or use lr_mult."
-            )
-        return {index: placed.get(index, 0) for index in indices}
+            around = StackDepths(self._anatomy, self._stacks, self._towers.all, embeddings, head)
+            above = around.above | above
+        return by_parameter(self._anatomy, self._towers.all, above, indices, key)
+
+    @cached_property
+    def _stacks(self) -> list[Stack]:
+        # The built-in head, since a user's may itself be defined by blocks.
+        head = self._built_in.head("blocks")
+        return StackFinder(self._anatomy, self._towers.all, head).stacks()
 
     def _select(self, selector: Selector, key: str, dead: list[str]) -> set[int]:
         slots = self._included(selector, key, dead)
@@ -195,12 +195,12 @@ class Matcher:
         return set(compress(count(), map(classes.__contains__, owners)))
 
     def _by_blocks(self, text: str, key: str) -> set[int]:
-        if not (stacks := self._built_in.stacks):
+        if not (stacks := self._stacks):
             raise ConfigError(
                 f"{key}: {text!r} needs a stack of blocks, and none was found in this model. "
                 "Keep the blocks in an nn.ModuleList, or select them by name."
             )
-        return slots_of(block for stack in stacks for block in stack.blocks[block_slice(text)])
+        return slots_of(block for stack in stacks for block in stack.parts_of(block_slice(text)))
 
     def _by_from_model(self, attribute: str, key: str) -> set[int]:
         return hooks.listed_by(self._inventory, attribute, key)
@@ -254,7 +254,7 @@ class Matcher:
         if field == "module":
             return hints.nearest_classes(self._inventory, value)
         if field == "blocks":
-            stacks = self._built_in.stacks
+            stacks = self._stacks
             sizes = (f"{s.home.prefix[:-1] or 'the model'} has {len(s.blocks)}" for s in stacks)
             return f"Blocks count from 0, and {some(sizes)}."
         if field in _MAY_BE_ABSENT:

@@ -1,20 +1,19 @@
 """Finding the repeated blocks that make a model deep."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import nn
 
-from hydra_optim.selection.anatomy import Anatomy, is_timm_model, is_transformers_model
-from hydra_optim.selection.heads import HEAD
+from hydra_optim.selection.anatomy import Anatomy, in_running_order, is_library_model
+from hydra_optim.selection.heads import is_named_head
 from hydra_optim.selection.inventory import Node
 from hydra_optim.selection.patterns import vocabulary, words
-from hydra_optim.selection.towers import Towers
 
 # Lists under these names hold alternatives or accessories, not steps in depth.
-_BESIDE = HEAD | vocabulary(
+_BESIDE = vocabulary(
     "expert experts neck fpn merger proj projs projection projections projector connector "
-    "adapter adapters lora embed embeddings stem branch branches"
+    "adapter adapters lora embed embeddings stem"
 )
 
 
@@ -26,42 +25,55 @@ class _Grade(enum.IntEnum):
     BLOCKS = enum.auto()  # with norms or attention
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Stack:
     home: Node  # the module that lists the blocks, or their stages
-    blocks: list[Node]
+    stages: list[list[Node]]  # in a flat stack, one block each
     grade: _Grade
     repeats: bool  # some class of block occurs twice
+    # Members of parallel lists, such as `norms[i]` beside `layers[i]`, and their block's number.
+    companions: dict[Node, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.blocks = [block for stage in self.stages for block in stage]
+        self.is_staged = len(self.blocks) > len(self.stages)
+
+    def parts_of(self, blocks: slice) -> list[Node]:
+        """These blocks, with the pieces of them that the model keeps in other lists."""
+        numbers = range(len(self.blocks))[blocks]
+        pieces = [node for node, number in self.companions.items() if number in numbers]
+        return self.blocks[blocks] + ([] if self.is_staged else pieces)
 
 
 class StackFinder:
-    def __init__(self, anatomy: Anatomy, towers: Towers) -> None:
+    def __init__(self, anatomy: Anatomy, towers: set[Node], head: set[int]) -> None:
         self._anatomy = anatomy
-        self._towers = {tower for nodes in towers.nodes.values() for tower in nodes}
+        self._towers = towers
+        self._head = head
 
     def stacks(self) -> list[Stack]:
         """Every stack of the model, in the model's order."""
         root = self._anatomy.inventory.root
         found = [stack for node in self._towers - {root} for stack in self._best_in(node)]
-        rest = self._best_in(root)
-        if found:  # Beside real towers, a few plain layers are a connector.
-            bar = max(stack.grade for stack in found)
-            rest = [stack for stack in rest if stack.grade >= bar]
-        return sorted(found + rest, key=lambda stack: stack.blocks[0].span.start)
+        # Beside real towers, a few plain layers are a connector.
+        bar = max((stack.grade for stack in found), default=_Grade.LAYERS)
+        found += [stack for stack in self._best_in(root) if stack.grade >= bar]
+        homes = {node for stack in found for node in stack.blocks[0].upwards()}
+        for stack in found:
+            self._attach_companions(stack, homes)
+        return sorted(found, key=lambda stack: stack.blocks[0].span.start)
 
     def _best_in(self, node: Node) -> list[Stack]:
         if isinstance(node.module, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
-            return [Stack(node, [node], _Grade.BLOCKS, repeats=False)]
+            return [Stack(node, [[node]], _Grade.BLOCKS, repeats=False)]
         parts = [
             child
             for child in node.children
             if child.children or self._anatomy.weights_in(child)
-            if child not in self._towers and not words(child.name) & _BESIDE
+            if not (child in self._towers or words(child.name) & _BESIDE or is_named_head(child))
         ]
-        found = []
         series = _numbered_series(parts)
-        for members in series:
-            found += self._from_series(node, members)
+        found = [stack for members in series for stack in self._from_series(node, members)]
         numbered = {member for members in series for member in members}
         for part in parts:
             if part.children and part not in numbered:
@@ -70,42 +82,39 @@ class StackFinder:
 
     def _from_series(self, home: Node, members: list[Node]) -> list[Stack]:
         weights_in = self._anatomy.weights_in
+        is_list = isinstance(home.module, nn.ModuleList)
         blocks = [member for member in members if member.children and weights_in(member) > 1]
         if not blocks:
-            layers = [member for member in members if weights_in(member)]
-            is_list = len(layers) > 1 or (layers and isinstance(home.module, nn.ModuleList))
-            return [Stack(home, layers, _Grade.LAYERS, len(layers) > 1)] if is_list else []
-        if any(is_timm_model(block) or is_transformers_model(block) for block in blocks):
+            layers = [m for m in members if weights_in(m) and not self._head.issuperset(m.span)]
+            if not layers or (len(members) == 1 and not is_list):
+                return []
+            return [Stack(home, [[layer] for layer in layers], _Grade.LAYERS, len(layers) > 1)]
+        if any(map(is_library_model, blocks)):
             return [stack for block in blocks for stack in self._best_in(block)]
-        repeats = len({type(block.module) for block in blocks}) < len(blocks)
         grade = max(map(self._grade, blocks))
-        if repeats:
-            return [Stack(home, self._without_stages(blocks), grade, repeats)]
+        if len({type(block.module) for block in blocks}) < len(blocks):
+            return [Stack(home, self._as_stages(blocks), grade, repeats=True)]
         # Sequential(embedding, encoder, head) holds a stack; a list of one block is one.
         inner = _best([stack for block in blocks for stack in self._best_in(block)])
-        if inner and (
-            inner[0].grade >= grade
-            and (inner[0].repeats or not isinstance(home.module, nn.ModuleList))
-        ):
+        if inner and inner[0].grade >= grade and (inner[0].repeats or not is_list):
             return inner
-        return [Stack(home, blocks, grade, repeats)]
+        return [Stack(home, [[block] for block in blocks], grade, repeats=False)]
 
     def _grade(self, block: Node) -> _Grade:
         is_full = self._anatomy.weights_in(block) > 3 or self._anatomy.has_norm(block)
         return _Grade.BLOCKS if is_full else _Grade.PLAIN_BLOCKS
 
-    def _without_stages(self, members: list[Node]) -> list[Node]:
-        """Replace each stage by its blocks. Stages differ in size; the blocks of a list do not."""
-        if self._alike(members):
-            are_lists = all(_is_list(m) and len(m.children) > 1 for m in members)
-            if not (are_lists and self._alike(members[0].children)):
-                return members
+    def _as_stages(self, members: list[Node]) -> list[list[Node]]:
+        """Open each member that is a stage. Stages differ in size; the blocks of a list do not."""
+        flat = [[member] for member in members]
+        first = members[0]
+        is_list = len(first.children) > 1 and all(c.name.isdigit() for c in first.children)
+        if self._alike(members) and not (is_list and self._alike(first.children)):
+            return flat
         inner = [self._blocks_of_stage(member) for member in members]
         if 2 * sum(map(bool, inner)) < len(members):
-            return members
-        return [
-            b for member, blocks in zip(members, inner, strict=True) for b in blocks or [member]
-        ]
+            return flat
+        return [blocks or whole for blocks, whole in zip(inner, flat, strict=True)]
 
     def _blocks_of_stage(self, stage: Node) -> list[Node]:
         blocks = [
@@ -125,9 +134,27 @@ class StackFinder:
         }
         return len(shapes) == 1
 
-
-def _is_list(node: Node) -> bool:
-    return all(child.name.isdigit() for child in node.children)
+    def _attach_companions(self, stack: Stack, taken: set[Node]) -> None:
+        """A list as long as the stack, and next to it, runs in the same loop."""
+        first = next((c for c in stack.home.children if c.holds(stack.blocks[0])), None)
+        if first is None or len(stack.stages) < 2:
+            return
+        if not first.name.isdigit():  # `patch_embed1, block1, norm1, patch_embed2, ...`
+            order = in_running_order(stack.home)
+            lists = [(series[0], series) for series in _numbered_series(stack.home.children)]
+        elif stack.home.parent and isinstance(stack.home.module, nn.ModuleList):
+            first, order = stack.home, in_running_order(stack.home.parent)
+            lists = [(n, n.children) for n in order if isinstance(n.module, nn.ModuleList)]
+        else:
+            return
+        for node, members in lists:
+            if len(members) != len(stack.stages) or node in taken or is_named_head(node):
+                continue
+            runs_before = order.index(node) < order.index(first)
+            passed = 0
+            for member, stage in zip(members, stack.stages, strict=True):
+                stack.companions[member] = passed if runs_before else passed + len(stage) - 1
+                passed += len(stage)
 
 
 def _numbered_series(nodes: list[Node]) -> list[list[Node]]:

@@ -2,10 +2,17 @@
 
 from functools import cached_property
 
-from hydra_optim.selection.anatomy import Anatomy, Modality, declared_inputs, is_timm_model
+from hydra_optim.selection.anatomy import (
+    Anatomy,
+    Modality,
+    declared_inputs,
+    is_timm_model,
+    is_transformers_model,
+)
 from hydra_optim.selection.inventory import Node, slots_of
 from hydra_optim.selection.kinds import Kind
 from hydra_optim.selection.patterns import vocabulary, words
+from hydra_optim.selection.wrappers import lineage
 
 _NAMED = {
     Modality.VISION: vocabulary("vision visual image img video"),
@@ -43,9 +50,13 @@ class Towers:
                 found[Modality.VISION] = backbones
         if Modality.VISION in found:
             found[Modality.VISION] = [
-                part for tower in found[Modality.VISION] for part in _without_detector(tower)
+                part for tower in found[Modality.VISION] for part in self._backbone_of(tower)
             ]
         return found
+
+    @cached_property
+    def all(self) -> set[Node]:
+        return {tower for towers in self.nodes.values() for tower in towers}
 
     @cached_property
     def is_multimodal(self) -> bool:
@@ -61,8 +72,22 @@ class Towers:
         return self._loose_text() if kind is Modality.TEXT else None
 
     def _stated(self, kind: Modality) -> list[Node]:
-        named = [node for node, tower, by_name in self._claims if tower is kind and by_name]
-        return named or [node for node, tower, _ in self._claims if tower is kind]
+        claims = {node: by_name for node, tower, by_name in self._claims if tower is kind}
+        # A library model that names its tower has no second one: a Q-Former reads text too.
+        settled = {
+            model
+            for node, by_name in claims.items()
+            for model in node.upwards()
+            if by_name and is_transformers_model(model)
+        }
+        return [n for n, by_name in claims.items() if by_name or settled.isdisjoint(n.upwards())]
+
+    def _backbone_of(self, tower: Node) -> list[Node]:
+        """DETR takes only images, yet what people call its vision tower is the backbone."""
+        backbones = [] if _named_for(tower) else _backbones(tower)
+        pixels = self._anatomy.slots(Kind.PIXEL_INPUT).intersection(tower.span)
+        holds_input = not pixels or not pixels.isdisjoint(slots_of(backbones))
+        return backbones if backbones and holds_input else [tower]
 
     @cached_property
     def _claims(self) -> list[tuple[Node, Modality, bool]]:
@@ -74,7 +99,7 @@ class Towers:
             named = _named_for(node) if trust_names else None
             if named and (len(inputs) < 2 or not _has_named_tower(node)):
                 claims.append((node, named, True))
-            elif len(inputs) == 1 and not _has_named_tower(node, other_than=inputs):
+            elif len(inputs) == 1 and not _has_named_tower(node):
                 claims.append((node, next(iter(inputs)), False))
             else:
                 for child in node.children:
@@ -89,12 +114,14 @@ class Towers:
         """Layers that read pixels or tokens and lie in no module of one stated modality."""
         claimed = slots_of(node for node, _, _ in self._claims)
 
-        def owners(kind: Kind) -> list[Node]:
+        def owners(kind: Kind, modality: Modality) -> list[Node]:
             slots = sorted(self._anatomy.slots(kind) - claimed - self._anatomy.adapters)
-            return [self._inventory.slots[slot].owner for slot in slots]
+            layers = (self._inventory.slots[slot].owner for slot in slots)
+            return [layer for layer in layers if _may_read(layer, modality)]
 
-        pixels = owners(Kind.PIXEL_INPUT)
-        tokens = [node for node in owners(Kind.LOOKUP) if not words(node.name) & _NOT_VOCABULARY]
+        pixels = owners(Kind.PIXEL_INPUT, Modality.VISION)
+        tables = owners(Kind.LOOKUP, Modality.TEXT)
+        tokens = [node for node in tables if not words(node.name) & _NOT_VOCABULARY]
         if pixels or self._claims:
             # Beside another modality, a lone table may as well hold labels or camera ids.
             tokens = [node for node in tokens if self._reads_text(node, pixels)]
@@ -120,7 +147,7 @@ class Towers:
 
     def _loose_text(self) -> set[int] | None:
         """open_clip's layout: the text model is what lies beside the other towers."""
-        others = [tower for towers in self.nodes.values() for tower in towers]
+        others = self.all
         if not others:
             return None
         table = self._loose_inputs[Modality.TEXT][0]
@@ -133,15 +160,21 @@ class Towers:
         }
 
 
+def _may_read(layer: Node, kind: Modality) -> bool:
+    """Not if it is part of a library model that takes no such input, as SAM takes no text."""
+    inputs = next(filter(None, map(declared_inputs, layer.upwards())), None)
+    return inputs is None or kind in inputs
+
+
 def _named_for(node: Node) -> Modality | None:
     said = words(node.name) - _TOWER
     return next((kind for kind, names in _NAMED.items() if said and said <= names), None)
 
 
-def _has_named_tower(node: Node, other_than: frozenset[Modality] = frozenset()) -> bool:
+def _has_named_tower(node: Node) -> bool:
     """Whether a model has towers of its own, directly or in its base model."""
     parts = [part for child in node.children for part in (child, *child.children)]
-    return any((kind := _named_for(part)) and kind not in other_than for part in parts)
+    return is_transformers_model(node) and any(map(_named_for, parts))
 
 
 def _widest(layers: list[Node], others: list[Node]) -> list[Node]:
@@ -151,10 +184,10 @@ def _widest(layers: list[Node], others: list[Node]) -> list[Node]:
 
 
 def _backbones(node: Node) -> list[Node]:
-    found = node.outermost(lambda n: n.name == "backbone" or n.name.isdigit() or is_timm_model(n))
-    return [part for part in found if part.name == "backbone"]
+    ends = node.outermost(lambda n: _is_backbone(n) or n.name.isdigit() or is_timm_model(n))
+    return list(filter(_is_backbone, ends))
 
 
-def _without_detector(tower: Node) -> list[Node]:
-    """DETR takes only images, yet what people call its vision tower is the backbone."""
-    return [tower] if _named_for(tower) else _backbones(tower) or [tower]
+def _is_backbone(node: Node) -> bool:
+    mixin = ("transformers", "BackboneMixin")
+    return node.name == "backbone" or mixin in lineage(node.module.__class__)
