@@ -1,6 +1,5 @@
 """A model with its optimizer and scheduler: one step, one evaluation, and the state of it all."""
 
-import inspect
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -15,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import hydra_optim
 from hydra_optim.config.errors import ConfigError, some
 from hydra_optim.config.parsing import mistake
-from hydra_optim.optimizers.wrapper import leaves
+from hydra_optim.optimizers.wrapper import leaves, needs_closure
 from hydra_optim.training import sharding
 from hydra_optim.training.batches import Batch
 from hydra_optim.training.diagnostics import StepProbe
@@ -45,7 +44,7 @@ class Trainer:
 
         inner = leaves(self.optimizer)
         self._second_order = any(getattr(leaf, "is_second_order", False) for leaf in inner)
-        self._needs_closure = any(_needs_closure(leaf) for leaf in inner)
+        self._needs_closure = any(map(needs_closure, inner))
         self._schedule_free: list[Any] = [leaf for leaf in inner if hasattr(leaf, "eval")]
         self._refuse_what_cannot_work()
 
@@ -171,12 +170,6 @@ class Trainer:
                 f"optimizer: {name} needs second derivatives, which torch.compile, DDP and FSDP2 "
                 "do not give. Run it in one process, with trainer.compile=false."
             )
-
-
-def _needs_closure(optimizer: torch.optim.Optimizer) -> bool:
-    """L-BFGS and its kin evaluate the loss several times in a step."""
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    return closure is not None and closure.default is closure.empty
 
 
 def _fix_statistics(module: nn.Module, paused: set[nn.Parameter], parent_frozen: bool) -> None:
