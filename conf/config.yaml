@@ -32,6 +32,11 @@ dry_run: false # print the plan and draw the schedule; load no data or weights
 explain: null # a pattern: print why those parameters got their values
 
 hydra:
+  # To the microsecond, so that runs started together by a script get a folder each.
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   # The job writes run.yaml and train.log itself, once it knows that the folder is its own.
   output_subdir: null
   job:
@@ -43,8 +48,8 @@ hydra:
       hydra_optim:
         level: INFO
   callbacks:
-    single_run:
-      _target_: hydra_optim.training.app.SingleRun
+    launch:
+      _target_: hydra_optim.training.launching.LaunchHooks
   help:
     app_name: hydra-optim
     header: |

@@ -6,14 +6,11 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import JobReturn, JobStatus, env_override
-from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
@@ -22,6 +19,7 @@ from hydra_optim.config.errors import ConfigError, OptimWarning
 from hydra_optim.training.command_line import explain_hydra_error, prepare, quoted, settings_among
 from hydra_optim.training.errors import RunError, describe
 from hydra_optim.training.folder import RunFolder
+from hydra_optim.training.launching import launch
 from hydra_optim.training.reports.console import printable
 from hydra_optim.training.settings import ACTIONS, read_settings
 from hydra_optim.training.sweep import summarised
@@ -29,21 +27,17 @@ from hydra_optim.training.sweep import summarised
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command line, by default the process's own."""
-    full_errors = os.environ.get("HYDRA_FULL_ERROR") == "1"
     try:
         require_presets()
         prepared = prepare(sys.argv[1:] if arguments is None else arguments)
-        with _short_warnings(), _on_this_rank(prepared) as argv, _given_to_hydra(argv):
-            app = hydra.main("pkg://hydra_optim.conf", "config", version_base="1.3")(run_job)
-            with summarised():
-                app()
+        with _short_warnings(), _on_this_rank(prepared) as argv, summarised():
+            launch(run_job, argv)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-    except (Exception, _JobFailed) as raised:
-        error = raised.args[0] if isinstance(raised, _JobFailed) else raised
-        if full_errors:
-            raise error from error.__cause__
-        error = explain_hydra_error(error)
+    except Exception as raised:
+        if os.environ.get("HYDRA_FULL_ERROR") == "1":
+            raise
+        error = explain_hydra_error(raised)
         print(printable(f"Error: {describe(error)}"), file=sys.stderr)
         if not isinstance(error, ConfigError | RunError):
             print("Set HYDRA_FULL_ERROR=1 to see the traceback.", file=sys.stderr)
@@ -55,8 +49,9 @@ def run_job(cfg: DictConfig) -> float | None:
     context = HydraConfig.get()
     folder = RunFolder(Path(context.runtime.output_dir))
     in_sweep = context.mode == RunMode.MULTIRUN
+    overrides = cast(list[str], OmegaConf.to_container(context.overrides.task, resolve=False))
     try:
-        result = _run(cfg, folder.path, settings_among(context.overrides.task))
+        result = _run(cfg, folder.path, settings_among(overrides))
     except Exception as error:
         if in_sweep and not folder.holds_run() and not folder.has_recorded(error):
             folder.record_failure(error, step=0)
@@ -86,38 +81,6 @@ def _run(cfg: DictConfig, folder: Path, overrides: list[str]) -> dict[str, Any]:
     from hydra_optim.training.job import Job
 
     return Job(cfg, settings, folder, overrides).run()
-
-
-class _JobFailed(BaseException):
-    """Carries a job's error past Hydra, which turns a callback's `Exception` into a warning."""
-
-
-class SingleRun(Callback):
-    """Takes back the folders that Hydra made for a run that then wrote nothing."""
-
-    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
-        folder = Path(config.hydra.run.dir).absolute()
-        self._new = [path for path in (folder, *folder.parents) if not path.exists()]
-
-    def on_run_end(self, config: DictConfig, **kwargs: Any) -> None:
-        with suppress(OSError):
-            for path in self._new:
-                path.rmdir()
-        outcome: JobReturn = kwargs["job_return"]
-        if outcome.status == JobStatus.FAILED:
-            raise _JobFailed(outcome._return_value)  # the public property prints a line of its own
-
-
-@contextmanager
-def _given_to_hydra(arguments: list[str]) -> Iterator[None]:
-    """Hydra reads `sys.argv` alone, and prints errors itself unless it is asked to raise them."""
-    original = sys.argv
-    sys.argv = [original[0], *arguments]
-    try:
-        with env_override({"HYDRA_FULL_ERROR": "1"}):
-            yield
-    finally:
-        sys.argv = original
 
 
 @contextmanager

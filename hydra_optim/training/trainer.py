@@ -1,6 +1,7 @@
 """A model with its optimizer and scheduler: one step, one evaluation, and the state of it all."""
 
 import math
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, cast
@@ -129,6 +130,9 @@ class Trainer:
                     stack.enter_context(self._parallel.no_sync())
                 if self._second_order:  # the fused attention kernels have no second derivative
                     stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+                    stack.enter_context(warnings.catch_warnings())
+                    # It warns of a reference cycle, which zero_grad breaks after each step.
+                    warnings.filterwarnings("ignore", r"Using backward\(\) with create_graph")
                 with self._autocast():
                     loss = self.task.loss(self._forward, batch) / len(batches)
                 self.scaler.scale(loss).backward(create_graph=self._second_order)
