@@ -1,0 +1,24 @@
+"""Where examples come from: one kind of source a file."""
+
+from omegaconf import DictConfig
+
+from hydra_optim.training.data.captions import Captions
+from hydra_optim.training.data.custom import Custom
+from hydra_optim.training.data.digits import Digits
+from hydra_optim.training.data.folder import ImageFolder
+from hydra_optim.training.data.source import Source
+from hydra_optim.training.data.standard import Torchvision
+from hydra_optim.training.nodes import parse_kind, read_node
+
+KINDS: dict[str, type[Source]] = {
+    "digits": Digits,
+    "torchvision": Torchvision,
+    "image_folder": ImageFolder,
+    "captions": Captions,
+}
+
+
+def read_source(cfg: DictConfig) -> Source:
+    """Validate `cfg.data`. Nothing is loaded yet."""
+    node = read_node(cfg, "data")
+    return Custom.from_node(node) if "_target_" in node else parse_kind(KINDS, node, "data")

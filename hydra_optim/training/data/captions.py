@@ -1,0 +1,90 @@
+"""A table of image paths and their captions."""
+
+import os
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+from hydra_optim.config.errors import ConfigError, some
+from hydra_optim.training.data.images import ImageFiles
+from hydra_optim.training.data.source import Splits, UnsplitSource, user_folder, user_path
+from hydra_optim.training.data.table import Column, read_table
+
+IMAGE_COLUMNS = ("image", "image_path", "image_file", "image_name", "path", "file", "file_path", "file_name")  # fmt: skip
+TEXT_COLUMNS = ("caption", "text", "title", "description")
+
+
+@dataclass(kw_only=True)
+class Captions(UnsplitSource):
+    path: str | None = None
+    """The table. An image may have several rows."""
+    val_path: str | None = None
+    """A second table to validate on, instead of a share of the first."""
+    root: str | None = None
+    """The folder that image paths start from. Unset, it is the table's."""
+    image_column: str | None = None
+    """The header of the image paths, if it is none of the usual ones."""
+    text_column: str | None = None
+    """The header of the captions, if it is none of the usual ones."""
+    encoding: str = "utf-8"
+    """The tables' text encoding."""
+
+    def load(self) -> Splits:
+        folder, train = self._read(self.path, "data.path")
+        if self.val_path:
+            val_folder, val = self._read(self.val_path, "data.val_path")
+        else:
+            # By image: with its other captions in training, an image would not be unseen.
+            held = self.hold_out(image for image, _ in train)
+            val_folder, val = folder, [row for row in train if row[0] in held]
+            train = [row for row in train if row[0] not in held]
+        for part, rows in (("train", train), ("validate", val)):
+            if (count := len({image for image, _ in rows})) < 2:
+                raise ConfigError(
+                    f"data.path={self.path!r} leaves {count} images to {part} on, and retrieval "
+                    "needs two or more. Add rows, or change data.val_share."
+                )
+        return Splits(
+            ImageFiles([(folder / image, text) for image, text in train]),
+            ImageFiles([(val_folder / image, text) for image, text in val]),
+            classes=None,
+        )
+
+    def _read(self, value: str | None, key: str) -> tuple[Path, list[tuple[str, str]]]:
+        """The images' folder, and each row's image and caption."""
+        table = user_path(value, key, "a table of image paths and captions")
+        origin = f"{key}={value!r}"
+        folder = (
+            user_folder(self.root, "data.root", "the images' folder") if self.root else table.parent
+        )
+        columns = [
+            Column(
+                "data.image_column", [self.image_column] if self.image_column else IMAGE_COLUMNS
+            ),
+            Column("data.text_column", [self.text_column] if self.text_column else TEXT_COLUMNS),
+        ]
+        rows, missing = [], []
+        for line, (image, text) in read_table(self._text(table, origin), columns, origin):
+            image = Path(image.replace("\\", "/")).as_posix()
+            rows.append((image, unicodedata.normalize("NFC", " ".join(text.split()))))
+            if not os.path.isfile(folder / image):  # noqa: PTH113 (Path.is_file raises on long names)
+                missing.append(f"{image[:200]!r} (line {line})")
+        if missing:
+            raise ConfigError(
+                f"{origin} names images that are not in {folder}: {some(missing)}. "
+                "Correct the paths, or set data.root to the folder that they start from."
+            )
+        return folder, rows
+
+    def _text(self, table: Path, origin: str) -> str:
+        try:
+            return table.read_text(self.encoding).removeprefix("\ufeff")
+        except OSError as error:
+            raise ConfigError(f"{origin}: cannot read {table} ({error.strerror}).") from error
+        except UnicodeError as error:
+            raise ConfigError(
+                f"{origin} is not {self.encoding} text. Save it as CSV in UTF-8, or set "
+                "data.encoding, such as cp1252 or utf-16."
+            ) from error
+        except LookupError as error:
+            raise ConfigError(f"data.encoding={self.encoding!r} is unknown. Try utf-8.") from error

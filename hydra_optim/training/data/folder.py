@@ -1,0 +1,116 @@
+"""A folder of images with one subfolder a class."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from hydra_optim.config.errors import ConfigError, some, suggest, warn
+from hydra_optim.training.data.images import ImageFiles
+from hydra_optim.training.data.source import LabelledSource, Splits, UnsplitSource, user_folder
+
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}  # fmt: skip
+SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini"}
+TRAIN_NAMES = ("train", "training")
+VAL_NAMES = ("val", "valid", "validation", "test", "testing")
+
+Classes = dict[str, list[Path]]
+
+
+@dataclass(kw_only=True)
+class ImageFolder(LabelledSource, UnsplitSource):
+    root: str | None = None
+    """Holds a folder for each class, or `train` and `val` folders that do."""
+
+    def load(self) -> Splits:
+        train_folder, val_folder = self._folders()
+        train = _list_classes(train_folder)
+        if len(train) < 2:
+            raise ConfigError(
+                f"data.root={self.root!r}: {train_folder} needs a subfolder of images for each of "
+                f"at least two classes, and has {len(train)}."
+            )
+        if val_folder:
+            val = _list_classes(val_folder)
+        else:
+            train, val = self._split(train, train_folder)
+        if not any(val.values()):
+            raise ConfigError(
+                f"data.root={self.root!r} has no images to validate on. Put some in a subfolder "
+                f"for each class, in {val_folder or train_folder}."
+            )
+        for name in val.keys() - train.keys():
+            raise ConfigError(
+                f"data.root={self.root!r}: the class {name!r} is in {val_folder} but not in "
+                f"{train_folder}. {suggest(name, train)}"
+            )
+        classes = list(train)
+        return Splits(_labelled(train, classes), _labelled(val, classes), classes)
+
+    def class_count(self) -> int | None:
+        return len(_subfolders(self._folders()[0])) if self.root else None
+
+    def _folders(self) -> tuple[Path, Path | None]:
+        root = user_folder(self.root, "data.root", "a folder with one subfolder a class")
+        found = {folder.name.lower(): folder for folder in _subfolders(root)}
+        train = next((found[name] for name in TRAIN_NAMES if name in found), None)
+        val = next((found[name] for name in VAL_NAMES if name in found), None)
+        # Beside "bus" and "car", a "train" that holds only images is a class.
+        if train and (val or _subfolders(train)):
+            return train, val
+        return root, None
+
+    def _split(self, classes: Classes, root: Path) -> tuple[Classes, Classes]:
+        """Hold out a share of each class, by name, so that moving the folder changes nothing."""
+        train, val = {}, {}
+        for name, paths in classes.items():
+            keys = {path: path.relative_to(root).with_suffix("").as_posix() for path in paths}
+            held = self.hold_out(keys.values())
+            train[name] = [path for path in paths if keys[path] not in held]
+            val[name] = [path for path in paths if keys[path] in held]
+        return train, val
+
+
+def _labelled(images: Classes, classes: list[str]) -> ImageFiles:
+    return ImageFiles(
+        [(path, label) for label, name in enumerate(classes) for path in images.get(name, [])]
+    )
+
+
+def _list_classes(root: Path) -> Classes:
+    classes: Classes = {}
+    skipped = [path for path in _entries(root) if _is_image(path) and not path.is_dir()]
+    for folder in _subfolders(root):
+        files = list(_files_under(folder))
+        if images := [path for path in files if _is_image(path)]:
+            classes[folder.name] = images
+            skipped += [path for path in files if not _is_image(path)]
+        else:
+            skipped.append(folder)
+    if classes and skipped:
+        names = some(str(path.relative_to(root)) for path in skipped)
+        warn(f"data.root: left out of {root}, as not an image in a class's folder: {names}.")
+    return classes
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+def _entries(folder: Path) -> list[Path]:
+    return sorted(
+        (
+            path
+            for path in folder.iterdir()
+            if not path.name.startswith(".") and path.name.lower() not in SYSTEM_NAMES
+        ),
+        key=lambda path: path.name,
+    )
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [path for path in _entries(folder) if path.is_dir()]
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    for path in _entries(folder):
+        yield from _files_under(path) if path.is_dir() else [path]

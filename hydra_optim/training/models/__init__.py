@@ -1,0 +1,20 @@
+"""The models that the trainer can build."""
+
+from omegaconf import DictConfig
+
+from hydra_optim.training.models.blueprint import Blueprint, Custom
+from hydra_optim.training.models.image import Timm
+from hydra_optim.training.models.towers import PretrainedTowers, SmallTowers
+from hydra_optim.training.nodes import Target, parse_kind, read_node
+
+KINDS: dict[str, type[Blueprint]] = {
+    "two_tower": SmallTowers,
+    "pretrained_towers": PretrainedTowers,
+    "timm": Timm,
+}
+
+
+def read_blueprint(cfg: DictConfig) -> Blueprint:
+    """Validate `cfg.model`. Nothing is built yet."""
+    node = read_node(cfg, "model")
+    return Custom(Target(node, "model")) if "_target_" in node else parse_kind(KINDS, node, "model")
