@@ -30,3 +30,8 @@ def some(names: Iterable[str], limit: int = 3) -> str:
     listed = list(names)
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + rest
+
+
+def nearest(word: str, choices: Iterable[str]) -> list[str]:
+    """The three choices most like `word`, however unlike it they are."""
+    return difflib.get_close_matches(word, list(choices), n=3, cutoff=0)

@@ -1,0 +1,116 @@
+"""Builds the optimizer that a plan describes."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from hydra_optim.config.errors import ConfigError, some
+from hydra_optim.config.parsing import mistake
+from hydra_optim.optimizers import fused
+from hydra_optim.optimizers.clipping import Clipped
+from hydra_optim.optimizers.combining import Combined
+from hydra_optim.optimizers.fused import kernels
+from hydra_optim.optimizers.fusing import FusedGuard, kernel_arguments
+from hydra_optim.optimizers.lookahead import Lookahead
+from hydra_optim.optimizers.naming import Naming
+from hydra_optim.optimizers.pausing import TimedFreeze
+from hydra_optim.optimizers.placeholders import Placeholders
+from hydra_optim.optimizers.watchdog import Watchdog
+from hydra_optim.optimizers.wrapper import needs_closure
+from hydra_optim.planning.grouping import GroupPlan
+from hydra_optim.planning.plan import Plan
+from hydra_optim.planning.resolving import resolve
+from hydra_optim.planning.targets import GROUP_ONLY_OPTIONS, Target
+
+# These take norms or products over a whole tensor; on a shard they fail or are silently off.
+_NOT_FOR_SHARDS = ("AdamP", "SGDP", "Adafactor", "Adahessian", "NvNovoGrad", "Muon", "LBFGS")
+
+
+def build_optimizer(model: nn.Module, cfg: object) -> Optimizer:
+    """The optimizer that `cfg` describes for `model`. Also applies the rules' freezing."""
+    plan = resolve(model, cfg)
+    config = plan._config
+    parts = {name: _build_part(name, target, plan, model) for name, target in plan._targets.items()}
+    clips = config.grad_clip.norm is not None or config.grad_clip.value is not None
+    for name, part in parts.items():
+        if needs_closure(part) and (clips or len(parts) > 1):
+            target = plan._targets[name]
+            fix = "evaluates the model itself, so it cannot go with grad_clip or other optimizers."
+            raise mistake(f"{target.key}._target_", target.path, fix)
+
+    optimizer = Combined(parts) if len(parts) > 1 else next(iter(parts.values()))
+    if (k := config.lookahead.k) is not None:
+        optimizer = Lookahead(optimizer, k, config.lookahead.alpha, config.lookahead.slow_init)
+    if clips:  # outermost, so that Lookahead does not count a step that clipping skips
+        optimizer = Clipped(optimizer, config.grad_clip)
+    Watchdog(model, config).attach(optimizer)
+    if any(group.freeze_until or group.freeze_from is not None for group in plan.groups):
+        TimedFreeze().attach(optimizer)
+    _apply_freezing(plan, model)
+    return optimizer
+
+
+def freeze(model: nn.Module, cfg: object) -> None:
+    """Apply only the rules' freezing, for trainers that wrap the model in DDP first."""
+    _apply_freezing(resolve(model, cfg), model)
+
+
+def _apply_freezing(plan: Plan, model: nn.Module) -> None:
+    tensors = plan._tensors
+    changes = [name for name, entry in plan.items() if entry.frozen == tensors[name].requires_grad]
+    if changes and any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+        raise ConfigError(
+            f"The rules freeze or unfreeze {some(changes)}, but DDP has already chosen what to "
+            "synchronise. Call hydra_optim.freeze(model, cfg) before wrapping the model."
+        )
+    for name in changes:
+        tensors[name].requires_grad_(not plan[name].frozen)
+        tensors[name].grad = None
+
+
+def _build_part(name: str, target: Target, plan: Plan, model: nn.Module) -> Optimizer:
+    plans = [group for group in plan.groups if group.optimizer == name]
+    groups = [_param_group(group, plan._tensors) for group in plans]
+    tensors = {tensor for group in groups for tensor in group["params"]}
+    if target.name in _NOT_FOR_SHARDS and any(map(kernels.is_sharded, tensors)):
+        fix = f"{target.name} cannot work on sharded tensors. Use DDP, or AdamW, LAMB, Lion or SGD."
+        raise mistake(f"{target.key}._target_", target.path, fix)
+    sparse = any(
+        isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+        for module in model.modules()
+        if module._parameters.get("weight") in tensors
+    )
+    target = dataclasses.replace(target, factory=fused.adapt_target(target.factory))
+    optimizer = target.build(groups, **kernel_arguments(target, groups, sparse))
+    _check_groups(optimizer, target, plans)
+    if sparse and "fused" not in target.arguments:  # a factory may have chosen it
+        for group in optimizer.param_groups:
+            if group.get("fused"):
+                group["fused"] = None
+
+    Naming(optimizer, name, model)
+    Placeholders(optimizer)
+    if any(group.get("fused") for group in optimizer.param_groups):
+        FusedGuard().attach(optimizer)
+    return optimizer
+
+
+def _param_group(group: GroupPlan, tensors: Mapping[str, Tensor]) -> dict[str, object]:
+    return {"params": [tensors[name] for name in group.param_names], **group.as_param_group()}
+
+
+def _check_groups(optimizer: Optimizer, target: Target, plans: list[GroupPlan]) -> None:
+    if [group.get("name") for group in optimizer.param_groups] != [plan.name for plan in plans]:
+        fix = "regroups the parameters that it is given, which would discard the rules."
+        raise mistake(f"{target.key}._target_", target.path, fix)
+    readable = {*optimizer.defaults, *GROUP_ONLY_OPTIONS.get(target.name, ())}
+    for plan in plans:
+        for option, value in plan.options.items():
+            if option not in readable:
+                raise ConfigError(
+                    f"options.{option}={value!r} in {some(f'group.{r}' for r in plan.rules)}: "
+                    f"{target.name} cannot vary this by group. Set {target.key}.{option} instead."
+                )

@@ -1,0 +1,68 @@
+"""Chooses torch's fused kernels where they are safe, and keeps them safe."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hydra_optim.optimizers.attachment import Attachment
+from hydra_optim.optimizers.fused import kernels
+from hydra_optim.planning.targets import Target
+
+
+def kernel_arguments(target: Target, groups: list[dict[str, Any]], sparse: bool) -> dict[str, bool]:
+    """What to add to the target's arguments, unless the config has made the choice."""
+    settings = [target.arguments | group for group in groups]
+    if any(key in each for each in settings for key in ("fused", "foreach")):
+        return {}
+    tensors = [tensor for group in groups for tensor in group["params"]]
+    if len({kernels.is_sharded(tensor) for tensor in tensors}) > 1:
+        return {"foreach": False} if "foreach" in target.signature else {}
+    unsafe = any(each.get("differentiable") or each.get("dampening") for each in settings)
+    # Adagrad's kernel is not on every device, and a model may be moved after this.
+    if "fused" not in target.signature or sparse or unsafe or target.name == "Adagrad":
+        return {}
+    return {"fused": True} if kernels.can_fuse(tensors, _kind(target)) else {}
+
+
+def _kind(target: Target) -> Any:
+    return "sgd" if "SGD" in target.name else "adam"
+
+
+class FusedGuard(Attachment):
+    """Gives a fused kernel the inputs that it takes for granted."""
+
+    def attach(self, optimizer: Optimizer) -> None:
+        super().attach(optimizer)
+        # GradScaler then unscales, and skips, before step() is called. That keeps a skipped step
+        # from making state, and Lightning from refusing to clip.
+        vars(optimizer)["_step_supports_amp_scaling"] = False
+
+    def before_update(self) -> None:
+        state = self.optimizer.state
+        for group in self.optimizer.param_groups:
+            if not group.get("fused"):
+                continue
+            # The SGD kernel wants momentum for all of a group or for none. Without dampening,
+            # zeros give the first step's usual result.
+            seed = isinstance(self.optimizer, torch.optim.SGD) and group["momentum"]
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is None or gradient.is_sparse:
+                    continue
+                if seed and not group["dampening"] and "momentum_buffer" not in state[parameter]:
+                    state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+                if parameter.ndim > 1:
+                    _match_layout(parameter, gradient, state.get(parameter, {}))
+
+
+def _match_layout(parameter: Tensor, gradient: Tensor, entry: dict[str, Any]) -> None:
+    """The CPU kernels walk raw memory, so another layout gives wrong numbers and no error."""
+    strides = parameter.stride()
+    if gradient.stride() != strides:
+        parameter.grad = torch.empty_like(parameter).copy_(gradient)
+    moment = entry.get("exp_avg", entry.get("momentum_buffer"))
+    if moment is not None and moment.stride() != strides:
+        for key, value in entry.items():
+            if value.ndim:
+                entry[key] = torch.empty_like(parameter).copy_(value)

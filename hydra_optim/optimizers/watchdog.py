@@ -1,0 +1,98 @@
+"""Notices training loops that would silently not do what the config says."""
+
+import weakref
+from typing import Any
+
+from torch import nn
+
+from hydra_optim.config.errors import ConfigError, some, warn
+from hydra_optim.config.schema import OptimConfig, Schedule
+from hydra_optim.optimizers.attachment import Attachment
+from hydra_optim.optimizers.placeholders import is_template_step
+
+_BUILD_IT = "Call hydra_optim.build_scheduler(optimizer, cfg, total_steps=...)"
+
+
+class Watchdog(Attachment):
+    _model: "weakref.ref[nn.Module] | None" = None
+
+    def __init__(self, model: nn.Module, config: OptimConfig) -> None:
+        self._model = weakref.ref(model)
+        scheduled = {
+            "schedule": config.schedule not in (None, Schedule("constant")),
+            "weight_decay_schedule": config.weight_decay_schedule is not None,
+        }
+        self._unbuilt = [key for key, configured in scheduled.items() if configured]
+        self._needs_scheduler = [
+            f"group.{name}.{key}"
+            for name, rule in config.group.items()
+            for key in ("schedule", "freeze_until", "freeze_from")
+            if getattr(rule, key) is not None
+        ]
+        self._watching = False
+        self._warned = False
+        self._steps = self._scheduler_steps = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy has a scheduler only if that was copied with it, and then it will report in.
+        return super().__getstate__() | {"_watching": False, "_steps": 0}
+
+    def scheduler_built(self) -> None:
+        self._unbuilt, self._needs_scheduler = [], []
+        self._watching, self._steps = True, 0
+
+    def scheduler_stepped(self) -> None:
+        self._watching = True
+        self._scheduler_steps += 1
+
+    def before_update(self) -> None:
+        if is_template_step(self.optimizer):
+            return
+        if self._steps == 0:
+            self._check_parameters()
+            self._check_scheduler_exists()
+            self._scheduler_steps = 0  # steps before now only fast-forwarded it
+
+    def after_step(self) -> None:
+        if is_template_step(self.optimizer):
+            return
+        lag = self._steps - self._scheduler_steps
+        self._steps += 1
+        # A scheduler runs ahead by the steps that GradScaler skips: a burst at first, then few.
+        if self._watching and not self._warned and (lag > 2 or -lag > 20 + self._steps / 10):
+            self._warned = True
+            warn(
+                f"The optimizer has taken {self._steps} steps and the scheduler "
+                f"{self._scheduler_steps}. Call scheduler.step() once after each optimizer step; "
+                "in Lightning, give the scheduler 'interval': 'step'."
+            )
+
+    def _check_parameters(self) -> None:
+        if (model := self._model and self._model()) is None:
+            return
+        current = set(model.parameters())
+        stale = [
+            name
+            for group in self.optimizer.param_groups
+            for name, parameter in zip(group["param_names"], group["params"], strict=True)
+            if parameter.grad is None
+            and parameter not in current
+            and not group["name"].startswith("added#")
+        ]
+        if stale:
+            raise RuntimeError(
+                f"The model has replaced {some(stale)} since the optimizer was built, so training "
+                "would not reach them. Build the optimizer after fully_shard or any such change, "
+                "and before the first forward pass."
+            )
+
+    def _check_scheduler_exists(self) -> None:
+        planned = [group["planned"] for group in self.optimizer.param_groups if "planned" in group]
+        timed = ("schedule", "freeze_until", "freeze_from")
+        if self._needs_scheduler and any(p[key] is not None for p in planned for key in timed):
+            raise ConfigError(
+                f"{some(self._needs_scheduler)} needs a scheduler, and none was built. {_BUILD_IT}."
+            )
+        if self._unbuilt:
+            warn(f"{some(self._unbuilt)} is configured but was never built. {_BUILD_IT}.")
+            self._unbuilt = []

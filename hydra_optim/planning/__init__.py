@@ -1,0 +1,1 @@
+"""From rules to a plan, and the ways to read one."""

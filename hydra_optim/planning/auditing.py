@@ -1,0 +1,64 @@
+"""Finds rules that match parameters and still do not do what they say."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from hydra_optim.config.errors import some
+from hydra_optim.config.schema import Rule
+from hydra_optim.planning.stacking import Outcome, assignments
+
+
+def audit_rules(rules: Mapping[str, Rule], outcomes: Iterable[Outcome]) -> list[str]:
+    """A warning for each such rule."""
+    reached = defaultdict(list)
+    for outcome in outcomes:
+        for name in outcome.rules:
+            reached[name].append(outcome)
+    doubts = [
+        _doubt(name, rules, reached[name])
+        for name, rule in rules.items()
+        if reached[name] and not (rule.optional or rule.forbid)
+    ]
+    return [doubt for doubt in doubts if doubt]
+
+
+def _doubt(name: str, rules: Mapping[str, Rule], outcomes: list[Outcome]) -> str | None:
+    rule = rules[name]
+    trained = [outcome for outcome in outcomes if not outcome.frozen]
+    if rule.freeze:
+        if len(trained) < len(outcomes):
+            return None
+        return _overridden(name, (outcome.winners["freeze"] for outcome in trained))
+    if not trained:
+        if freezers := [o.winners["freeze"] for o in outcomes if "freeze" in o.winners]:
+            return _overridden(name, freezers)
+        return (
+            f"group.{name} matches only parameters that came frozen, and they stay out. "
+            f"To train them, set group.{name}.freeze=false."
+        )
+    assigned = assignments(rule)
+    lasting = (rule.lr_mult, rule.weight_decay_mult, rule.lr_mult_from_model, rule.layer_decay)
+    if all(effect is None for effect in (*lasting, rule.optimizer)):
+        winners = [
+            outcome.winners.get(setting) or outcome.winners["freeze"]
+            for outcome in trained
+            for setting in assigned
+        ]
+        if winners and name not in winners:
+            return _overridden(name, winners)
+    scalers = [
+        [f.rule for f in outcome.lr.factors if f.reason == "lr_mult" and f.value != 1]
+        for outcome in trained
+        if outcome.lr and outcome.winners.get("lr") == name
+    ]
+    if rule.lr and scalers and all(scalers):
+        return (
+            f"group.{name}.lr={rule.lr:g} is the lr of no parameter: "
+            f"group.{scalers[0][0]}.lr_mult scales them all."
+        )
+    return None
+
+
+def _overridden(name: str, by: Iterable[str]) -> str:
+    others = some(f"group.{other}" for other in dict.fromkeys(by))
+    return f"group.{name} has no effect: it is wholly overridden by {others}."

@@ -1,0 +1,140 @@
+"""Compares how plans and live optimizers train each parameter."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from hydra_optim.config.parsing import mistake
+from hydra_optim.planning.grouping import GroupPlan
+from hydra_optim.planning.targets import BACKEND_KEYS, Target
+
+Settings = dict[str, Any]
+
+_TIMING = ("schedule", "freeze_until", "freeze_from")
+_BOOKKEEPING = ("params", "param_names", "name", "planned", "step")
+_SAME_MATHS = {
+    "fusedadam": "Adam",
+    "fusedsgd": "SGD",
+    "fusedlamb": "FusedLAMB",
+    "nativelamb": "FusedLAMB",
+    "fusednovograd": "FusedNovoGrad",
+    "nativenovograd": "FusedNovoGrad",
+}
+
+
+def algorithm(optimizer: Optimizer) -> str:
+    """A name that is equal for the back ends of one algorithm."""
+    cls = type(optimizer)
+    if isinstance(optimizer, torch.optim.Adam) and cls.__module__.startswith("torch."):
+        return "AdamW" if optimizer.defaults["decoupled_weight_decay"] else "Adam"
+    package = cls.__module__.partition(".")[0]
+    if package in ("apex", "hydra_optim") and (name := _SAME_MATHS.get(cls.__name__.lower())):
+        return "AdamW" if name == "Adam" and getattr(optimizer, "adam_w_mode", False) else name
+    return cls.__name__ if package == "torch" else f"{package}.{cls.__name__}"
+
+
+def hyperparameters(group: Mapping[str, Any], optimizer: Optimizer) -> Settings:
+    """The entries of `group` that decide the update."""
+    keys = {*optimizer.defaults, "lr", "weight_decay"} - BACKEND_KEYS - set(_BOOKKEEPING)
+    return {key: group[key] for key in sorted(keys) if key in group}
+
+
+def planned_settings(
+    groups: Sequence[GroupPlan], targets: Mapping[str, Target]
+) -> dict[str, Settings]:
+    settings = {}
+    samples = {name: _sample(target) for name, target in targets.items()}
+    for group in groups:
+        sample = samples[group.optimizer]
+        values = _settings(sample.param_groups[0] | group.as_param_group(), sample) | group.options
+        settings |= dict.fromkeys(group.param_names, values)
+    return settings
+
+
+def live_settings(
+    optimizers: Any, tensors: Mapping[str, torch.Tensor], names: Mapping[str, str]
+) -> dict[str, Settings]:
+    """`tensors` identifies parameters; `names` serves for a named optimizer over a copy."""
+    name_of = {tensor: name for name, tensor in tensors.items()}
+    settings = {}
+    for optimizer in _innermost(optimizers):
+        for index, group in enumerate(optimizer.param_groups):
+            values = _settings(group, optimizer)
+            for position, tensor in enumerate(group["params"]):
+                if tensor.requires_grad:
+                    stated = group["param_names"][position] if "param_names" in group else None
+                    unknown = stated or f"tensor {position} of group {index}, not from this model"
+                    name = name_of.get(tensor) or names.get(unknown, unknown)
+                    twice = {"optimizer": "two optimizers"}
+                    settings[name] = twice if name in settings else values
+    return settings
+
+
+def differences(mine: Mapping[str, Settings], theirs: Mapping[str, Settings]) -> list[str]:
+    lines = []
+    for name in {**mine, **theirs}:
+        if name not in theirs or name not in mine:
+            lines.append(f"{name}: trained {'here only' if name in mine else 'there only'}")
+        elif changes := changed_settings(mine[name], theirs[name]):
+            details = (
+                f"{key} {mine[name][key]} here, {theirs[name][key]} there" for key in changes
+            )
+            lines.append(f"{name}: {'; '.join(details)}")
+    return lines
+
+
+def changed_settings(first: Settings, second: Settings) -> list[str]:
+    """The keys that both have, with different values."""
+    return [key for key in first if key in second and not _equal(first[key], second[key])]
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if isinstance(first, tuple | list) and isinstance(second, tuple | list):
+        return len(first) == len(second) and all(map(_equal, first, second))
+    if isinstance(first, int | float) and isinstance(second, int | float):
+        return math.isclose(first, second, rel_tol=1e-9)
+    return bool(first == second)
+
+
+def _settings(group: Mapping[str, Any], optimizer: Optimizer) -> Settings:
+    settings = {"optimizer": algorithm(optimizer), **hyperparameters(group, optimizer)}
+    # Schedulers overwrite these two, and keep the originals.
+    lr = group.get("initial_lr", group.get("lr"))
+    # timm leaves layer decay in `lr_scale`, for its schedulers to apply.
+    settings["lr"] = None if lr is None else float(lr) * group.get("lr_scale", 1)
+    settings["weight_decay"] = group.get("initial_weight_decay", group.get("weight_decay", 0.0))
+    if "planned" in group:
+        settings |= {key: group["planned"][key] for key in _TIMING}
+    return settings
+
+
+def _sample(target: Target) -> Optimizer:
+    """An instance, since only that shows a factory's class and what a class makes of arguments."""
+    device = "cuda" if target.path.startswith("apex.") and torch.cuda.is_available() else "cpu"
+    weight = torch.nn.Parameter(torch.zeros(2, 2, device=device))
+    native = {"backend": "native"} if target.path.startswith("hydra_optim.") else {}
+    return next(_innermost(target.build([{"params": [weight]}], **native)))
+
+
+def _innermost(optimizer: Any) -> Iterator[Optimizer]:
+    """Looks through our wrappers, and those of timm, Lightning and accelerate."""
+    if isinstance(optimizer, list | tuple):
+        for each in optimizer:
+            yield from _innermost(each)
+        return
+    if not isinstance(optimizer, Optimizer):
+        raise mistake("other", optimizer, "expected a plan, an optimizer or a list of optimizers.")
+    attributes = vars(optimizer)
+    if isinstance(parts := attributes.get("optimizers"), dict):
+        yield from _innermost(list(parts.values()))
+    elif inner := [
+        attributes[key]
+        for key in ("optimizer", "_optimizer", "_base_optimizer")
+        if isinstance(attributes.get(key), Optimizer)
+    ]:
+        yield from _innermost(inner[0])
+    else:
+        yield optimizer

@@ -1,0 +1,164 @@
+"""Merges parameters with equal settings into named groups."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hydra_optim.config.schema import Duration, OptimConfig, Schedule
+from hydra_optim.planning.stacking import MAIN, Hit, Outcome
+
+
+@dataclass(frozen=True)
+class ParameterPlan:
+    """What happens to one parameter. A frozen one has no optimizer, lr or weight decay."""
+
+    name: str
+    aliases: tuple[str, ...]
+    """The other names of a tied tensor."""
+    shape: tuple[int, ...]
+    _outcome: Outcome = dataclasses.field(repr=False)
+
+    @property
+    def frozen(self) -> bool:
+        return self._outcome.frozen
+
+    @property
+    def optimizer(self) -> str | None:
+        return None if self.frozen else self._outcome.optimizer
+
+    @property
+    def lr(self) -> float | None:
+        return None if self._outcome.lr is None else self._outcome.lr.value
+
+    @property
+    def weight_decay(self) -> float | None:
+        return None if self._outcome.weight_decay is None else self._outcome.weight_decay.value
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self._outcome.options)
+
+    @property
+    def rules(self) -> list[str]:
+        return self._outcome.rules
+
+
+@dataclass(frozen=True)
+class GroupPlan:
+    """Parameters whose settings and schedules are equal."""
+
+    name: str
+    optimizer: str
+    lr: float | None
+    weight_decay: float
+    options: dict[str, Any]
+    lr_mult: float | None
+    """The product of the lr's multipliers; None if members reach one lr by different ones."""
+    schedule: Schedule | None
+    freeze_until: Duration | None
+    freeze_from: Duration | None
+    rules: list[str]
+    param_names: list[str]
+
+    def as_param_group(self) -> dict[str, Any]:
+        """The group as an optimizer takes it, but for the tensors."""
+        return {
+            "name": self.name,
+            "param_names": list(self.param_names),
+            "lr": self.lr,
+            "weight_decay": self.weight_decay,
+            **self.options,
+            # All that a scheduler needs travels with the group, through any trainer's wrappers.
+            "planned": {
+                "optimizer": self.optimizer,
+                "lr": self.lr,
+                "weight_decay": self.weight_decay,
+                "lr_mult": self.lr_mult,
+                "schedule": self.schedule and dataclasses.asdict(self.schedule),
+                "freeze_until": self.freeze_until,
+                "freeze_from": self.freeze_from,
+            },
+        }
+
+
+def group_parameters(parameters: Iterable[ParameterPlan], config: OptimConfig) -> list[GroupPlan]:
+    """The groups: the main optimizer's first, then each rule's; within one, in model order."""
+    keys: dict[Outcome, str] = {}
+    members: dict[str, list[ParameterPlan]] = {}
+    for parameter in parameters:
+        if not (outcome := parameter._outcome).frozen:
+            if outcome not in keys:
+                keys[outcome] = _merge_key(parameter, config)
+            members.setdefault(keys[outcome], []).append(parameter)
+    rank = {name: index for index, name in enumerate([MAIN, *config.group])}
+    groups = []
+    taken: Counter[str] = Counter()
+    for group in sorted(members.values(), key=lambda group: rank[group[0]._outcome.optimizer]):
+        outcomes = list(dict.fromkeys(parameter._outcome for parameter in group))
+        first = outcomes[0]
+        name = label = _label(outcomes)
+        while taken[name]:
+            taken[label] += 1
+            name = f"{label}#{taken[label]}"
+        taken[name] = 1
+        multipliers = {_digits(outcome.lr.multiplier) for outcome in outcomes if outcome.lr}
+        rules = {rule for outcome in outcomes for rule in outcome.rules}
+        groups.append(
+            GroupPlan(
+                name=name,
+                optimizer=first.optimizer,
+                lr=group[0].lr,
+                weight_decay=group[0].weight_decay or 0.0,
+                options=group[0].options,
+                lr_mult=first.lr.multiplier if first.lr and len(multipliers) == 1 else None,
+                schedule=first.schedule,
+                freeze_until=first.freeze_until,
+                freeze_from=first.freeze_from,
+                rules=sorted(rules, key=rank.__getitem__),
+                param_names=[parameter.name for parameter in group],
+            )
+        )
+    return groups
+
+
+def _digits(value: float | None) -> str:
+    """Equal for values that differ by rounding alone, as 3e-4 and 1e-4 × 3 do."""
+    return "" if value is None else f"{value:.12e}"
+
+
+def _merge_key(parameter: ParameterPlan, config: OptimConfig) -> str:
+    outcome = parameter._outcome
+    assert outcome.lr is not None
+    splits = _reads_multiplier(outcome.schedule or config.schedule)
+    return repr(
+        (
+            outcome.optimizer,
+            _digits(parameter.lr),
+            _digits(parameter.weight_decay),
+            _digits(outcome.lr.multiplier if splits else None),
+            sorted(outcome.options.items()),
+            outcome.schedule,
+            outcome.freeze_until,
+            outcome.freeze_from,
+        )
+    )
+
+
+def _reads_multiplier(schedule: object) -> bool:
+    if not isinstance(schedule, Schedule):
+        return False
+    stages = schedule.stages or ()
+    return schedule.mult_above_min or any(_reads_multiplier(stage.schedule) for stage in stages)
+
+
+def _label(outcomes: Sequence[Outcome]) -> str:
+    """The rules that all members share or, with none, those of the plainest member."""
+    shared = [hit for hit in outcomes[0].hits if all(hit in other.hits for other in outcomes)]
+    hits = shared or min((outcome.hits for outcome in outcomes), key=len)
+    return "+".join(map(_hit_label, hits)) or MAIN
+
+
+def _hit_label(hit: Hit) -> str:
+    return hit.rule if hit.layers_above is None else f"{hit.rule}^{hit.layers_above}"

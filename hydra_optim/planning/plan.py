@@ -1,0 +1,112 @@
+"""The plan: what happens to every parameter, and why."""
+
+import dataclasses
+import fnmatch
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hydra_optim.config.errors import ConfigError, nearest
+from hydra_optim.config.schema import OptimConfig
+from hydra_optim.planning import comparing, rendering
+from hydra_optim.planning.grouping import GroupPlan, ParameterPlan
+from hydra_optim.planning.targets import Target
+
+FORMAT = 1
+
+
+class Plan(Mapping[str, ParameterPlan]):
+    """Maps each parameter's name to its settings. Made by `resolve`; print it for a table."""
+
+    def __init__(
+        self,
+        parameters: Sequence[ParameterPlan],
+        groups: list[GroupPlan],
+        targets: dict[str, Target],
+        config: OptimConfig,
+        tensors: Mapping[str, Tensor],
+    ) -> None:
+        self.groups = groups
+        self._parameters = {parameter.name: parameter for parameter in parameters}
+        self._aliases = {alias: p for p in parameters for alias in p.aliases}
+        self._targets = targets
+        self._config = config
+        self._tensors = tensors
+
+    def __getitem__(self, name: str) -> ParameterPlan:
+        return self._parameters.get(name) or self._aliases[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._parameters)
+
+    def __len__(self) -> int:
+        return len(self._parameters)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and self.to_dict() == other.to_dict()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_tensors": {}}
+
+    def __repr__(self) -> str:
+        return rendering.table(self._parameters, self.groups, self._targets, self._config).as_text()
+
+    def _repr_html_(self) -> str:
+        return rendering.table(self._parameters, self.groups, self._targets, self._config).as_html()
+
+    def explain(self, name: str) -> str:
+        """The arithmetic behind a parameter's settings. `name` may be a glob or a module path."""
+        found = [self[name]] if name in self else []
+        found = found or [
+            parameter
+            for parameter in self.values()
+            if any(
+                fnmatch.fnmatchcase(known, name) or fnmatch.fnmatchcase(known, f"{name}.*")
+                for known in (parameter.name, *parameter.aliases)
+            )
+        ]
+        if not found:
+            raise ConfigError(
+                f"explain={name!r} matches no parameter. "
+                f"The nearest names: {', '.join(nearest(name, self))}."
+            )
+        return "\n\n".join(rendering.explanation(parameter, self._targets) for parameter in found)
+
+    def diff(self, other: "Plan | Optimizer | Sequence[Optimizer]") -> list[str]:
+        """A line for each parameter that `other` trains differently; empty when they agree.
+
+        Compares optimizer classes and hyperparameters, not the grouping or the back end.
+        """
+        mine = comparing.planned_settings(self.groups, self._targets)
+        if isinstance(other, Plan):
+            theirs = comparing.planned_settings(other.groups, other._targets)
+        else:
+            known = {name: self[name].name for name in (*self, *self._aliases)}
+            theirs = comparing.live_settings(other, self._tensors, known)
+        return comparing.differences(mine, theirs)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The plan as JSON's types."""
+        group_of = {name: group.name for group in self.groups for name in group.param_names}
+        fields = ("shape", "aliases", "frozen", "optimizer", "lr", "weight_decay", "rules")
+        data = {
+            "format": FORMAT,
+            "optimizers": {
+                name: {"_target_": target.path, **target.arguments}
+                for name, target in self._targets.items()
+            },
+            "lookahead": vars(self._config.lookahead),
+            "grad_clip": vars(self._config.grad_clip),
+            "groups": [dataclasses.asdict(group) for group in self.groups],
+            "parameters": {
+                name: {field: getattr(parameter, field) for field in fields}
+                | {"group": group_of.get(name)}
+                for name, parameter in self.items()
+            },
+        }
+        # JSON has no infinity, which `norm_type` can be, and no objects, which arguments can be.
+        plain: dict[str, Any] = json.loads(json.dumps(data, default=repr), parse_constant=str)
+        return plain

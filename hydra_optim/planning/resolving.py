@@ -1,0 +1,140 @@
+"""Matches rules against a model, and makes the plan."""
+
+import weakref
+from collections.abc import Collection
+
+from torch import nn
+
+from hydra_optim.config.errors import ConfigError, some, warn
+from hydra_optim.config.parsing import mistake
+from hydra_optim.config.schema import OptimConfig, Rule, Selector
+from hydra_optim.config.validation import read_config
+from hydra_optim.planning.auditing import audit_rules
+from hydra_optim.planning.grouping import ParameterPlan, group_parameters
+from hydra_optim.planning.plan import Plan
+from hydra_optim.planning.stacking import MAIN, Hit, Outcome, stack
+from hydra_optim.planning.targets import read_target
+from hydra_optim.selection.inventory import Inventory
+from hydra_optim.selection.selectors import Matcher
+
+
+def resolve(model: nn.Module, cfg: object) -> Plan:
+    """The plan for `model`. Changes nothing, and works on the meta device."""
+    config = read_config(cfg)
+    targets = {MAIN: read_target(config.optimizer, "optimizer")} | {
+        name: read_target(rule.optimizer, f"group.{name}.optimizer")
+        for name, rule in config.group.items()
+        if rule.optimizer is not None
+    }
+    inventory = Inventory(model)
+    hits, doubts = _match_rules(inventory, config)
+
+    outcomes: dict[tuple[tuple[Hit, ...], bool], Outcome] = {}
+    parameters = []
+    for info, own_hits in zip(inventory.parameters, hits, strict=True):
+        case = (tuple(own_hits), not info.tensor.requires_grad)
+        if (outcome := outcomes.get(case)) is None:
+            outcome = outcomes[case] = stack(info.name, *case, config.group, targets)
+        if not (info.tensor.is_floating_point() or info.tensor.is_complex()):
+            outcome = Outcome(outcome.hits, {}, frozen=True)  # integers cannot be unfrozen
+        parameters.append(ParameterPlan(info.name, tuple(info.names[1:]), info.shape, outcome))
+
+    _refuse_forbidden(parameters, config)
+    groups = group_parameters(parameters, config)
+    if not groups:
+        _refuse_nothing_to_train(parameters, config)
+    for doubt in doubts + audit_rules(config.group, outcomes.values()):
+        warn(doubt)
+    used = {group.optimizer for group in groups}
+    return Plan(
+        parameters,
+        groups,
+        {name: target for name, target in targets.items() if name in used},
+        config,
+        weakref.WeakValueDictionary({info.name: info.tensor for info in inventory.parameters}),
+    )
+
+
+def _match_rules(inventory: Inventory, config: OptimConfig) -> tuple[list[list[Hit]], list[str]]:
+    """Each parameter's hits, in rule order, and the warnings that matching gave."""
+    matcher = Matcher(inventory, config.roles)
+    hits: list[list[Hit]] = [[] for _ in inventory.parameters]
+    doubts: list[str] = []
+
+    def matching(selector: Selector, key: str, required: bool) -> frozenset[int]:
+        match = matcher.match(selector, key)
+        if required:
+            if not match.indices:
+                raise ConfigError(
+                    f"{key}={describe(selector)} matches nothing. {matcher.why_empty(selector)}"
+                )
+            doubts.extend(f"{key}: {pattern} matches nothing." for pattern in match.dead)
+            doubts.extend(
+                f"{key} also reaches {some(missed)}, which is tied to a parameter that it names. "
+                "Select all names of a tied tensor to confirm this."
+                for missed in match.partial_ties.values()
+            )
+        return match.indices
+
+    for name, rule in config.group.items():
+        key, required = f"group.{name}", not (rule.optional or rule.forbid)
+        selected = matching(rule.select, f"{key}.select", required)
+        if rule.exclude is not None:
+            selected -= matching(rule.exclude, f"{key}.exclude", required)
+            if required and not selected:
+                raise ConfigError(
+                    f"{key}.exclude={describe(rule.exclude)} removes all that {key}.select "
+                    "matches. Narrow it, or mark the rule optional."
+                )
+        for index, hit in _hits(name, rule, selected, matcher).items():
+            hits[index].append(hit)
+    return hits, doubts
+
+
+def _hits(name: str, rule: Rule, selected: Collection[int], matcher: Matcher) -> dict[int, Hit]:
+    hits = dict.fromkeys(selected, Hit(name))
+    if rule.layer_decay is not None and selected:
+        depths = matcher.layers_above(selected, f"group.{name}.layer_decay")
+        hits = {index: Hit(name, depths[index]) for index in selected}
+    if rule.lr_mult_from_model is not None:
+        key = f"group.{name}.lr_mult_from_model"
+        factors = matcher.factors_from_model(rule.lr_mult_from_model, key)
+        if not rule.optional and not any(indices & hits.keys() for *_, indices in factors):
+            fix = "the model gives no factor for these parameters. Check the name, or set optional."
+            raise mistake(key, rule.lr_mult_from_model, fix)
+        for substring, factor, indices in factors:
+            for index in indices & hits.keys():
+                found = (*hits[index].model_factors, (substring, factor))
+                hits[index] = hits[index]._replace(model_factors=found)
+    return hits
+
+
+def describe(value: object) -> str:
+    """A selector as one would write it in YAML."""
+    if isinstance(value, Selector):
+        keys = [f"{key}: {describe(item)}" for key, item in vars(value).items() if item is not None]
+        return "{" + ", ".join(keys) + "}" if keys else "all"
+    if isinstance(value, list):
+        return describe(value[0]) if len(value) == 1 else f"[{some(map(describe, value), 5)}]"
+    return repr(value)
+
+
+def _refuse_forbidden(parameters: list[ParameterPlan], config: OptimConfig) -> None:
+    for name in (name for name, rule in config.group.items() if rule.forbid):
+        if found := [p.name for p in parameters if not p.frozen and name in p.rules]:
+            raise ConfigError(
+                f"group.{name}.forbid=true, but it matches the trainable {some(found)}. "
+                "Freeze them, or change the rule."
+            )
+
+
+def _refuse_nothing_to_train(parameters: list[ParameterPlan], config: OptimConfig) -> None:
+    if not parameters:
+        raise ConfigError("Nothing to train: the model has no parameters.")
+    if freezers := [f"group.{name}.freeze" for name, rule in config.group.items() if rule.freeze]:
+        raise ConfigError(
+            f"Nothing left to train after {some(freezers)}=true. Add an `exclude` to the rule."
+        )
+    raise ConfigError(
+        "Nothing to train: every parameter came frozen. A rule with freeze: false lifts that."
+    )

@@ -1,0 +1,187 @@
+"""An optimizer node, checked against the signature of what its `_target_` names."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+from torch.optim import Optimizer
+
+from hydra_optim.config.errors import ConfigError, suggest
+from hydra_optim.config.parsing import boolean, mistake, number
+
+BACKEND_KEYS = frozenset({"fused", "foreach", "capturable", "differentiable"})
+"""Group keys that say how a step is computed, not what it computes."""
+
+GROUP_ONLY_OPTIONS = {"Muon": ("use_fallback",)}
+"""Options that a class reads from its groups though its constructor does not name them."""
+
+_NEVER_NEGATIVE = ("lr", "weight_decay", "eps", "momentum")
+
+
+@dataclass(frozen=True)
+class Target:
+    """An optimizer class or factory, with its arguments."""
+
+    key: str
+    factory: Callable[..., Any]
+    arguments: dict[str, Any]
+    signature: dict[str, inspect.Parameter]
+    takes_any_argument: bool
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.factory, "__name__", type(self.factory).__name__))
+
+    @property
+    def path(self) -> str:
+        return f"{self.factory.__module__}.{self.name}"
+
+    def takes(self, argument: str) -> bool:
+        return argument in self.signature or argument in self.arguments
+
+    def setting(self, argument: str) -> Any:
+        """The node's value, else the class's default, else None."""
+        parameter = self.signature.get(argument)
+        if argument in self.arguments or parameter is None:
+            return self.arguments.get(argument)
+        return parameter.default if isinstance(parameter.default, int | float | tuple) else None
+
+    def option(self, name: str, value: Any, key: str) -> Any:
+        """A rule's per-group option, checked and converted as the node's arguments are."""
+        if name in GROUP_ONLY_OPTIONS.get(self.name, ()):
+            return boolean(value, key)
+        if name in ("params", "param_names", "name", "max_grad_norm"):
+            raise mistake(key, value, f"{self.name} cannot vary this by group. Remove the option.")
+        return self.convert(name, value, key)
+
+    def convert(self, name: str, value: Any, key: str) -> Any:
+        if (parameter := self.signature.get(name)) is None:
+            # `**kwargs` swallows typos, so a near miss is refused there too.
+            typo = difflib.get_close_matches(name, self.signature, cutoff=0.8)
+            if typo or not self.takes_any_argument:
+                fix = suggest(name, self.signature)
+                raise mistake(key, value, f"{self.name} does not take {name!r}. {fix}")
+        return _convert(name, value, parameter, key)
+
+    def build(self, groups: list[dict[str, Any]], **overrides: Any) -> Optimizer:
+        # Only nested nodes pass through OmegaConf, which would turn tuples into lists.
+        nodes = {name: value for name, value in self.arguments.items() if _is_node(value)}
+        others = {name: value for name, value in self.arguments.items() if name not in nodes}
+        try:
+            factory = instantiate(
+                {"_target_": self.factory, **nodes}, _partial_=True, _convert_="all"
+            )
+            optimizer = factory(groups, **(others | overrides))
+        except ConfigError:
+            raise
+        except (TypeError, ValueError, RuntimeError, InstantiationException) as error:
+            raise mistake(self.key, self.arguments, f"{self.name} refuses this: {error}") from error
+        if not isinstance(optimizer, Optimizer):
+            fix = f"gave a {type(optimizer).__name__}, not a torch.optim.Optimizer."
+            raise mistake(f"{self.key}._target_", self.path, fix)
+        return optimizer
+
+
+def read_target(node: Mapping[str, Any], key: str) -> Target:
+    factory = locate(node["_target_"], f"{key}._target_", torch.optim, Optimizer)
+    signature, takes_any = signature_of(factory)
+    target = Target(key, factory, {}, signature, takes_any)
+    for name, value in node.items():
+        if name in ("_target_", "_recursive_"):
+            continue
+        if value is not None:
+            target.arguments[name] = target.convert(name, value, f"{key}.{name}")
+        elif name not in ("lr", "weight_decay") and _takes_none(signature.get(name)):
+            # For these, as for Lamb's max_grad_norm, None is a setting and not the default.
+            target.arguments[name] = None
+    if target.setting("lr") is None and target.name != "Adafactor":
+        raise ConfigError(f"{key}.lr is not set, and {target.name} has no default. Set it.")
+    return target
+
+
+def locate(name: Any, key: str, home: Any, base: type) -> Callable[..., Any]:
+    """What a `_target_` names: a factory or a subclass of `base`. Suggestions come from `home`."""
+    found = name
+    if isinstance(name, str):
+        try:
+            found = instantiate({"_target_": name}, _partial_=True).func
+        except InstantiationException as error:
+            raise mistake(key, name, _why_not_found(name, error, home)) from None
+    if not callable(found) or (isinstance(found, type) and not _may_be(found, base)):
+        raise mistake(key, name, f"not a kind of {base.__name__}, nor a function that makes one.")
+    return found  # type: ignore[no-any-return]
+
+
+def _may_be(cls: type, base: type) -> bool:
+    return issubclass(cls, base) or "__new__" in vars(cls)
+
+
+def _why_not_found(name: str, error: Exception, home: Any) -> str:
+    if name.startswith("apex."):
+        return (
+            "NVIDIA's apex cannot be imported; it is built from github.com/NVIDIA/apex. "
+            "The fused* presets work without it."
+        )
+    known = {f"{home.__name__}.{item}".lower(): item for item in dir(home) if item[0].isupper()}
+    guess = f"{home.__name__}.{name.rpartition('.')[2]}".lower()
+    if near := difflib.get_close_matches(guess, known, n=1, cutoff=0.92):
+        return f"cannot be imported. Did you mean '{home.__name__}.{known[near[0]]}'?"
+    while error.__cause__ is not None and isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    cause = str(error).splitlines()[0]
+    return f"cannot be imported ({cause}). Check the path, and that its package is installed."
+
+
+def signature_of(factory: Callable[..., Any]) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The named arguments after the parameters, following `**kwargs` up to the base classes."""
+    layers: list[Any] = [factory]
+    if isinstance(factory, type):
+        layers = [cls for cls in factory.__mro__ if cls not in Optimizer.__mro__]
+    named: dict[str, inspect.Parameter] = {}
+    for layer in layers:
+        try:
+            parameters = list(inspect.signature(layer).parameters.values())
+        except (TypeError, ValueError):
+            continue
+        for parameter in parameters[1:]:
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                named.setdefault(parameter.name, parameter)
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+            return named, False
+    return named, True
+
+
+def _takes_none(parameter: inspect.Parameter | None) -> bool:
+    if parameter is None or parameter.default is None:
+        return False
+    return any(word in str(parameter.annotation) for word in ("None", "Optional"))
+
+
+def _is_node(value: Any) -> bool:
+    return isinstance(value, dict) and "_target_" in value
+
+
+def _convert(name: str, value: Any, parameter: inspect.Parameter | None, key: str) -> Any:
+    """Give `value` the type of the argument's default: optimizers check little themselves."""
+    default = None if parameter is None else parameter.default
+    if isinstance(default, bool) or name in BACKEND_KEYS:
+        return boolean(value, key)
+    if name == "betas" or (isinstance(default, tuple) and isinstance(default[0], float)):
+        size = len(default) if isinstance(default, tuple) else None
+        if not isinstance(value, list) or size not in (None, len(value)):
+            raise mistake(key, value, f"expected a list like {list(default or (0.9, 0.999))}.")
+        checks = {"min": 0, "max": 1} if name == "betas" else {}
+        return tuple(None if item is None else number(item, key, checks) for item in value)
+    if name in _NEVER_NEGATIVE and not isinstance(value, list):
+        return number(value, key, {"min": 0})
+    if isinstance(default, int | float) and not isinstance(value, list):
+        result = number(value, key, {"infinite": True})
+        return int(result) if isinstance(default, int) and result.is_integer() else result
+    if isinstance(value, str) and "float" in str(getattr(parameter, "annotation", "")):
+        return number(value, key)
+    return tuple(value) if isinstance(value, list) and isinstance(default, tuple) else value

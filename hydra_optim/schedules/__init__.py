@@ -1,0 +1,1 @@
+"""How learning rates and weight decay move over a run."""

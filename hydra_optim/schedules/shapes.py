@@ -1,0 +1,87 @@
+"""Schedules as pure functions of the step."""
+
+import math
+from typing import NamedTuple
+
+from hydra_optim.config.schema import Schedule, in_steps
+
+
+class Moment(NamedTuple):
+    """Where a step falls, once cycles and stages are unrolled. The same for all groups."""
+
+    schedule: Schedule
+    """The schedule in force; never of kind `stages`."""
+    period: tuple[int, ...]
+    """Which cycle and stage this is."""
+    warmth: float | None
+    """How much of the rise from start to peak is done; None after warm-up."""
+    height: float
+    """After warm-up: 1 at the peak, 0 at the floor."""
+    drop: float
+    """The product of the milestones' factors so far."""
+
+
+def locate(schedule: Schedule, step: float, length: float) -> Moment:
+    """The moment after `step` steps of a run of `length`."""
+    warmup = in_steps(schedule.warmup, length) / schedule.cycles
+    ended, cycle = step >= length, 0
+    if schedule.cycles > 1:
+        length = max(1, math.ceil(length / schedule.cycles))
+        cycle = schedule.cycles - 1 if ended else int(step // length)
+        step = length if ended else step % length
+    if schedule.stages:
+        moment = _locate_in_stages(schedule, step, length)
+        return moment._replace(period=(cycle, *moment.period))
+
+    milestones = (round(in_steps(milestone, length)) for milestone in schedule.milestones or ())
+    reached = sum(min(step, length) >= milestone for milestone in milestones)
+    drop = (schedule.gamma or 0.1) ** reached
+    if step < warmup and not ended:
+        warmth = step / warmup if schedule.warmup_method == "linear" else 0.0
+        return Moment(schedule, (cycle,), warmth, 1.0, drop)
+    span = length - warmup + in_steps(schedule.extend, length)
+    progress = 1.0 if ended or span <= 0 else (step - warmup) / span
+    return Moment(schedule, (cycle,), None, _height(schedule, progress, span, length), drop)
+
+
+def _locate_in_stages(schedule: Schedule, step: float, length: float) -> Moment:
+    assert schedule.stages
+    for index, stage in enumerate(schedule.stages):
+        steps = in_steps(stage.steps, length)
+        if step < steps or index == len(schedule.stages) - 1:
+            break
+        step = round(step - steps, 9)
+    moment = locate(stage.schedule, step, steps)
+    return moment._replace(period=(index, *moment.period))
+
+
+def _height(schedule: Schedule, progress: float, span: float, length: float) -> float:
+    match schedule.kind:
+        case "linear":
+            return 1 - progress
+        case "cosine":
+            return (1 + math.cos(math.pi * progress)) / 2
+        case "poly":
+            return float((1 - progress) ** (schedule.power or 1.0))
+        case "wsd":
+            cooldown = min(in_steps(schedule.cooldown or 0, length), span)
+            return min(1.0, (1 - progress) * span / cooldown) if cooldown > 0 else 1 - progress
+    return 1.0
+
+
+def value(moment: Moment, peak: float, multiplier: float = 1.0, drop: float = 1.0) -> float:
+    """A group's value. `peak` includes the rules' `multiplier`; `drop` is a plateau's so far."""
+    schedule = moment.schedule
+    if schedule.min_lr is None:
+        floor = (schedule.end_ratio or 0.0) * peak
+    else:
+        if schedule.mult_above_min and multiplier:
+            peak = min(schedule.min_lr, peak / multiplier) * (1 - multiplier) + peak
+        floor = min(schedule.min_lr, peak)
+    drop *= moment.drop
+    if moment.warmth is not None:
+        start = floor if schedule.start_ratio is None else schedule.start_ratio * peak
+        return (start + (peak - start) * moment.warmth) * drop
+    if moment.height == 1:
+        return peak if drop == 1 else max(peak * drop, floor)
+    return floor + (peak - floor) * moment.height

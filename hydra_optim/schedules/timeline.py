@@ -1,0 +1,50 @@
+"""A schedule laid over the steps in which a group trains."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from hydra_optim.config.parsing import mistake
+from hydra_optim.config.schema import Schedule, in_steps
+from hydra_optim.schedules import shapes
+from hydra_optim.schedules.plateau import Plateau
+
+
+@dataclass
+class Timeline:
+    """Shared by all groups that follow one schedule over one span, so it is evaluated once."""
+
+    schedule: Schedule
+    start: int
+    length: int
+    plateaus: dict[str, Plateau] = field(default_factory=dict)
+    """By cycle and stage, as each starts from the peak again."""
+
+    def at(self, step: int) -> tuple[shapes.Moment, float]:
+        """The moment, and the factor by which plateaus have lowered it."""
+        moment = shapes.locate(self.schedule, max(0, step - self.start), self.length)
+        plateau = self.plateaus.get(str(moment.period))
+        return moment, 1.0 if plateau is None else plateau.drop
+
+    def observe(self, metric: float, step: int) -> None:
+        moment, _ = self.at(step)
+        if moment.schedule.kind == "plateau" and moment.warmth is None and step >= self.start:
+            self.plateaus.setdefault(str(moment.period), Plateau()).observe(metric, moment.schedule)
+
+
+def parts(schedule: Schedule) -> Iterator[Schedule]:
+    """`schedule`, and those of its stages."""
+    yield schedule
+    for stage in schedule.stages or ():
+        yield from parts(stage.schedule)
+
+
+def check_fits(schedule: Schedule, length: float, key: str) -> None:
+    """Refuse stages that the run cannot hold: its last ones would silently never start."""
+    length = math.ceil(length / schedule.cycles) if schedule.cycles > 1 else length
+    steps = [in_steps(stage.steps, length) for stage in schedule.stages or ()]
+    if steps and sum(steps[:-1]) >= length:
+        fix = f"the last stage would never start in a run of {length:g} steps. Shorten the stages."
+        raise mistake(f"{key}.stages", steps, fix)
+    for index, stage in enumerate(schedule.stages or ()):
+        check_fits(stage.schedule, steps[index], f"{key}.stages.{index}.schedule")
