@@ -1,0 +1,163 @@
+"""What our LAMB and NovoGrad and our subclasses of apex have in common: torch's kind of state."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hydra_optim.config.errors import ConfigError
+from hydra_optim.optimizers.fused import kernels
+from hydra_optim.optimizers.fused.apex_checkpoints import to_torch_format
+
+Group = dict[str, Any]
+State = dict[str, Any]
+
+
+@dataclass
+class Batch:
+    """Parameters of one group and one kind that all have a gradient, with their state.
+
+    The tensors are this rank's parts, and a gradient is laid out in memory as its moments are.
+    """
+
+    group: Group
+    owners: list[Tensor]
+    params: list[Tensor]
+    grads: list[Tensor]
+    states: list[State]
+
+    def moments(self, key: str) -> list[Tensor]:
+        if kernels.is_sharded(self.owners[0]):
+            return [kernels.local(state[key]) for state in self.states]
+        return [state[key] for state in self.states]
+
+    def norms(self, tensors: list[Tensor], norm_type: float = 2) -> Tensor:
+        """The norm, over all ranks, of one tensor for each parameter."""
+        return kernels.across_shards(kernels.norms(tensors, norm_type), self.owners[0], norm_type)
+
+    def select(self, indices: Sequence[int]) -> "Batch":
+        columns: list[list[Any]] = [self.owners, self.params, self.grads, self.states]
+        return Batch(self.group, *([column[index] for index in indices] for column in columns))
+
+
+class FusedOptimizer(Optimizer):
+    """Keeps everything that it learns per parameter, so that a checkpoint can follow names."""
+
+    moment_keys: ClassVar[tuple[str, ...]] = ()
+    """State shaped like the parameter, which starts at zero."""
+    fp32_keys: ClassVar[tuple[str, ...]] = ()
+    """State that is fp32 also for a half-precision parameter."""
+
+    def update(self, batches: list[Batch]) -> None:
+        raise NotImplementedError
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            if batches := [batch for group in self.param_groups for batch in self._gather(group)]:
+                self.update(batches)
+        return loss
+
+    def _gather(self, group: Group) -> Iterable[Batch]:
+        kinds = defaultdict(list)
+        for param in group["params"]:
+            if param.grad is not None:
+                kinds[kernels.kind_of(param)].append(param)
+        return [self._batch(group, owners) for owners in kinds.values()]
+
+    def _batch(self, group: Group, owners: list[Any]) -> Batch:
+        params, grads = owners, [param.grad for param in owners]
+        if any(grad.is_sparse for grad in grads):
+            raise ConfigError(
+                f"optimizer: {type(self).__name__} cannot take sparse gradients. "
+                "Build the embedding with sparse=False, or give it optimizer=sgd with no decay."
+            )
+        if kernels.is_sharded(owners[0]):
+            params = [kernels.local(param) for param in owners]
+            grads = [kernels.local(p.grad.redistribute(placements=p.placements)) for p in owners]
+        batch = Batch(group, owners, params, grads, [self.state[param] for param in owners])
+        # The kernels walk memory without looking at strides.
+        strides = [param.stride() for param in params]
+        for key in self.moment_keys:
+            if not all(key in state for state in batch.states):
+                for owner, state in zip(owners, batch.states, strict=True):
+                    if key not in state:
+                        state[key] = torch.zeros_like(owner, dtype=self._dtype(owner, key))
+            if [moment.stride() for moment in batch.moments(key)] != strides:
+                for owner, state in zip(owners, batch.states, strict=True):
+                    state[key] = laid_out(state[key], owner)
+        if [grad.stride() for grad in grads] != strides:
+            batch.grads = [laid_out(*pair) for pair in zip(grads, params, strict=True)]
+        return batch
+
+    def _dtype(self, param: Tensor, key: str) -> torch.dtype:
+        wide = key in self.fp32_keys
+        return torch.promote_types(param.dtype, torch.float32) if wide else param.dtype
+
+    def scalars(self, batch: Batch, key: str, device: torch.device | None = None) -> Tensor:
+        """One scalar of each parameter's state, at first 0, as a vector to update in place.
+
+        The entries in the state are views of it, so a batch's arithmetic on them is one launch.
+        """
+        owner = batch.owners[0]
+        device = device or owner.device
+        current = [state.get(key) for state in batch.states]
+        vector, views = self._vectors.get((id(owner), key), (None, ()))
+        if (
+            vector is None
+            or vector.device != device
+            or len(views) != len(current)
+            or not all(map(operator.is_, views, current))
+        ):
+            dtype = torch.float32 if key == "step" else self._dtype(owner, key)
+            zero = torch.zeros((), dtype=dtype, device=device)
+            vector = torch.stack(
+                [zero if value is None else torch.as_tensor(value).to(zero) for value in current]
+            )
+            views = vector.unbind()
+            for state, view in zip(batch.states, views, strict=True):
+                state[key] = view
+            self._vectors[id(owner), key] = vector, views
+        return vector
+
+    @cached_property
+    def _vectors(self) -> dict[Hashable, tuple[Tensor, tuple[Tensor, ...]]]:
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch loads, which would round all state to the parameter's dtype."""
+        final: dict[str, Any] = {}
+
+        def restore_precision(_: Optimizer) -> None:
+            for saved, group in zip(final["param_groups"], self.param_groups, strict=True):
+                for index, param in zip(saved["params"], group["params"], strict=True):
+                    state = final["state"].get(index, {})
+                    for key in state.keys() & self.fp32_keys:
+                        exact = state[key].to(param.device, self._dtype(param, key), copy=True)
+                        self.state[param][key] = exact
+                for key, default in self.defaults.items():
+                    group.setdefault(key, default)  # Another back end's groups have other keys.
+
+        # Innermost, so that we see what other hooks made of the checkpoint, and they our result.
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, loaded: final.update(loaded)),
+            self.register_load_state_dict_post_hook(restore_precision, prepend=True),
+        ):
+            # Not `super()`: that may be apex's loader, which expects state in the groups.
+            Optimizer.load_state_dict(self, to_torch_format(self, state_dict))
+
+
+def laid_out(tensor: Tensor, like: Tensor) -> Tensor:
+    """The tensor or, if need be, a copy whose elements lie in memory in the order of `like`."""
+    if kernels.local(tensor).stride() == kernels.dense_strides(kernels.local(like)):
+        return tensor
+    return torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)

@@ -1,0 +1,193 @@
+"""The targets of the `fused*` presets: apex's arguments and maths, with or without apex."""
+
+import importlib
+import logging
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from hydra_optim.config.errors import ConfigError
+from hydra_optim.optimizers.fused import availability, kernels
+from hydra_optim.optimizers.fused.apex import adapt_target
+from hydra_optim.optimizers.fused.apex_checkpoints import to_torch_format
+from hydra_optim.optimizers.fused.arguments import (
+    WHOLE_OPTIMIZER,
+    as_groups,
+    check_arguments,
+    check_group,
+    parameters_of,
+)
+from hydra_optim.optimizers.fused.base import Group
+from hydra_optim.optimizers.fused.native import Lamb, NovoGrad
+
+log = logging.getLogger(__name__)
+
+Arguments = dict[str, Any]
+
+
+def fused_adam(
+    params: Iterable[Any],
+    *,
+    lr: float = 1e-3,
+    bias_correction: bool = True,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    adam_w_mode: bool = True,
+    weight_decay: float = 0.0,
+    amsgrad: bool = False,
+    set_grad_none: bool = True,
+    capturable: bool = False,
+    master_weights: bool = False,
+    backend: str = "auto",
+) -> Optimizer:
+    """apex's `FusedAdam`, or torch's `AdamW` (`Adam` without `adam_w_mode`)."""
+    return _build("FusedAdam", _native_adam, **locals())
+
+
+def fused_sgd(
+    params: Iterable[Any],
+    *,
+    lr: float,
+    momentum: float = 0.0,
+    dampening: float = 0.0,
+    weight_decay: float = 0.0,
+    nesterov: bool = False,
+    wd_after_momentum: bool = False,
+    materialize_master_grads: bool = True,
+    set_grad_none: bool = False,
+    backend: str = "auto",
+) -> Optimizer:
+    """apex's `FusedSGD`, or torch's `SGD`."""
+    if nesterov and (momentum == 0 or dampening != 0):
+        raise ConfigError(
+            f"optimizer.momentum={momentum!r}, dampening={dampening!r}: Nesterov needs momentum "
+            "and no dampening. Use optimizer=fusedmomentum for the plain kind."
+        )
+    return _build("FusedSGD", _native_sgd, **locals())
+
+
+def fused_lamb(
+    params: Iterable[Any],
+    *,
+    lr: float = 1e-3,
+    bias_correction: bool = True,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-6,
+    weight_decay: float = 0.01,
+    amsgrad: bool = False,
+    adam_w_mode: bool = True,
+    grad_averaging: bool = True,
+    set_grad_none: bool = True,
+    max_grad_norm: float | None = 1.0,
+    use_nvlamb: bool = False,
+    backend: str = "auto",
+) -> Optimizer:
+    """apex's `FusedLAMB`, or our own LAMB."""
+    return _build("FusedLAMB", _native_lamb, **locals())
+
+
+def fused_novograd(
+    params: Iterable[Any],
+    *,
+    lr: float = 1e-3,
+    bias_correction: bool = True,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    amsgrad: bool = False,
+    reg_inside_moment: bool = False,
+    grad_averaging: bool = True,
+    norm_type: int = 2,
+    init_zero: bool = False,
+    set_grad_none: bool = True,
+    backend: str = "auto",
+) -> Optimizer:
+    """apex's `FusedNovoGrad`, or our own NovoGrad."""
+    return _build("FusedNovoGrad", _native_novograd, **locals())
+
+
+def _build(
+    name: str,
+    native: Callable[[list[Group], Arguments], Optimizer],
+    params: Iterable[Any],
+    **arguments: Any,
+) -> Optimizer:
+    groups = as_groups(params)
+    check_arguments(arguments)
+    for group in groups:
+        check_group(group, arguments)
+    for options in (arguments, *groups):
+        if "betas" in options:
+            options["betas"] = tuple(float(beta) for beta in options["betas"])
+    backend = arguments.pop("backend")
+    obstacle = _obstacle_to_apex(name, backend, parameters_of(groups))
+    if obstacle is None:
+        log.info("%s runs on apex.", name)
+        apex_class = getattr(importlib.import_module("apex.optimizers"), name)
+        optimizer: Optimizer = adapt_target(apex_class)(groups, **arguments)
+        return optimizer
+    if backend == "apex":
+        raise ConfigError(f"optimizer.backend='apex': {obstacle} Or use optimizer.backend=native.")
+    optimizer = native(groups, arguments)
+    log.info("%s runs natively, as %s: %s", name, type(optimizer).__name__, obstacle)
+    return optimizer
+
+
+def _obstacle_to_apex(name: str, backend: str, params: list[torch.Tensor]) -> str | None:
+    if backend == "native":
+        return "the config says so."
+    if backend == "auto" and not availability.has_gpu():
+        return "there is no GPU for apex."  # Without importing apex to find that out.
+    return availability.missing_part() or availability.unsuitable(name, params)
+
+
+def _native_adam(groups: list[Group], arguments: Arguments) -> Optimizer:
+    _require(groups, arguments, "bias_correction", True)
+    adam = torch.optim.AdamW if arguments["adam_w_mode"] else torch.optim.Adam
+    options = _pick(arguments, "lr", "betas", "eps", "weight_decay")
+    optimizer = adam(groups, **options, **_fastest(groups, "adam"))
+    optimizer.register_load_state_dict_pre_hook(to_torch_format)
+    return optimizer
+
+
+def _native_sgd(groups: list[Group], arguments: Arguments) -> Optimizer:
+    _require(groups, arguments, "wd_after_momentum", False)
+    options = _pick(arguments, "lr", "momentum", "dampening", "weight_decay", "nesterov")
+    return torch.optim.SGD(groups, **options, **_fastest(groups, "sgd"))
+
+
+def _native_lamb(groups: list[Group], arguments: Arguments) -> Optimizer:
+    return Lamb(groups, *_settings_and_defaults(arguments))
+
+
+def _native_novograd(groups: list[Group], arguments: Arguments) -> Optimizer:
+    return NovoGrad(groups, *_settings_and_defaults(arguments))
+
+
+def _settings_and_defaults(arguments: Arguments) -> tuple[Arguments, Arguments]:
+    settings = WHOLE_OPTIMIZER & arguments.keys()
+    no_effect = {"amsgrad", "set_grad_none"}
+    defaults = [name for name in arguments if name not in settings | no_effect]
+    return _pick(arguments, *sorted(settings)), _pick(arguments, *defaults)
+
+
+def _fastest(groups: list[Group], kind: kernels.Kind) -> Arguments:
+    params = parameters_of(groups)
+    if kernels.can_fuse(params, kind):
+        return {"fused": True}
+    # torch's multi-tensor code fails on sharded and plain tensors together.
+    return {"foreach": False} if len(set(map(kernels.is_sharded, params))) > 1 else {}
+
+
+def _require(groups: list[Group], arguments: Arguments, name: str, value: bool) -> None:
+    if any(group.get(name, arguments[name]) != value for group in groups):
+        raise ConfigError(
+            f"optimizer.{name}={not value}: only apex has this, and the native back end is in use. "
+            "Remove it, or set optimizer.backend=apex."
+        )
+
+
+def _pick(arguments: Arguments, *names: str) -> Arguments:
+    return {name: arguments[name] for name in names}

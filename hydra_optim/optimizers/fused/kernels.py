@@ -1,0 +1,384 @@
+"""Arithmetic on many tensors at once. Every private torch function that we call is called here.
+
+On a GPU the costs are launches and waiting for the device, so these functions use multi-tensor
+kernels and never read a result. On the CPU the cost is memory traffic, so they go tensor by tensor
+and make no temporaries.
+"""
+
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+Kind = Literal["adam", "sgd"]
+
+HALF = (torch.float16, torch.bfloat16)
+FLOATS = (*HALF, torch.float32, torch.float64)
+
+# The CPU sums in fp32, which loses 0.1% over 40M elements at once and 0.0003% in such pieces.
+_PIECE = 1 << 20
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether this is a DTensor, as FSDP2 and tensor parallelism make them."""
+    # Importing the module takes a second, and until someone has, there is no DTensor.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor, sharing its memory."""
+    part: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return part
+
+
+def kind_of(tensor: Tensor) -> Hashable:
+    """Tensors of one kind can share a kernel launch and a collective."""
+    if type(tensor) in (Tensor, torch.nn.Parameter) or not is_sharded(tensor):
+        return tensor.device, tensor.dtype
+    sharded: Any = tensor
+    return tensor.device, tensor.dtype, sharded.device_mesh, sharded.placements
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one block of memory, in whatever order."""
+    return tensor.layout == torch.strided and (
+        tensor.is_contiguous() or _in_memory_order(tensor).is_contiguous()
+    )
+
+
+def can_fuse(params: Iterable[Tensor], kind: Kind) -> bool:
+    """Whether torch's fused kernel of this kind gives right results for these parameters."""
+    params = list(params)
+    sharded = {is_sharded(param) for param in params}
+    if True in sharded and (kind == "sgd" or False in sharded):
+        return False
+    return all(_can_fuse(local(param), kind) for param in params)
+
+
+def _can_fuse(tensor: Tensor, kind: Kind) -> bool:
+    if kind == "sgd" and tensor.is_cpu and tensor.dtype in HALF:
+        return False  # Some supported versions of torch silently leave these unchanged.
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and (tensor.is_cpu or tensor.is_cuda)
+        and tensor.dtype in FLOATS
+        and is_dense(tensor)
+    )
+
+
+@torch.no_grad()
+def total_norm(tensors: Sequence[Tensor], norm_type: float) -> Tensor:
+    """The norm of all elements together: a plain scalar, fp32 or wider, on the first's device."""
+    if not tensors:
+        return torch.zeros(())
+    device = tensors[0].device
+    parts = []
+    for alike in _by_kind([_summed(tensor) for tensor in tensors]):
+        each = norms([local(tensor) for tensor in alike], norm_type)
+        parts.append(across_shards(each, alike[0], norm_type).to(device))
+    total: Tensor = torch.linalg.vector_norm(
+        torch.cat(parts) if len(parts) > 1 else parts[0], norm_type
+    )
+    return total
+
+
+def norms(tensors: list[Tensor], norm_type: float) -> Tensor:
+    """A vector of each tensor's norm, fp32 or wider. The tensors are plain and of one kind."""
+    dtype = torch.promote_types(tensors[0].dtype, torch.float32)
+    if _on_host(tensors[0]):
+        values = [_host_norm(tensor, norm_type, dtype) for tensor in tensors]
+        return torch.tensor(values, dtype=dtype.to_real())
+    if norm_type == math.inf:  # An empty shard has no largest element.
+        tensors = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in tensors]
+    return torch.stack(torch._foreach_norm(tensors, norm_type, dtype=dtype))
+
+
+def _host_norm(tensor: Tensor, norm_type: float, dtype: torch.dtype) -> float:
+    if not tensor.numel():
+        return 0.0
+    flat = (tensor if tensor.is_contiguous() else _in_memory_order(tensor)).reshape(-1)
+    pieces = flat.split(_PIECE) if flat.numel() > _PIECE else (flat,)
+    if norm_type == 2 and tensor.dtype in (torch.float32, torch.float64):
+        return math.sqrt(sum(piece.dot(piece).item() for piece in pieces))
+    each = [torch.linalg.vector_norm(piece, norm_type, dtype=dtype) for piece in pieces]
+    return float(torch.linalg.vector_norm(torch.stack(each), norm_type))
+
+
+def across_shards(local_norms: Tensor, like: Tensor, norm_type: float) -> Tensor:
+    """Turn norms of this rank's shards into norms of the whole tensors, all sharded as `like`."""
+    if not is_sharded(like):
+        return local_norms
+    sharded: Any = like
+    for axis, placement in enumerate(sharded.placements):
+        if not placement.is_replicate():
+            # Gathered, not reduced: a reduction by maximum may drop a NaN.
+            ranks = [torch.empty_like(local_norms) for _ in range(sharded.device_mesh.size(axis))]
+            torch.distributed.all_gather(ranks, local_norms, sharded.device_mesh.get_group(axis))
+            local_norms = torch.linalg.vector_norm(torch.stack(ranks), norm_type, dim=0)
+    return local_norms
+
+
+@torch.no_grad()
+def scale_(tensors: Sequence[Tensor], factor: Tensor) -> None:
+    """Multiply every tensor by a scalar tensor."""
+    for alike in _by_kind([t._values() if t.is_sparse else local(t) for t in tensors]):
+        scalar = factor.to(alike[0].device)
+        if _on_host(alike[0]):
+            if scalar != 1:
+                multiply_(alike, scalar.item())
+        elif alike[0].dtype == torch.float16:
+            # With a dimension the factor stays fp32. In fp16, a small one would round to 0.
+            for tensor in alike:
+                tensor.mul_(scalar.expand_as(tensor))
+        else:
+            torch._foreach_mul_(alike, scalar.to(alike[0].dtype))
+
+
+@torch.no_grad()
+def clamp_(tensors: Sequence[Tensor], limit: float) -> None:
+    """Clamp every element to `[-limit, limit]`."""
+    for tensor in tensors:
+        if tensor.is_sparse:  # The limit holds for the sum of the entries with one index.
+            tensor.copy_(tensor.coalesce())
+    for alike in _by_kind([t._values() if t.is_sparse else local(t) for t in tensors]):
+        bound = min(limit, torch.finfo(alike[0].dtype).max)
+        if _on_host(alike[0]):
+            for tensor in alike:
+                tensor.clamp_(-bound, bound)
+        else:
+            torch._foreach_clamp_min_(alike, -bound)
+            torch._foreach_clamp_max_(alike, bound)
+
+
+@torch.no_grad()
+def pull_(slow: Sequence[Tensor], fast: Sequence[Tensor], alpha: float) -> None:
+    """Move each slow tensor `alpha` of the way to its fast one, and the fast one back to it."""
+    pairs: dict[Hashable, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+    for behind, ahead in zip(slow, fast, strict=True):
+        behind, ahead = local(behind), local(ahead)
+        if _on_host(ahead):
+            ahead.copy_(behind.lerp_(ahead, alpha))  # Copied while it is still in the cache.
+        else:
+            slows, fasts = pairs[kind_of(ahead)]
+            slows.append(behind)
+            fasts.append(ahead)
+    for slows, fasts in pairs.values():
+        torch._foreach_lerp_(slows, fasts, alpha)
+        torch._foreach_copy_(fasts, slows)
+
+
+def multiply_(tensors: list[Tensor], factor: float) -> None:
+    if tensors[0].is_cpu:  # Here the multi-tensor form rounds the factor to the tensors' dtype.
+        for tensor in tensors:
+            tensor.mul_(factor)
+    else:
+        torch._foreach_mul_(tensors, factor)
+
+
+def add_(tensors: list[Tensor], others: list[Tensor], alpha: float) -> None:
+    torch._foreach_add_(tensors, others, alpha=alpha)
+
+
+def copies(tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_mul(tensors, 1.0))
+
+
+def adam_(
+    targets: list[Tensor],
+    grads: list[Tensor],
+    exp_avgs: list[Tensor],
+    exp_avg_sqs: list[Tensor],
+    steps: list[Tensor],
+    *,
+    lr: float,
+    betas: tuple[float, float],
+    eps: float,
+    grad_scale: Tensor | None,
+    found_inf: Tensor | None,
+) -> None:
+    """Update the moments and subtract `lr` times Adam's direction from `targets`, in one pass.
+
+    `steps` count this step already. The gradients are left divided by `grad_scale`.
+    """
+    torch._fused_adam_(
+        targets,
+        grads,
+        exp_avgs,
+        exp_avg_sqs,
+        [],
+        steps,
+        lr=lr,
+        beta1=betas[0],
+        beta2=betas[1],
+        weight_decay=0.0,
+        eps=eps,
+        amsgrad=False,
+        maximize=False,
+        grad_scale=grad_scale,
+        found_inf=found_inf,
+    )
+
+
+class Workspace:
+    """The operations that need memory of their own, which is kept from step to step."""
+
+    SMALL = 1 << 14
+    """Up to this many elements, a tensor costs a GPU less than the launch that handles it."""
+
+    def __init__(self) -> None:
+        self._scratch = torch.empty(0, dtype=torch.uint8)
+        self._spreads: dict[int, tuple[Hashable, Tensor, Tensor, list[Tensor]]] = {}
+
+    def scaled(self, tensors: list[Tensor], factor: float) -> list[Tensor]:
+        """`factor` times each tensor, laid out as `empty_like` would. Valid until the next call."""
+        if not _on_host(tensors[0]):
+            return list(torch._foreach_mul(tensors, factor))
+        # Fresh memory would cost a page fault for every 4 kB, and never be in the cache.
+        size = sum(tensor.nbytes for tensor in tensors)
+        if self._scratch.numel() < size:
+            self._scratch.set_().resize_(size)
+        scratch = self._scratch[:size].view(tensors[0].dtype)
+        results, start = [], 0
+        for tensor in tensors:
+            result = scratch.as_strided(tensor.shape, dense_strides(tensor), start)
+            results.append(torch.mul(tensor, factor, out=result))
+            start += tensor.numel()
+        return results
+
+    def add_scaled_(self, tensors: list[Tensor], others: list[Tensor], factors: Tensor) -> None:
+        """`tensors[i] += factors[i] * others[i]`"""
+        if _on_host(tensors[0]):
+            if tensors[0].dtype in HALF:  # `alpha` would be rounded to half precision.
+                one = tensors[0].new_ones(())
+                for tensor, other, factor in zip(tensors, others, factors.tolist(), strict=True):
+                    tensor.addcmul_(other, one, value=factor)
+            else:
+                for tensor, other, factor in zip(tensors, others, factors.tolist(), strict=True):
+                    tensor.add_(other, alpha=factor)
+            return
+        # No multi-tensor kernel reads one factor a tensor from the device. Large tensors are worth
+        # a launch each. For the small ones we write the factor out once for every element.
+        if tensors[0].dtype == torch.float16:  # See `scale_`.
+            wide = [factor.expand_as(t) for factor, t in zip(factors, tensors, strict=True)]
+            torch._foreach_addcmul_(tensors, others, wide)
+            return
+        factors = factors.to(tensors[0].dtype)
+        small = []
+        for index, tensor in enumerate(tensors):
+            if tensor.numel() <= self.SMALL:
+                small.append(index)
+            else:
+                tensor.addcmul_(others[index], factors[index])
+        if small:
+            targets = [tensors[index] for index in small]
+            spread = self._spread(factors, small, targets)
+            torch._foreach_addcmul_(targets, [others[index] for index in small], spread)
+
+    def _spread(self, factors: Tensor, indices: list[int], likes: list[Tensor]) -> list[Tensor]:
+        """For each index, a tensor laid out as its `like` and filled with that factor."""
+        layout = (kind_of(factors), indices, [(like.shape, like.stride()) for like in likes])
+        known = self._spreads.get(id(likes[0]))
+        if known is None or known[0] != layout:
+            sizes = [like.numel() for like in likes]
+            source = torch.tensor(indices, dtype=torch.int32).repeat_interleave(torch.tensor(sizes))
+            flat = factors.new_empty(len(source))
+            views = [
+                part.as_strided(like.shape, dense_strides(like))
+                for part, like in zip(flat.split(sizes), likes, strict=True)
+            ]
+            known = (layout, source.to(flat.device, non_blocking=True), flat, views)
+            self._spreads[id(likes[0])] = known
+        _, source, flat, views = known
+        torch.index_select(factors, 0, source, out=flat)
+        return views
+
+    def momentum_step_(
+        self,
+        params: list[Tensor],
+        grads: list[Tensor],
+        moments: list[Tensor],
+        rates: Tensor,
+        *,
+        beta: float,
+        weight: float,
+        grad_scale: Tensor | None,
+        found_inf: Tensor | None,
+    ) -> None:
+        """`moment = beta * moment + weight * grad / grad_scale`, then `param -= rate * moment`.
+
+        If `found_inf` is set the moments stay as they are, and the caller gives rates of 0.
+        """
+
+        def sgd_(part: slice, lr: float) -> None:
+            torch._fused_sgd_(
+                params[part],
+                grads[part],
+                moments[part],
+                weight_decay=0.0,
+                momentum=beta,
+                lr=lr,
+                dampening=1 - weight,
+                nesterov=False,
+                maximize=False,
+                is_first_step=False,
+                grad_scale=grad_scale,
+                found_inf=found_inf,
+            )
+
+        fusable = beta > 0 and _can_fuse(moments[0], "sgd")
+        if fusable and _on_host(params[0]):
+            for index, rate in enumerate(rates.tolist()):
+                sgd_(slice(index, index + 1), rate)
+            return
+        if fusable and (grad_scale is not None or found_inf is not None):
+            sgd_(slice(None), 0.0)
+        else:
+            if found_inf is not None and found_inf.item():  # On a GPU, only with `beta` 0.
+                return
+            if grad_scale is not None:
+                scale_(grads, grad_scale.reciprocal())
+            if weight == 1 - beta:
+                torch._foreach_lerp_(moments, grads, weight)
+            else:
+                multiply_(moments, beta)
+                add_(moments, grads, weight)
+        self.add_scaled_(params, moments, -rates)
+
+
+def dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """The strides that `empty_like` gives: the tensor's own, if it has no gaps."""
+    return (tensor if is_dense(tensor) else torch.empty_like(tensor, device="meta")).stride()
+
+
+def _summed(grad: Tensor) -> Tensor:
+    """Add up the entries of a sparse gradient, or the ranks' terms of a partial one."""
+    if grad.is_sparse:
+        return grad.coalesce().values()
+    if type(grad) is not Tensor and is_sharded(grad):
+        from torch.distributed.tensor import Replicate
+
+        sharded: Any = grad
+        if any(placement.is_partial() for placement in sharded.placements):
+            whole = [Replicate() if p.is_partial() else p for p in sharded.placements]
+            grad = sharded.redistribute(placements=whole)
+    return grad
+
+
+def _on_host(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def _by_kind(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
+    kinds = defaultdict(list)
+    for tensor in tensors:
+        kinds[kind_of(tensor)].append(tensor)
+    return kinds.values()
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))

@@ -1,0 +1,238 @@
+"""LAMB and NovoGrad with apex's arithmetic, on torch's kernels."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hydra_optim.optimizers.fused import kernels
+from hydra_optim.optimizers.fused.arguments import check_group
+from hydra_optim.optimizers.fused.base import Batch, FusedOptimizer, Group
+
+CPU_BATCH = 1 << 20
+"""Elements that the CPU takes through all passes together, while they are in its cache."""
+GPU_BATCH = 1 << 26
+"""Elements that LAMB updates together on a GPU, and so the size of its scratch."""
+
+
+class _Native(FusedOptimizer):
+    # If `takes_grad_scale`, a caller may set these for one step, as GradScaler does on torch's
+    # fused optimizers: a divisor for the gradients, and 1 if the step must change nothing.
+    grad_scale: Tensor | None = None
+    found_inf: Tensor | None = None
+
+    def __init__(self, params: Any, settings: dict[str, Any], defaults: dict[str, Any]) -> None:
+        self.settings = settings
+        super().__init__(params, defaults)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "settings": self.settings}
+
+    def add_param_group(self, param_group: Group) -> None:
+        check_group(param_group, self.settings)
+        super().add_param_group(param_group)
+
+    @cached_property
+    def workspace(self) -> kernels.Workspace:
+        return kernels.Workspace()
+
+    def _advance(self, batch: Batch, found_inf: Tensor | None) -> Tensor:
+        """Count this step, unless it is skipped, and return the counts."""
+        return self.scalars(batch, "step").add_(1 if found_inf is None else 1 - found_inf)
+
+
+class Lamb(_Native):
+    """LAMB (You et al. 2020, arXiv:1904.00962), as apex's `FusedLAMB` computes it.
+
+    With all gradients clipped together to `max_grad_norm`:
+
+        update = adam(grad) + weight_decay * param
+        param -= lr * |param| / |update| * update
+
+    The ratio of norms is 1 if either is 0, and for a group with no decay unless `use_nvlamb`.
+    """
+
+    moment_keys = ("exp_avg", "exp_avg_sq")
+
+    @property
+    def takes_grad_scale(self) -> bool:
+        """Only if torch's Adam kernel, which can skip a step, alone reads the gradients."""
+        averaged = all(group["grad_averaging"] for group in self.param_groups)
+        return averaged and self.settings["adam_w_mode"]
+
+    def update(self, batches: list[Batch]) -> None:
+        divisor = self._divisor(batches)
+        if divisor is not None and not self.takes_grad_scale:
+            kernels.scale_([grad for batch in batches for grad in batch.grads], 1 / divisor)
+            divisor = None
+        largest = max(param.numel() for batch in batches for param in batch.owners)
+        for batch in batches:
+            self._update(batch, _beside(divisor, batch), _beside(self.found_inf, batch), largest)
+
+    def _divisor(self, batches: list[Batch]) -> Tensor | None:
+        """What the gradients are to be divided by, for the caller's clipping and then ours."""
+        limit = self.settings["max_grad_norm"]
+        if limit is None:
+            return self.grad_scale
+        device = batches[0].params[0].device
+        each = torch.cat([batch.norms(batch.grads).to(device) for batch in batches])
+        excess: Tensor = torch.linalg.vector_norm(each) / limit
+        divisor = excess.clamp_(min=1 if self.grad_scale is None else self.grad_scale.to(excess))
+        return None if divisor.is_cpu and divisor == 1 else divisor.float()
+
+    def _update(
+        self, batch: Batch, divisor: Tensor | None, found_inf: Tensor | None, largest: int
+    ) -> None:
+        group = batch.group
+        lr, decay = float(group["lr"]), group["weight_decay"]
+        self._advance(batch, found_inf)
+        if decay == 0 and not self.settings["use_nvlamb"]:
+            self._adam(batch, batch.params, lr, divisor, found_inf)
+            return
+        for part in _split(batch, min(CPU_BATCH, largest) if batch.params[0].is_cpu else GPU_BATCH):
+            if self.settings["adam_w_mode"]:
+                updates = self.workspace.scaled(part.params, decay)
+            else:
+                updates = self.workspace.scaled(part.params, 0.0)
+                part.grads = kernels.copies(part.grads)
+                kernels.add_(part.grads, part.params, decay)
+            size = part.norms(part.params)
+            self._adam(part, updates, -1.0, divisor, found_inf)
+            length = part.norms(updates)
+            factors = torch.where(size * length == 0, 1.0, size / length).mul_(-lr)
+            if found_inf is not None:
+                factors *= 1 - found_inf
+            self.workspace.add_scaled_(part.params, updates, factors)
+            del updates  # Before the next part's are made.
+
+    def _adam(
+        self,
+        batch: Batch,
+        targets: list[Tensor],
+        lr: float,
+        divisor: Tensor | None,
+        found_inf: Tensor | None,
+    ) -> None:
+        group, exp_avgs = batch.group, batch.moments("exp_avg")
+        steps = [state["step"] for state in batch.states]
+        if not group["bias_correction"]:  # The correction fades as the count grows.
+            steps = [torch.full_like(steps[0], math.inf)] * len(steps)
+        if not group["grad_averaging"]:  # b * (m + g) + (1 - b) * g  =  b * m + g
+            kernels.add_(exp_avgs, batch.grads, 1.0)
+        kernels.adam_(
+            targets,
+            batch.grads,
+            exp_avgs,
+            batch.moments("exp_avg_sq"),
+            steps,
+            lr=lr,
+            betas=group["betas"],
+            eps=group["eps"],
+            grad_scale=divisor,
+            found_inf=found_inf,
+        )
+
+
+class NovoGrad(_Native):
+    """NovoGrad (Ginsburg et al. 2019, arXiv:1905.11286), as apex's `FusedNovoGrad` computes it.
+
+    With `n` a running norm of the tensor's gradient, and it and `m` corrected for bias:
+
+        m = beta1 * m + (1 - beta1) * grad
+        param -= lr * (m / (n + eps) + weight_decay * param)
+
+    `reg_inside_moment` is the paper's form: `m` averages `grad / (n + eps) + weight_decay * param`.
+    """
+
+    moment_keys = ("exp_avg",)
+    fp32_keys = ("exp_avg_norm",)
+
+    @property
+    def takes_grad_scale(self) -> bool:
+        """Only if torch's SGD kernel, which can skip a step, alone reads the gradients."""
+        momentum = all(group["betas"][0] > 0 for group in self.param_groups)
+        return momentum and not self.settings["reg_inside_moment"]
+
+    def update(self, batches: list[Batch]) -> None:
+        for batch in batches:
+            for part in _split(batch, CPU_BATCH) if batch.params[0].is_cpu else (batch,):
+                self._update(part, _beside(self.grad_scale, part), _beside(self.found_inf, part))
+
+    def _update(self, batch: Batch, divisor: Tensor | None, found_inf: Tensor | None) -> None:
+        group, moments = batch.group, batch.moments("exp_avg")
+        lr, decay, (beta1, beta2) = float(group["lr"]), group["weight_decay"], group["betas"]
+        weight = 1 - beta1 if group["grad_averaging"] else 1.0
+        steps = self._advance(batch, found_inf)
+        norms = self._running_norms(batch, steps, divisor, found_inf)
+        first_bias = torch.ones_like(norms)
+        if group["bias_correction"]:
+            first_bias = _bias(beta1, steps.to(norms.dtype))
+            norms = norms * _bias(beta2, steps.to(norms.dtype)).rsqrt_()
+        denominators = norms + group["eps"]
+
+        if self.settings["reg_inside_moment"]:
+            kernels.multiply_(moments, beta1)
+            self.workspace.add_scaled_(moments, batch.grads, weight / denominators)
+            if decay != 0:
+                kernels.add_(moments, batch.params, weight * decay)
+            self.workspace.add_scaled_(batch.params, moments, -lr / first_bias)
+            return
+
+        rates = lr / denominators.mul_(first_bias)
+        if found_inf is not None:
+            rates.masked_fill_(found_inf != 0, 0.0)
+        if decay != 0 and found_inf is not None:
+            kernels.scale_(batch.params, 1 - lr * decay * (1 - found_inf.to(rates.dtype)))
+        elif decay != 0:
+            kernels.multiply_(batch.params, 1 - lr * decay)
+        self.workspace.momentum_step_(
+            batch.params,
+            batch.grads,
+            moments,
+            rates,
+            beta=beta1,
+            weight=weight,
+            grad_scale=divisor,
+            found_inf=found_inf,
+        )
+
+    def _running_norms(
+        self, batch: Batch, steps: Tensor, divisor: Tensor | None, found_inf: Tensor | None
+    ) -> Tensor:
+        group, beta2 = batch.group, batch.group["betas"][1]
+        euclidean = group["norm_type"] == 2  # apex writes the maximum norm as 0.
+        latest = batch.norms(batch.grads, 2 if euclidean else math.inf)
+        if divisor is not None:
+            latest /= divisor
+        running = self.scalars(batch, "exp_avg_norm")
+        before = running if group["init_zero"] else torch.where(steps == 1, latest, running)
+        if euclidean:
+            blended = before.square().lerp_(latest.square_(), 1 - beta2).sqrt_()
+        else:
+            blended = before.lerp(latest, 1 - beta2)
+        if found_inf is not None:
+            blended = torch.where(found_inf != 0, running, blended)
+        return running.copy_(blended)
+
+
+def _bias(beta: float, steps: Tensor) -> Tensor:
+    """`1 - beta ** steps`, without the cancellation that fp32 would suffer near `beta` 1."""
+    return (steps * (math.log(beta) if beta else -math.inf)).expm1_().neg_()
+
+
+def _beside(scalar: Tensor | None, batch: Batch) -> Tensor | None:
+    return None if scalar is None else scalar.to(batch.params[0].device)
+
+
+def _split(batch: Batch, limit: int) -> Iterator[Batch]:
+    """Runs of at most `limit` elements, or of one tensor. Every rank finds the same runs."""
+    start, size = 0, 0
+    for index, param in enumerate(batch.owners):
+        if size + param.numel() > limit and index > start:
+            yield batch.select(range(start, index))
+            start, size = index, 0
+        size += param.numel()
+    yield batch.select(range(start, len(batch.owners)))
