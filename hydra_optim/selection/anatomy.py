@@ -5,7 +5,7 @@ import inspect
 from functools import cached_property, lru_cache
 from itertools import accumulate
 
-from hydra_optim.selection.inventory import Inventory, Node
+from hydra_optim.selection.inventory import Inventory, Node, slots_of
 from hydra_optim.selection.kinds import Kind, adapter_slots, kind_of
 from hydra_optim.selection.patterns import vocabulary
 from hydra_optim.selection.wrappers import lineage
@@ -36,7 +36,12 @@ class Anatomy:
 
     @cached_property
     def kinds(self) -> list[Kind]:
-        return [kind_of(slot) for slot in self.inventory.slots]
+        kinds = [kind_of(slot) for slot in self.inventory.slots]
+        for model in self.inventory.root.outermost(is_timm_model):
+            for slot in listed_in_timm_cfg(model, "first_conv"):  # at times a Linear over patches
+                if kinds[slot] is Kind.MATRIX:
+                    kinds[slot] = Kind.PIXEL_INPUT
+        return kinds
 
     @cached_property
     def adapters(self) -> set[int]:
@@ -73,6 +78,13 @@ def is_library_model(node: Node) -> bool:
     return is_transformers_model(node) or is_timm_model(node)
 
 
+def listed_in_timm_cfg(node: Node, entry: str) -> set[int]:
+    """The slots of the modules that a timm model names as its `first_conv` or `classifier`."""
+    paths = vars(node.module).get("pretrained_cfg", {}).get(entry) or ()
+    prefixes = {f"{node.prefix}{path}." for path in ([paths] if isinstance(paths, str) else paths)}
+    return slots_of(node.outermost(lambda part: part.prefix in prefixes))
+
+
 def declared_inputs(node: Node) -> frozenset[Modality]:
     """What a library's model takes as input. Empty for any other module."""
     if is_transformers_model(node):
@@ -89,32 +101,3 @@ def _from_timm(cls: type) -> bool:
 def _forward_inputs(cls: type) -> frozenset[Modality]:
     arguments = inspect.signature(getattr(cls, "forward")).parameters  # noqa: B009
     return frozenset(kind for kind, names in _INPUTS.items() if not names.isdisjoint(arguments))
-
-
-def in_running_order(node: Node) -> list[Node]:
-    """A node's children in the order in which `forward` first mentions them.
-
-    Authors declare layers in any order, and running the model would need inputs. A child that
-    is never mentioned stays behind the one declared before it.
-    """
-    mentions = _mentions(node.module.__class__)
-    places, place = {}, -1
-    for child in node.children:
-        places[child] = place = mentions.get(child.name, place)
-    return sorted(node.children, key=places.__getitem__)
-
-
-@lru_cache(maxsize=4096)
-def _mentions(cls: type) -> dict[str, int]:
-    order: dict[str, int] = {}
-
-    def read(name: str) -> None:
-        if name not in order:
-            order[name] = len(order)
-            method = inspect.getattr_static(cls, name, None)
-            if inspect.isfunction(method) and inspect.isfunction(inner := inspect.unwrap(method)):
-                for mentioned in inner.__code__.co_names:
-                    read(mentioned)
-
-    read("forward")
-    return order

@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from hydra_optim.config.errors import ConfigError, some
-from hydra_optim.selection.anatomy import Anatomy, in_running_order
+from hydra_optim.selection.anatomy import Anatomy
 from hydra_optim.selection.heads import is_named_head
 from hydra_optim.selection.hooks import nodes_with
 from hydra_optim.selection.inventory import Inventory, Node
 from hydra_optim.selection.kinds import Kind
+from hydra_optim.selection.order import in_running_order
 from hydra_optim.selection.patterns import vocabulary, words
 from hydra_optim.selection.stacks import Stack
 
@@ -139,7 +140,7 @@ class StackDepths:
                 passed = self._walk(child, stack, spine, passed)
             elif in_stage and 0 < passed == entered_at:
                 self._place(child.span, count - passed)  # downsampling joins the next block
-            elif in_stage or 0 < passed < count:
+            elif passed < count and (in_stage or passed):
                 self._place(child.span, count + 1 - passed)
             elif child not in self._towers:
                 is_first = self._is_first(child) or not (passed or self._is_last(child))

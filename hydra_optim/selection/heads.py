@@ -4,12 +4,13 @@ from torch import nn
 
 from hydra_optim.selection.anatomy import (
     Anatomy,
-    in_running_order,
     is_library_model,
     is_timm_model,
     is_transformers_model,
+    listed_in_timm_cfg,
 )
 from hydra_optim.selection.inventory import Node, slots_of
+from hydra_optim.selection.order import in_running_order
 from hydra_optim.selection.patterns import vocabulary, words
 from hydra_optim.selection.towers import Towers
 
@@ -43,7 +44,7 @@ class Heads:
 
     def _search(self, node: Node) -> set[int]:
         if is_timm_model(node) and hasattr(node.module, "get_classifier"):
-            return _declared(node, "get_classifier")
+            return _declared(node, "get_classifier") | listed_in_timm_cfg(node, "classifier")
         parts = [child for child in node.children if child not in self._towers]
         found = slots_of(filter(is_named_head, parts))
         if is_transformers_model(node):

@@ -19,7 +19,7 @@ class Kind(enum.Enum):
     POSITION = enum.auto()  # position embeddings, class and mask tokens
     POSITION_BIAS = enum.auto()  # what is added to attention scores
     LOOKUP = enum.auto()  # any other embedding table
-    PIXEL_INPUT = enum.auto()  # a convolution over raw images
+    PIXEL_INPUT = enum.auto()  # the layer that reads raw images
     MATRIX = enum.auto()  # a linear map from one hidden space to another
     OTHER = enum.auto()  # routers, depthwise kernels, state-space rates, learned queries
 
@@ -78,7 +78,7 @@ def _kind_of_weight(slot: Slot, layer: _Layer) -> Kind:
         return Kind.GAIN
     if owner.parent and _computes_position_bias(owner.parent):
         return Kind.POSITION_BIAS
-    if layer is _Layer.CONVOLUTION and _reads_pixels(owner.module):
+    if _reads_pixels(owner.module) if layer is _Layer.CONVOLUTION else _embeds_patches(owner):
         return Kind.PIXEL_INPUT
     if 1 in shape[:2] or _is_router(owner):
         return Kind.OTHER
@@ -149,6 +149,11 @@ def _reads_pixels(conv: nn.Module) -> bool:
         and conv.groups == 1
         and conv.kernel_size[-2] == conv.kernel_size[-1] > 1  # a text CNN's kernels are wide
     )
+
+
+def _embeds_patches(node: Node) -> bool:
+    said = _label(node)
+    return "patch" in said and not said.isdisjoint(_EMBEDDING)
 
 
 def _computes_position_bias(node: Node) -> bool:

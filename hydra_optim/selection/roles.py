@@ -6,6 +6,7 @@ from hydra_optim.config.errors import ConfigError
 from hydra_optim.selection.anatomy import Anatomy, Modality
 from hydra_optim.selection.heads import Heads
 from hydra_optim.selection.hooks import keywords_of, listed_by
+from hydra_optim.selection.inventory import slots_of
 from hydra_optim.selection.kinds import Kind
 from hydra_optim.selection.towers import Towers
 
@@ -88,6 +89,7 @@ class BuiltInRoles:
                 f"{key}: this model takes {kind.value} input, but no module of it is clearly the "
                 f"{kind.value} tower. {how_to_define(kind.value)}"
             )
-        head = self._role("head", key)
-        # A head that is tied to the tower's embedding cannot help but follow the tower.
-        return (slots - head) | (self._inventory.with_ties(slots - head) & head)
+        # What is tied to the tower, a head included, cannot help but follow it. Only a name in
+        # another tower stays out, so that a rule is warned of moving both.
+        elsewhere = slots_of(self._towers.all) - slots
+        return self._inventory.with_ties(slots - self._role("head", key)) - elsewhere

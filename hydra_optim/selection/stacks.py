@@ -1,13 +1,15 @@
 """Finding the repeated blocks that make a model deep."""
 
 import enum
+import re
 from dataclasses import dataclass, field
 
 from torch import nn
 
-from hydra_optim.selection.anatomy import Anatomy, in_running_order, is_library_model
+from hydra_optim.selection.anatomy import Anatomy, is_library_model
 from hydra_optim.selection.heads import is_named_head
 from hydra_optim.selection.inventory import Node
+from hydra_optim.selection.order import in_running_order
 from hydra_optim.selection.patterns import vocabulary, words
 
 # Lists under these names hold alternatives or accessories, not steps in depth.
@@ -15,6 +17,9 @@ _BESIDE = vocabulary(
     "expert experts neck fpn merger proj projs projection projections projector connector "
     "adapter adapters lora embed embeddings stem"
 )
+_BLOCK_NAME = re.compile(r"^b?\d|block|layer|unit")  # `conv1` and `conv2` are parts of one block
+_LISTS = (nn.ModuleList, nn.Sequential)
+_MOST_STACKS_IN_A_TOWER = 3  # more are the branches of an irregular net, such as Inception
 
 
 class _Grade(enum.IntEnum):
@@ -58,6 +63,10 @@ class StackFinder:
         # Beside real towers, a few plain layers are a connector.
         bar = max((stack.grade for stack in found), default=_Grade.LAYERS)
         found += [stack for stack in self._best_in(root) if stack.grade >= bar]
+        for tower in self._towers:
+            inside = [stack for stack in found if tower.holds(stack.home)]
+            if len(inside) > _MOST_STACKS_IN_A_TOWER:
+                found = [stack for stack in found if stack not in inside]
         homes = {node for stack in found for node in stack.blocks[0].upwards()}
         for stack in found:
             self._attach_companions(stack, homes)
@@ -83,7 +92,7 @@ class StackFinder:
     def _from_series(self, home: Node, members: list[Node]) -> list[Stack]:
         weights_in = self._anatomy.weights_in
         is_list = isinstance(home.module, nn.ModuleList)
-        blocks = [member for member in members if member.children and weights_in(member) > 1]
+        blocks = [m for m in members if m.children and weights_in(m) > 1 and not _lists_layers(m)]
         if not blocks:
             layers = [m for m in members if weights_in(m) and not self._head.issuperset(m.span)]
             if not layers or (len(members) == 1 and not is_list):
@@ -96,8 +105,10 @@ class StackFinder:
             return [Stack(home, self._as_stages(blocks), grade, repeats=True)]
         # Sequential(embedding, encoder, head) holds a stack; a list of one block is one.
         inner = _best([stack for block in blocks for stack in self._best_in(block)])
-        if inner and inner[0].grade >= grade and (inner[0].repeats or not is_list):
-            return inner
+        if inner and inner[0].grade >= grade and _has_block_names(inner[0]):
+            is_wrapper = not is_list and len(inner[0].blocks) == 1
+            if is_wrapper or inner[0].repeats:
+                return inner
         return [Stack(home, [[block] for block in blocks], grade, repeats=False)]
 
     def _grade(self, block: Node) -> _Grade:
@@ -117,12 +128,17 @@ class StackFinder:
         return [blocks or whole for blocks, whole in zip(inner, flat, strict=True)]
 
     def _blocks_of_stage(self, stage: Node) -> list[Node]:
-        blocks = [
-            block
+        least = _Grade.PLAIN_BLOCKS if isinstance(stage.module, _LISTS) else self._grade(stage)
+        stacks = [
+            stack
             for stack in self._best_in(stage)
-            if stack.grade > _Grade.LAYERS and (stack.repeats or len(stack.blocks) == 1)
-            for block in stack.blocks
+            if stack.grade >= least and _has_block_names(stack)
+            if stack.repeats or len(stack.blocks) == 1
         ]
+        for stack in stacks:
+            if stack.home.parent is stage and stack.home.name == "blocks":
+                return stack.blocks
+        blocks = [block for stack in stacks for block in stack.blocks]
         weights_in = self._anatomy.weights_in
         return blocks if 2 * sum(map(weights_in, blocks)) > weights_in(stage) else []
 
@@ -155,6 +171,17 @@ class StackFinder:
             for member, stage in zip(members, stack.stages, strict=True):
                 stack.companions[member] = passed if runs_before else passed + len(stage) - 1
                 passed += len(stage)
+
+
+def _has_block_names(stack: Stack) -> bool:
+    block = stack.blocks[0]
+    return block is stack.home or bool(_BLOCK_NAME.search(block.name))
+
+
+def _lists_layers(node: Node) -> bool:
+    """`convs1` and `convs2` are columns of one loop, not two blocks."""
+    is_named_list = isinstance(node.module, nn.ModuleList) and not node.name.isdigit()
+    return is_named_list and not any(child.children for child in node.children)
 
 
 def _numbered_series(nodes: list[Node]) -> list[list[Node]]:

@@ -80,7 +80,11 @@ class Towers:
             for model in node.upwards()
             if by_name and is_transformers_model(model)
         }
-        return [n for n, by_name in claims.items() if by_name or settled.isdisjoint(n.upwards())]
+        return [
+            node
+            for node, by_name in claims.items()
+            if by_name or node.name == "decoder" or settled.isdisjoint(node.upwards())
+        ]
 
     def _backbone_of(self, tower: Node) -> list[Node]:
         """DETR takes only images, yet what people call its vision tower is the backbone."""

@@ -1,0 +1,80 @@
+from torch import nn
+
+from hydra_optim import Selector
+from hydra_optim.config.parsing import parse
+from hydra_optim.selection.inventory import Inventory
+from hydra_optim.selection.selectors import Matcher
+
+
+def selector(**keys):
+    return parse(Selector, keys, "select")
+
+
+def matcher(model, **roles):
+    return Matcher(Inventory(model), {name: selector(**keys) for name, keys in roles.items()})
+
+
+def match(model, roles=None, **keys):
+    return matcher(model, **roles or {}).match(selector(**keys), "select")
+
+
+def selected(model, roles=None, **keys):
+    parameters = Inventory(model).parameters
+    return {parameters[index].name for index in match(model, roles, **keys).indices}
+
+
+def under(model, *paths):
+    """The names that torch gives for these modules or parameters."""
+    names = {name for name, _ in model.named_parameters()}
+    found = [{name for name in names if f"{name}.".startswith(f"{path}.")} for path in paths]
+    assert all(found), f"not all of {paths} exist"
+    return set().union(*found)
+
+
+def depths(model):
+    parameters = Inventory(model).parameters
+    above = matcher(model).layers_above(range(len(parameters)), "layer_decay")
+    return {parameter.name: above[parameter.index] for parameter in parameters}
+
+
+def by_path(model, layers):
+    """From {path: depth} to {name: depth}."""
+    return {name: depth for path, depth in layers.items() for name in under(model, path)}
+
+
+class Parts(nn.Module):
+    def __init__(self, **parts):
+        super().__init__()
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+
+class Block(Parts):
+    def __init__(self, width=8):
+        super().__init__(
+            norm=nn.LayerNorm(width), fc1=nn.Linear(width, width), fc2=nn.Linear(width, width)
+        )
+
+
+def blocks(count, width=8):
+    return nn.ModuleList(Block(width) for _ in range(count))
+
+
+def language_model(count=2, tied=False):
+    model = Parts(
+        embed=nn.Embedding(20, 8),
+        blocks=blocks(count),
+        norm=nn.LayerNorm(8),
+        head=nn.Linear(8, 20, bias=False),
+    )
+    if tied:
+        model.head.weight = model.embed.weight
+    return model
+
+
+def image_trunk(count=2):
+    return Parts(stem=nn.Conv2d(3, 8, 3), blocks=blocks(count))
+
+
+def text_trunk(count=2):
+    return Parts(table=nn.Embedding(20, 8), blocks=blocks(count))

@@ -1,0 +1,103 @@
+"""A quick sample of `python -m benchmarks.survey`, and what it does not cover."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+from benchmarks import survey, survey_timm, survey_transformers
+from benchmarks.survey_checks import Verdict, judge
+from hydra_optim import ConfigError
+from hydra_optim.selection.roles import BuiltInRoles
+from hydra_optim.selection.selectors import Matcher
+from tests.selection.helpers import selected, under
+
+TIMM = ["test_vit", "resnet18", "convnext_atto", "swinv2_tiny_window8_256", "pit_ti_224"]
+TRANSFORMERS = [
+    "BertForMaskedLM",
+    "GPT2LMHeadModel",
+    "T5ForConditionalGeneration",
+    "MixtralForCausalLM",
+    "SegformerForSemanticSegmentation",
+    "DetrForObjectDetection",
+    "WhisperForConditionalGeneration",
+    "CLIPModel",
+    "LlavaForConditionalGeneration+LoRA",
+]
+
+
+def build(name):
+    cls = getattr(transformers, name)
+    with torch.device("meta"):
+        return cls(cls.config_class())
+
+
+def failures(suite, name):
+    results = {label: judge(check) for label, check in suite.checks(name)}
+    assert len(results) >= 4
+    return {label: result for label, result in results.items() if result[0] is not Verdict.RIGHT}
+
+
+@pytest.mark.parametrize("name", TIMM)
+def test_timm(name):
+    assert failures(survey_timm, name) == {}
+
+
+@pytest.mark.parametrize("name", TRANSFORMERS)
+def test_transformers(name):
+    assert failures(survey_transformers, name) == {}
+
+
+@pytest.mark.parametrize(
+    ("suite", "name"), [(survey_timm, "test_vit"), (survey_transformers, "BloomForCausalLM")]
+)
+def test_every_check_can_fail(suite, name, monkeypatch):
+    for role in ("no_decay", "hidden_matrix", "vision", "text"):
+        monkeypatch.setattr(BuiltInRoles, role, lambda self, key: {0})
+    monkeypatch.setattr(Matcher, "layers_above", lambda self, these, key: dict.fromkeys(these, 0))
+    assert {judge(check)[0] for _, check in suite.checks(name)} == {Verdict.WRONG}
+    assert not survey.run_suite("broken", suite, [name])
+
+
+def test_the_command_prints_the_counts(capsys):
+    assert survey.main(["Bloom"]) == 0
+    assert "| **models** | 1 | 0 | 0 |" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "paths"),
+    [
+        ("CLIPModel", ["visual_projection", "text_projection"]),
+        ("DetrForObjectDetection", ["class_labels_classifier", "bbox_predictor"]),
+        ("BertModel", []),
+        ("SiglipModel", []),
+    ],
+)
+def test_heads_that_no_accessor_gives(name, paths):
+    model = build(name)
+    assert selected(model, role="head") == under(model, *paths)
+
+
+def test_tables_in_a_model_that_takes_no_text_are_no_text_tower():
+    assert selected(build("SamModel"), role="text") == set()
+
+
+def test_a_single_stream_model_has_no_towers():
+    with pytest.raises(ConfigError, match="no module of it is clearly the vision tower"):
+        selected(build("ViltModel"), role="vision")
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(target_modules=["query", "word_embeddings"]),
+        peft.IA3Config(target_modules=["key"], feedforward_modules=[]),
+        peft.PromptTuningConfig(task_type="FEATURE_EXTRACTION", num_virtual_tokens=2),
+    ],
+    ids=["lora", "ia3", "prompt"],
+)
+def test_adapters_are_what_peft_trains(config):
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2, "vocab_size": 20}
+    model = peft.get_peft_model(transformers.BertModel(transformers.BertConfig(**sizes)), config)
+    trained = {name for name, tensor in model.named_parameters() if tensor.requires_grad}
+    assert selected(model, role="adapter") == trained
