@@ -1,16 +1,17 @@
 """Composing the presets outside a Hydra app, or inside one without disturbing it."""
 
-import re
+from typing import cast
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.utils import setup_globals
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from hydra_optim.config.errors import ConfigError, suggest
+from hydra_optim.config.errors import ConfigError
+from hydra_optim.config.overrides import explain_composition_error, parse_override
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.store import PRESETS
 
@@ -24,14 +25,17 @@ def compose(*overrides: str) -> DictConfig:
     for override in overrides:
         if not isinstance(override, str):
             raise mistake("override", override, "pass each as a string: compose('a=1', 'b=2').")
+    texts = [cast(str, parse_override(override).input_line) for override in overrides]
     require_presets()
     setup_globals()
     # Hydra's public `initialize` owns a global, and raises inside a running app.
     loader = ConfigLoaderImpl(create_config_search_path("pkg://hydra_optim.conf"))
     try:
-        cfg = loader.load_configuration("optim", list(overrides), RunMode.RUN, from_shell=False)
+        cfg = loader.load_configuration("optim", texts, RunMode.RUN, from_shell=False)
     except (HydraException, OmegaConfBaseException) as error:
         raise explain_composition_error(error) from None
+    except (TypeError, ValueError) as error:  # Hydra's answer to a preset such as 0.5 or [[a]]
+        raise ConfigError(f"{' '.join(overrides)}: {error}") from None
     with open_dict(cfg):
         del cfg["hydra"]
     return cfg
@@ -43,14 +47,3 @@ def require_presets() -> None:
             f"{PRESETS} should be a link to the conf folder, but this checkout has no symbolic "
             "links. Clone again with `git clone -c core.symlinks=true`, or install a wheel."
         )
-
-
-def explain_composition_error(error: Exception) -> ConfigError:
-    """Hydra's error, cut down to the cause and the likely fix."""
-    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
-        group, _, name = error.missing_cfg_file.partition("/")
-        return mistake(group, name, f"no such preset. {suggest(name, error.options)}")
-    message = re.split(r"\n\s*(?:Config search path|See https|full_key)", str(error))[0].strip()
-    if error.__cause__ is not None and message.startswith("Error merging override"):
-        message += f": {str(error.__cause__).splitlines()[0]}"
-    return ConfigError(message)

@@ -4,6 +4,22 @@ import difflib
 import warnings
 from collections.abc import Iterable
 
+_OTHER_TOOLS_NAMES = {
+    "learning_rate": "lr",
+    "wd": "weight_decay",
+    "epsilon": "eps",
+    "lr_scale": "lr_mult",
+    "wd_mult": "weight_decay_mult",
+    "params": "select",
+    "requires_grad": "freeze",
+    "trainable": "freeze",
+    "rules": "group",
+    "type": "kind",
+    "name": "kind",
+    "eta_min": "min_lr",
+    "factor": "gamma",
+}
+
 
 class ConfigError(ValueError):
     """A mistake in a config. The message gives the key, the value and the likely fix."""
@@ -20,8 +36,10 @@ def warn(message: str) -> None:
 def suggest(word: object, choices: Iterable[str]) -> str:
     """A sentence that names the nearest choice or, if none is near, lists them."""
     known = sorted(choices)
-    if near := difflib.get_close_matches(str(word), known, n=1):
-        return f"Did you mean {near[0]!r}?"
+    by_lower_case, lower = {choice.lower(): choice for choice in known}, str(word).lower()
+    meant = _OTHER_TOOLS_NAMES.get(lower, lower)
+    if near := difflib.get_close_matches(meant if meant in known else lower, by_lower_case, n=1):
+        return f"Did you mean {by_lower_case[near[0]]!r}?"
     return f"Choose from: {', '.join(known)}."
 
 

@@ -17,6 +17,7 @@ from typing import Any, Literal, TypeVar, Union, cast
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from hydra_optim.config import advice
 from hydra_optim.config.errors import ConfigError, suggest
 from hydra_optim.config.schema import MAX_NESTING, Duration, Selector
 
@@ -28,7 +29,10 @@ _hints = functools.cache(typing.get_type_hints)
 
 
 def mistake(key: str, value: object, fix: str) -> ConfigError:
-    return ConfigError(f"{key}={_BRIEF.repr(value)}: {fix}")
+    shown = _BRIEF.repr(value)
+    if "\n" in shown:  # a model, an optimizer, a tensor
+        shown = f"<{type(value).__name__} object>"
+    return ConfigError(f"{key}={shown}: {fix}")
 
 
 def parse(cls: type[T], value: object, key: str) -> T:
@@ -55,7 +59,9 @@ def plain(value: Any, key: str, depth: int = 0) -> Any:
 def child(container: Any, name: Any, key: str) -> Any:
     """`container[name]`, where a `???` or a broken interpolation is a ConfigError."""
     try:
-        return container[name]
+        if isinstance(value := container[name], str) and value == "???":
+            raise MissingMandatoryValue  # a plain dict does not know OmegaConf's mark
+        return value
     except MissingMandatoryValue:
         raise mistake(_join(key, name), "???", "this value is missing. Set it.") from None
     except OmegaConfBaseException as error:
@@ -72,15 +78,13 @@ def number(value: object, key: str, checks: Mapping[str, Any] | None = None) -> 
             raise ValueError
         result = float(value)
     except (ValueError, OverflowError):
-        comma = " Write decimals with a point, as in 0.001." if "," in str(value) else ""
-        raise mistake(key, value, f"expected a number.{comma}") from None
+        raise mistake(key, value, advice.not_a_number(value)) from None
     if math.isnan(result) or (math.isinf(result) and not checks.get("infinite")):
         raise mistake(key, value, "expected a finite number.")
     if result < checks.get("min", -math.inf):
-        ascend = " To ascend, set the option maximize: true." if ".lr" in key else ""
-        raise mistake(key, value, f"must be at least {checks['min']}.{ascend}")
+        raise mistake(key, value, f"must be at least {checks['min']}.{advice.too_low(key)}")
     if "above" in checks and result <= checks["above"]:
-        raise mistake(key, value, f"must be above {checks['above']}.")
+        raise mistake(key, value, f"must be above {checks['above']}.{advice.too_low(key)}")
     if result > checks.get("max", math.inf):
         raise mistake(key, value, f"must be at most {checks['max']}.")
     return result
@@ -89,7 +93,8 @@ def number(value: object, key: str, checks: Mapping[str, Any] | None = None) -> 
 def boolean(value: object, key: str) -> bool:
     if isinstance(value, bool | str) and str(value).lower() in ("true", "false"):
         return str(value).lower() == "true"
-    raise mistake(key, value, "expected true or false.")
+    timed = " For a part of the run, use freeze_until." if key.endswith(".freeze") else ""
+    raise mistake(key, value, f"expected true or false.{timed}")
 
 
 def _join(key: str, name: object) -> str:
@@ -111,10 +116,11 @@ def _convert(hint: Any, value: Any, key: str, checks: Mapping[str, Any]) -> Any:
         items = value if isinstance(value, list) else [value]
         return [_convert(arguments[0], item, key, checks) for item in items]
     if origin is dict:
-        entries = _mapping(value, key, "names").items()
+        if not isinstance(value, dict):
+            raise mistake(key, value, "expected a mapping in which each entry has a name.")
         return {
             name: _convert(arguments[1], item, _join(key, name), checks)
-            for name, item in entries
+            for name, item in value.items()
             if item is not None
         }
     if hint is Selector:
@@ -134,28 +140,25 @@ def _scalar(hint: type, value: Any, key: str, checks: Mapping[str, Any]) -> Any:
             raise mistake(key, value, "expected a whole number.")
         return value if isinstance(value, int) else int(result)
     if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise mistake(key, value, "expected text. Put it in quotes.")
+        raise mistake(key, value, "expected text. If it is text, put it in quotes.")
     if "choices" in checks and value not in checks["choices"]:
         raise mistake(key, value, suggest(value, checks["choices"]))
     return str(value)
 
 
-def _mapping(value: object, key: str, keys: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise mistake(key, value, f"expected a mapping of {keys}.")
-    return value
-
-
-def _dataclass(cls: Any, value: object, key: str) -> Any:
+def _dataclass(cls: Any, given: object, key: str) -> Any:
     fields = {field.name: field for field in dataclasses.fields(cls)}
-    given = _mapping(value, key, f"keys such as {', '.join(list(fields)[:3])}")
+    if not isinstance(given, dict):
+        raise mistake(key, given, advice.not_a_mapping(cls, given))
     for name, item in given.items():
         if name not in fields:
-            raise mistake(_join(key, name), item, f"unknown key. {suggest(name, fields)}")
+            fix = advice.unknown_key(cls, name, key)
+            raise mistake(_join(key, name), item, f"unknown key. {fix}")
     for name, field in fields.items():
         required = field.default is field.default_factory is dataclasses.MISSING
         if required and given.get(name) is None:
-            raise mistake(key, value, f"{name!r} is required. Set {_join(key, name)}.")
+            stated = {other: item for other, item in given.items() if item is not None}
+            raise mistake(key, stated, f"{name!r} is required. Set {_join(key, name)}.")
     return cls(
         **{
             name: _convert(_hints(cls)[name], item, _join(key, name), fields[name].metadata)
@@ -169,25 +172,38 @@ def _selector(value: object, key: str) -> Selector:
     if isinstance(value, str) and value == "all":
         return Selector()
     if not isinstance(value, dict):
-        example = (
-            f"{{name: {value}}} or {{role: {value}}}" if isinstance(value, str) else "a mapping"
-        )
-        raise mistake(key, value, f"expected 'all' or a selector, such as {example}.")
+        raise mistake(key, value, advice.not_a_selector(value))
+    _refuse_base_60(value.get("blocks"), f"{key}.blocks")
     selector: Selector = _dataclass(Selector, value, key)
     if selector == Selector():
         raise mistake(key, value, "this selector is empty. Write 'all' to select everything.")
     return selector
 
 
+def _refuse_base_60(blocks: object, key: str) -> None:
+    """YAML 1.1 reads an unquoted `1:3` as 63, which in a deep model is another block."""
+    for index in blocks if isinstance(blocks, list) else [blocks]:
+        if isinstance(index, int) and 0 < index // 60 < index % 60:
+            written = f"{index // 60}:{index % 60}"
+            fix = f"YAML reads {written} as this number. Quote it: '{written}', or '{index}'."
+            raise mistake(key, index, fix)
+
+
 def _duration(value: object, key: str) -> int | float:
     """Steps as an int, or a share of the run as a float."""
-    if isinstance(value, str) and value.strip().endswith("%"):
-        return number(value.strip()[:-1], key, {"min": 0, "max": 100}) / 100
-    amount = number(value, key, {"min": 0})
-    if amount == 1 and str(value).strip() != "1":
+    text = str(value).strip()
+    try:
+        amount = number(text.removesuffix("%") if isinstance(value, str) else value, key)
+    except ConfigError:
+        raise mistake(key, value, advice.not_a_duration(value)) from None
+    if amount < 0:
+        raise mistake(key, value, "must be at least 0.")
+    if text.endswith("%"):
+        if amount > 100:
+            raise mistake(key, value, "a share of the run is at most 100%.")
+        return amount / 100
+    if amount == 1 and text != "1":
         raise mistake(key, value, "ambiguous. Write 1 for one step, or '100%' for the whole run.")
-    if amount.is_integer():
-        return int(amount)
-    if amount > 1:
-        raise mistake(key, value, "expected whole steps (500) or a share of the run (0.05, '5%').")
-    return amount
+    if amount > 1 and not amount.is_integer():
+        raise mistake(key, value, advice.not_a_duration(value))
+    return int(amount) if amount.is_integer() else amount

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import PurePath
 from typing import Any
 
 from hydra_optim.config.errors import ConfigError
@@ -46,6 +47,7 @@ def read_config(cfg: object) -> OptimConfig:
             "optimizer is not set. Pass the whole config, with a key such as "
             "optimizer: {_target_: torch.optim.AdamW, lr: 1e-3}."
         )
+    _refuse_bare_sections(raw)
     if isinstance(raw["optimizer"], dict) and raw["lookahead"] is None:
         raw["lookahead"] = {"k": raw["optimizer"].get(LOOKAHEAD_MARK)}
     schedule, decay_schedule = _schedules(raw.pop("schedule"), raw.pop("weight_decay_schedule"))
@@ -75,7 +77,24 @@ def _as_mapping(cfg: object) -> Mapping[Any, Any]:
         return cfg
     if dataclasses.is_dataclass(cfg) and not isinstance(cfg, type):
         return vars(cfg)
-    raise mistake("cfg", cfg, "expected a DictConfig, a dict or an OptimConfig. See compose().")
+    fix = (
+        "Read a file with OmegaConf.load." if isinstance(cfg, str | PurePath) else "See compose()."
+    )
+    raise mistake("cfg", cfg, f"expected a DictConfig, a dict or an OptimConfig. {fix}")
+
+
+def _refuse_bare_sections(raw: dict[str, Any]) -> None:
+    for key in ("optimizer", "group"):
+        if isinstance(name := raw[key], str) and name.isidentifier():
+            fix = f"only Hydra knows presets by name. Use compose('{key}={name}'), or write it out."
+            raise mistake(key, name, fix)
+    rules = raw["group"]
+    if isinstance(rules, dict) and "select" in rules and not _has_select(rules["select"]):
+        raise mistake("group", rules, "Give the rule a name: group: {my_rule: {select: ...}}.")
+
+
+def _has_select(node: object) -> bool:
+    return isinstance(node, dict) and "select" in node
 
 
 def _pick(cfg: object, names: Iterable[str]) -> dict[str, Any]:
@@ -98,6 +117,9 @@ def _optimizer_node(node: Any, key: str) -> dict[str, Any]:
             node,
             "expected a class, or a node such as {_target_: torch.optim.AdamW, lr: 1e-3}.",
         )
+    if "params" in node:
+        fix = "the parameters come from the model. Remove the key, and choose them with rules."
+        raise mistake(f"{key}.params", node["params"], fix)
     # How the target is called is the builder's business.
     ignored = ("_partial_", "_convert_", LOOKAHEAD_MARK)
     return {name: value for name, value in node.items() if name not in ignored}

@@ -1,0 +1,75 @@
+"""The likely fix for a value of the wrong form: what its writer probably meant."""
+
+import dataclasses
+import re
+
+from hydra_optim.config.errors import suggest
+from hydra_optim.config.schema import GradClip, LookaheadConfig, Rule, Schedule, Selector
+
+_DECIMAL_POINT = "Write decimals with a point, as in 0.001, and thousands with no mark."
+_OPTIMIZER_OPTIONS = ("betas", "eps", "momentum", "nesterov", "maximize", "amsgrad")
+
+
+def not_a_number(value: object) -> str:
+    text = value.strip() if isinstance(value, str) else ""
+    if text.startswith("${"):
+        return "a plain dict has no interpolation. Pass it through OmegaConf.create."
+    if text.lower() in ("none", "null"):
+        return "expected a number. To unset it, write null, without quotes."
+    return f"expected a number. {_DECIMAL_POINT}" if "," in text else "expected a number."
+
+
+def too_low(key: str) -> str:
+    """A sentence to append, if a low value has a usual purpose under this key."""
+    if key.endswith((".lr", ".lr_mult")):
+        return " To ascend, set the option maximize: true."
+    if key in ("lookahead.k", "grad_clip.norm", "grad_clip.value"):
+        return " To turn it off, set it to null."
+    return ""
+
+
+def not_a_duration(value: object) -> str:
+    fix = "expected whole steps (500) or a share of the run (0.05, '5%')."
+    if isinstance(value, str) and "," in value:
+        return f"{fix} Decimals take a point, and a list takes brackets, as in [30, 60]."
+    return fix
+
+
+def not_a_selector(value: object) -> str:
+    example = "{name: PATTERN}"
+    if isinstance(value, str) and len(value) < 40:
+        example = f"{{name: {value}}} or {{role: {value}}}"
+    elif isinstance(value, list):
+        example = "{name: [a, b]} or {any: [{role: a}, {name: b}]}"
+    return f"expected 'all' or a selector, such as {example}."
+
+
+def not_a_mapping(cls: type, value: object) -> str:
+    """People often give the one value that matters in place of its section."""
+    word = isinstance(value, str) and value.isidentifier()
+    examples: dict[type, str] = {
+        Rule: "{select: {role: vision}, lr_mult: 0.1}",
+        Schedule: f"{{kind: {value if word else 'cosine'}}}",
+        LookaheadConfig: "{k: 6}",
+        GradClip: f"{{norm: {value if type(value) in (int, float) else 1}}}",
+    }
+    if cls in examples:
+        return f"expected a mapping, such as {examples[cls]}."
+    return f"expected a mapping with keys such as {', '.join(_keys(cls)[:3])}."
+
+
+def unknown_key(cls: type, name: str, key: str) -> str:
+    """Where `name` belongs, or what it should be. `key` is the address of its section."""
+    if re.fullmatch(r"\d+", name):
+        return f"Inside braces, a comma ends a value. {_DECIMAL_POINT}"
+    if cls is Rule and name in _keys(Selector):
+        return f"Put it under {key}.select."
+    if cls is Rule and name in _OPTIMIZER_OPTIONS:
+        return f"Put it under {key}.options."
+    if cls is Selector and name in _keys(Rule):
+        return "It belongs beside the selector, not inside it: check the indentation."
+    return suggest(name, _keys(cls))
+
+
+def _keys(cls: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(cls)]

@@ -1,0 +1,111 @@
+"""Hydra's overrides: reading one, and saying briefly why Hydra refused it."""
+
+import re
+from typing import Any, cast
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from hydra_optim.config.errors import ConfigError, suggest
+from hydra_optim.config.parsing import mistake
+from hydra_optim.config.store import PRESETS
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def parse_override(text: str) -> Override:
+    """Its `input_line` is `text`, with the quotes that Hydra needs around non-ASCII letters."""
+    key, equals, value = text.partition("=")
+    if key.startswith("-"):
+        raise ConfigError(f"{text}: a key takes no dashes. Write {text.lstrip('-')}.")
+    if " " in key or not key.lstrip("+~") or not (equals or key.startswith("~")):
+        raise ConfigError(f"{text}: expected key=value, with no spaces around the = sign.")
+    if not key.isascii():
+        raise ConfigError(f"{text}: Hydra reads only ASCII in a key. Set it in a YAML file.")
+    if re.fullmatch(r"[\d,.]*\d,0\d[\d,.]*", value):  # a sweep would take 0,001 for 0 and 1
+        raise ConfigError(f"{text}: commas separate the values of a sweep. {_decimal_point(value)}")
+    is_word = not value.isascii() and not set(value) & set(",[]{}'\"")
+    try:
+        [override] = OverridesParser.create().parse_overrides([_as_text(text) if is_word else text])
+    except HydraException:
+        raise ConfigError(f"{text}: Hydra cannot read this. {_syntax_fix(text)}") from None
+    # Hydra has no message of its own for `group=null` or `optimizer=0.1`.
+    scalar = isinstance(override.value(), int | float | None) and not override.is_delete()
+    if scalar and (presets := _presets(override.key_or_group)):
+        raise ConfigError(f"{text}: expected a preset's name. {suggest(value, presets)}")
+    return override
+
+
+def explain_composition_error(error: Exception) -> ConfigError:
+    """Hydra's error, cut down to the cause and the likely fix."""
+    text, cause = str(error), error.__cause__
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+        group, _, name = error.missing_cfg_file.partition("/")
+        if presets := error.options or _presets(group):
+            return mistake(group, name, f"no such preset. {suggest(name, presets)}")
+    appended = re.search(r"To append to your config use \+(.*)", text)
+    if appended and isinstance(cause, OmegaConfBaseException) and cause.parent_node is not None:
+        # A key added at the top level would be accepted, and then never read.
+        add = f" To add the key, write +{appended[1]}" if "." in str(cause.full_key) else ""
+        return ConfigError(f"{appended[1]}: unknown key. {_likely_key(cause)}{add}")
+    if found := re.search(r"Either remove \+ prefix: '(.*)'", text):
+        return ConfigError(f"+{found[1]}: the key exists. Write it without the +.")
+    if found := re.match(r"Multiple values for (\S+)\. .* 'override \S+ (.*)'", text):
+        stack = " To stack presets, list them: 'group=[a,b]'." if found[1] == "group" else ""
+        fix = f"a preset is chosen already. Replace it without the +.{stack}"
+        return ConfigError(f"+{found[1]}={found[2]}: {fix}")
+    if found := re.match(r"Ambiguous value for argument '(.*?)=(.*)'", text):
+        key, value = found.groups()
+        fix = f"For a list, write '{key}=[{value}]'."
+        if re.fullmatch(r"\d+,\d+(e-?\d+)?", value):
+            fix = _decimal_point(value)
+        return ConfigError(f"{key}={value}: several values make a sweep, which needs -m. {fix}")
+    message = re.split(r"\n\s*(?:Config search path|See https|full_key)", text)[0]
+    if cause is not None and message.startswith("Error merging override"):
+        message += f": {str(cause).splitlines()[0]}"
+    return ConfigError(" ".join(message.split()))
+
+
+def _as_text(override: str) -> str:
+    key, _, value = override.partition("=")
+    return f"{key}={quoted(value)}"
+
+
+def _decimal_point(value: str) -> str:
+    example = value.replace(",", ".") if value.count(",") == 1 else "0.001"
+    return f"Write decimals with a point, as in {example}, and thousands with no mark."
+
+
+def _syntax_fix(override: str) -> str:
+    value = override.partition("=")[2]
+    if re.search(r"\s[+~]*[\w.]+=", value):
+        return "Pass each override as a string of its own."
+    if re.fullmatch(r"\([^()]*,[^()]*\)", value):
+        return f"A list takes square brackets: [{value[1:-1]}]."
+    return f'Close any open bracket or, if it is text, quote it for Hydra: "{_as_text(override)}"'
+
+
+def _likely_key(cause: OmegaConfBaseException) -> str:
+    """A preset that was not chosen, a section that was left out, or a typo."""
+    section = cast(dict[str, Any], OmegaConf.to_container(cause.parent_node))
+    name, prefix = str(cause.key), str(cause.full_key).removesuffix(str(cause.key))
+    if prefix == "group." and (presets := _presets_with_rule(name)):
+        return f"That rule comes with {' or '.join(presets)}."
+    for other, keys in section.items():
+        if isinstance(keys, dict) and name in keys:
+            return f"Did you mean '{prefix}{other}.{name}'?"
+    return suggest(name, section)
+
+
+def _presets(group: str) -> list[str]:
+    return [path.stem for path in (PRESETS / group).glob("*.yaml")]
+
+
+def _presets_with_rule(name: str) -> list[str]:
+    paths = sorted(PRESETS.glob("group/*.yaml"))
+    return [f"group={path.stem}" for path in paths if name in OmegaConf.load(path)]
