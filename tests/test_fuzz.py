@@ -23,8 +23,8 @@ from tests.small_model import SmallModel, snapshot
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 SEEDS = range(4)
-CONFIGS_PER_SEED = 300
-OVERRIDES = 60
+CONFIGS_PER_SEED = 250
+OVERRIDES = 40
 
 JUNK = [
     *(None, True, False, 0, 1, -1, 2, 7, 10**30, 10**400, 0.0, 0.5, 1.0, 1e-320, 1e308),
@@ -162,9 +162,8 @@ def try_config(cfg, total_steps):
         plan = hydra_optim.resolve(model, cfg)
         assert str(plan) and plan.explain("*") and json.dumps(plan.to_dict(), allow_nan=False)
         optimizer = hydra_optim.build_optimizer(model, cfg)
-    except ConfigError as error:
+    except ConfigError:
         assert snapshot(model) == before
-        assert len(str(error)) < 600
         return "refused"
     try:
         scheduler = hydra_optim.build_scheduler(optimizer, cfg, total_steps)

@@ -227,6 +227,7 @@ OVERRIDE_MISTAKES = cases(
     (["group.vision.lr_mult=0.5"], "group.vision.lr_mult", "0.5", "group=vision_lowlr"),
     (["+group.vison.lr_mult=0.5"], "group.vison", "0.5", "select"),
     (["+group.r.select.regex=(q|v)_proj"], "group.r.select.regex", "(q|v)_proj", "'(q|v)_proj'"),
+    (["optimizer=fusedadam", "optimizer.backend=apx"], "backend", "apx", "apex"),
     (["grad_clip=1"], "grad_clip", "1", "{norm: 1}"),
     (["~group.visoin"], "group.visoin", "exist"),
 )
@@ -330,6 +331,35 @@ def test_a_file_as_people_save_it_gives_the_clean_result(tmp_path, text, load):
     assert lrs.pop("head.weight") == 0.01
     assert set(lrs.values()) == {0.001}
     assert {(group["weight_decay"], group["betas"]) for group in groups} == {(0.05, (0.0, 0.99))}
+
+
+def compose_own(folder, kind, text):
+    (folder / kind).mkdir()
+    (folder / kind / "mine.yaml").write_bytes(text.encode())
+    return hydra_optim.compose(f"hydra.searchpath=['file://{folder}']", f"{kind}=mine")
+
+
+def test_a_preset_saved_on_windows_gives_the_clean_result(tmp_path):
+    cfg = compose_own(tmp_path, "group", "\ufeffköpfe:\r\n  select: All\r\n  lr: '0.5'\r\n")
+    planned = hydra_optim.resolve(SmallModel(), cfg)["head.weight"]
+    assert (planned.lr, planned.rules[-1]) == (0.5, "köpfe")
+
+
+RECIPE = "# @package _global_\ngrad_clip: {norm: 1}\n"
+FILE_MISTAKES = cases(
+    (("group", "r:\n\tselect: all\n"), "mine.yaml", "line 2", "tabs"),
+    (("group", "r:\n  select:\n    name: *.bias\n"), "mine.yaml", "line 3", "quote"),
+    (("group", "r: {select: all, lr: 1}\nr: {select: all}\n"), "line 2", "duplicate key r"),
+    (("recipe", "\ufeff" + RECIPE), "recipe", "byte-order mark"),
+    (("recipe", f"---\n{RECIPE}defaults: [override /optimizer: sgd]"), "recipe/mine", "first line"),
+)
+
+
+@pytest.mark.parametrize(("file", "parts"), FILE_MISTAKES)
+def test_a_preset_that_hydra_cannot_read_as_meant_is_explained(tmp_path, file, parts):
+    with pytest.raises(ConfigError) as error:
+        compose_own(tmp_path, *file)
+    assert_explained(error, *parts)
 
 
 def test_a_module_with_a_non_ascii_name_is_selected_from_an_override():

@@ -9,9 +9,10 @@ from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, open_dict
 from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.config.overrides import explain_composition_error, parse_override
+from hydra_optim.config.overrides import LOST_HEADER, explain_composition_error, parse_override
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.store import PRESETS
 
@@ -32,10 +33,12 @@ def compose(*overrides: str) -> DictConfig:
     loader = ConfigLoaderImpl(create_config_search_path("pkg://hydra_optim.conf"))
     try:
         cfg = loader.load_configuration("optim", texts, RunMode.RUN, from_shell=False)
-    except (HydraException, OmegaConfBaseException) as error:
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise explain_composition_error(error) from None
     except (TypeError, ValueError) as error:  # Hydra's answer to a preset such as 0.5 or [[a]]
         raise ConfigError(f"{' '.join(overrides)}: {error}") from None
+    if "recipe" in cfg:
+        raise ConfigError(f"recipe: its keys landed where nothing reads them. {LOST_HEADER}")
     with open_dict(cfg):
         del cfg["hydra"]
     return cfg

@@ -8,10 +8,16 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from yaml import MarkedYAMLError
 
 from hydra_optim.config.errors import ConfigError, suggest
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.store import PRESETS
+
+LOST_HEADER = (
+    "A recipe's first line must be '# @package _global_', with no comment or --- above it, "
+    "in a file saved as UTF-8 without a byte-order mark."
+)
 
 
 def quoted(text: str) -> str:
@@ -44,6 +50,13 @@ def parse_override(text: str) -> Override:
 def explain_composition_error(error: Exception) -> ConfigError:
     """Hydra's error, cut down to the cause and the likely fix."""
     text, cause = str(error), error.__cause__
+    if isinstance(error, MarkedYAMLError) and (mark := error.problem_mark):
+        return ConfigError(
+            f"{mark.name}, line {mark.line + 1}: not valid YAML ({error.problem}). Indent with "
+            "spaces, not tabs; put a space after each colon; quote a value such as '*.bias'."
+        )
+    if found := re.match(r"In '(recipe/.*)': Could not override '\w+@recipe\.", text):
+        return ConfigError(f"{found[1]}: Hydra did not see its header. {LOST_HEADER}")
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.partition("/")
         if presets := error.options or _presets(group):

@@ -169,7 +169,7 @@ def _dataclass(cls: Any, given: object, key: str) -> Any:
 
 
 def _selector(value: object, key: str) -> Selector:
-    if isinstance(value, str) and value == "all":
+    if isinstance(value, str) and value.lower() == "all":
         return Selector()
     if not isinstance(value, dict):
         raise mistake(key, value, advice.not_a_selector(value))
