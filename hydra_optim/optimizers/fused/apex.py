@@ -5,6 +5,7 @@ So we keep the state per parameter, and at each step show apex groups for which 
 """
 
 import functools
+import importlib
 import inspect
 import math
 from collections import defaultdict
@@ -33,24 +34,23 @@ class _Adapter(FusedOptimizer):
     def __init__(self, params: Any, *args: Any, **kwargs: Any) -> None:
         groups = as_groups(params)
         call = inspect.signature(self.apex_class).bind(groups, *args, **kwargs)
-        self.given = dict(list(call.arguments.items())[1:])
-        check_arguments(self.given)
         call.apply_defaults()
         self.arguments = dict(list(call.arguments.items())[1:])
+        check_arguments(self.arguments)
         try:
             # apex looks up its device on the first group's first parameter.
             filled_first = sorted(groups, key=lambda group: not group["params"])
-            self.apex_class.__init__(self, filled_first, **self.given)
+            self.apex_class.__init__(self, filled_first, *args, **kwargs)
         except (RuntimeError, AssertionError) as error:
             if availability.missing_part() is None:
                 raise
             raise ConfigError(f"optimizer: {availability.explain_missing_apex()}") from error
         self.param_groups[:] = groups
+        # apex's settings and kernels are attributes, which torch would leave out of a copy.
+        self._attributes = ["_attributes", *(n for n in vars(self) if not n.endswith("_hooks"))]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Built anew, because apex holds compiled functions, and settings that torch does not copy.
-        bare = [{"params": group["params"]} for group in self.param_groups]
-        return _rebuild, (self.apex_class, bare, self.given), Optimizer.__getstate__(self)
+    def __getstate__(self) -> dict[str, Any]:
+        return Optimizer.__getstate__(self) | {name: vars(self)[name] for name in self._attributes}
 
     def add_param_group(self, param_group: Group) -> None:
         check_group(param_group, self.arguments)
@@ -176,6 +176,10 @@ def adapt_target(target: Any) -> Any:
     return _subclass(target)
 
 
+def subclass_named(name: str) -> Any:
+    return _subclass(getattr(importlib.import_module("apex.optimizers"), name))
+
+
 @functools.cache
 def _subclass(apex_class: type) -> type:
     name = apex_class.__name__
@@ -189,8 +193,11 @@ def _subclass(apex_class: type) -> type:
     return type(name, (adapter, apex_class), members)
 
 
-def _rebuild(apex_class: type, groups: list[Group], arguments: dict[str, Any]) -> Any:
-    return _subclass(apex_class)(groups, **arguments)
+def __getattr__(name: str) -> Any:
+    """Lets pickle find the subclasses by name."""
+    if name not in _ADAPTERS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return subclass_named(name)
 
 
 def _partition(batch: Batch, labels: Sequence[Hashable]) -> Iterator[tuple[Any, Batch]]:

@@ -23,7 +23,8 @@ State = dict[str, Any]
 class Batch:
     """Parameters of one group and one kind that all have a gradient, with their state.
 
-    The tensors are this rank's parts, and a gradient is laid out in memory as its moments are.
+    `params` and `grads` are this rank's parts of `owners` and of their gradients. The kernels walk
+    memory without looking at strides, so these and the moments are dense and laid out alike.
     """
 
     group: Group
@@ -40,6 +41,13 @@ class Batch:
     def norms(self, tensors: list[Tensor], norm_type: float = 2) -> Tensor:
         """The norm, over all ranks, of one tensor for each parameter."""
         return kernels.across_shards(kernels.norms(tensors, norm_type), self.owners[0], norm_type)
+
+    def write_back(self) -> None:
+        """Update the owners for which `params` has a dense copy."""
+        if self.params is not self.owners:
+            for owner, param in zip(map(kernels.local, self.owners), self.params, strict=True):
+                if param is not owner:
+                    owner.copy_(param)
 
     def select(self, indices: Sequence[int]) -> "Batch":
         columns: list[list[Any]] = [self.owners, self.params, self.grads, self.states]
@@ -65,6 +73,8 @@ class FusedOptimizer(Optimizer):
         with torch.no_grad():
             if batches := [batch for group in self.param_groups for batch in self._gather(group)]:
                 self.update(batches)
+                for batch in batches:
+                    batch.write_back()
         return loss
 
     def _gather(self, group: Group) -> Iterable[Batch]:
@@ -85,7 +95,6 @@ class FusedOptimizer(Optimizer):
             params = [kernels.local(param) for param in owners]
             grads = [kernels.local(p.grad.redistribute(placements=p.placements)) for p in owners]
         batch = Batch(group, owners, params, grads, [self.state[param] for param in owners])
-        # The kernels walk memory without looking at strides.
         strides = [param.stride() for param in params]
         for key in self.moment_keys:
             if not all(key in state for state in batch.states):
@@ -95,8 +104,10 @@ class FusedOptimizer(Optimizer):
             if [moment.stride() for moment in batch.moments(key)] != strides:
                 for owner, state in zip(owners, batch.states, strict=True):
                     state[key] = laid_out(state[key], owner)
+                batch.params = [p if kernels.is_dense(p) else p.clone() for p in params]
+                strides = [param.stride() for param in batch.params]
         if [grad.stride() for grad in grads] != strides:
-            batch.grads = [laid_out(*pair) for pair in zip(grads, params, strict=True)]
+            batch.grads = [laid_out(*pair) for pair in zip(grads, batch.params, strict=True)]
         return batch
 
     def _dtype(self, param: Tensor, key: str) -> torch.dtype:
@@ -130,8 +141,8 @@ class FusedOptimizer(Optimizer):
         return vector
 
     @cached_property
-    def _vectors(self) -> dict[Hashable, tuple[Tensor, tuple[Tensor, ...]]]:
-        return {}
+    def _vectors(self) -> "_Vectors":
+        return _Vectors()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch loads, which would round all state to the parameter's dtype."""
@@ -156,8 +167,13 @@ class FusedOptimizer(Optimizer):
             Optimizer.load_state_dict(self, to_torch_format(self, state_dict))
 
 
+class _Vectors(dict[Hashable, tuple[Tensor, tuple[Tensor, ...]]]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Vectors, ()  # A copy starts empty: pickling would part the views from their vector.
+
+
 def laid_out(tensor: Tensor, like: Tensor) -> Tensor:
     """The tensor or, if need be, a copy whose elements lie in memory in the order of `like`."""
-    if kernels.local(tensor).stride() == kernels.dense_strides(kernels.local(like)):
+    if kernels.local(tensor).stride() == kernels.local(like).stride():
         return tensor
     return torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)

@@ -1,6 +1,5 @@
 """The targets of the `fused*` presets: apex's arguments and maths, with or without apex."""
 
-import importlib
 import logging
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,8 +9,7 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.optimizers.fused import availability, kernels
-from hydra_optim.optimizers.fused.apex import adapt_target
-from hydra_optim.optimizers.fused.apex_checkpoints import to_torch_format
+from hydra_optim.optimizers.fused.apex import subclass_named
 from hydra_optim.optimizers.fused.arguments import (
     WHOLE_OPTIMIZER,
     as_groups,
@@ -20,7 +18,7 @@ from hydra_optim.optimizers.fused.arguments import (
     parameters_of,
 )
 from hydra_optim.optimizers.fused.base import Group
-from hydra_optim.optimizers.fused.native import Lamb, NovoGrad
+from hydra_optim.optimizers.fused.native import NativeLamb, NativeNovoGrad
 
 log = logging.getLogger(__name__)
 
@@ -125,8 +123,7 @@ def _build(
     obstacle = _obstacle_to_apex(name, backend, parameters_of(groups))
     if obstacle is None:
         log.info("%s runs on apex.", name)
-        apex_class = getattr(importlib.import_module("apex.optimizers"), name)
-        optimizer: Optimizer = adapt_target(apex_class)(groups, **arguments)
+        optimizer: Optimizer = subclass_named(name)(groups, **arguments)
         return optimizer
     if backend == "apex":
         raise ConfigError(f"optimizer.backend='apex': {obstacle} Or use optimizer.backend=native.")
@@ -147,23 +144,23 @@ def _native_adam(groups: list[Group], arguments: Arguments) -> Optimizer:
     _require(groups, arguments, "bias_correction", True)
     adam = torch.optim.AdamW if arguments["adam_w_mode"] else torch.optim.Adam
     options = _pick(arguments, "lr", "betas", "eps", "weight_decay")
-    optimizer = adam(groups, **options, **_fastest(groups, "adam"))
-    optimizer.register_load_state_dict_pre_hook(to_torch_format)
-    return optimizer
+    return adam(groups, **options, **_fastest(groups, "adam"))
 
 
 def _native_sgd(groups: list[Group], arguments: Arguments) -> Optimizer:
     _require(groups, arguments, "wd_after_momentum", False)
     options = _pick(arguments, "lr", "momentum", "dampening", "weight_decay", "nesterov")
-    return torch.optim.SGD(groups, **options, **_fastest(groups, "sgd"))
+    # The fused kernel starts a whole group's momentum at once, and with dampening that shows.
+    damped = any(group.get("dampening", arguments["dampening"]) for group in groups)
+    return torch.optim.SGD(groups, **options, **_fastest(groups, None if damped else "sgd"))
 
 
 def _native_lamb(groups: list[Group], arguments: Arguments) -> Optimizer:
-    return Lamb(groups, *_settings_and_defaults(arguments))
+    return NativeLamb(groups, *_settings_and_defaults(arguments))
 
 
 def _native_novograd(groups: list[Group], arguments: Arguments) -> Optimizer:
-    return NovoGrad(groups, *_settings_and_defaults(arguments))
+    return NativeNovoGrad(groups, *_settings_and_defaults(arguments))
 
 
 def _settings_and_defaults(arguments: Arguments) -> tuple[Arguments, Arguments]:
@@ -173,9 +170,9 @@ def _settings_and_defaults(arguments: Arguments) -> tuple[Arguments, Arguments]:
     return _pick(arguments, *sorted(settings)), _pick(arguments, *defaults)
 
 
-def _fastest(groups: list[Group], kind: kernels.Kind) -> Arguments:
+def _fastest(groups: list[Group], kind: kernels.Kind | None) -> Arguments:
     params = parameters_of(groups)
-    if kernels.can_fuse(params, kind):
+    if kind is not None and kernels.can_fuse(params, kind):
         return {"fused": True}
     # torch's multi-tensor code fails on sharded and plain tensors together.
     return {"foreach": False} if len(set(map(kernels.is_sharded, params))) > 1 else {}

@@ -19,8 +19,10 @@ Kind = Literal["adam", "sgd"]
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32, torch.float64)
 
-# The CPU sums in fp32, which loses 0.1% over 40M elements at once and 0.0003% in such pieces.
-_PIECE = 1 << 20
+# The CPU adds up in a few fp32 registers, which is 0.25% off after 40M elements. So we take the
+# norms of short rows, which also uses every thread. Half precision is first copied, in pieces.
+_ROW = 1 << 12
+_PIECE = 1 << 17
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -99,14 +101,20 @@ def norms(tensors: list[Tensor], norm_type: float) -> Tensor:
 
 
 def _host_norm(tensor: Tensor, norm_type: float, dtype: torch.dtype) -> float:
-    if not tensor.numel():
-        return 0.0
+    size = tensor.numel()
+    if size <= 8 * _ROW:
+        return torch.linalg.vector_norm(tensor, norm_type, dtype=dtype).item() if size else 0.0
     flat = (tensor if tensor.is_contiguous() else _in_memory_order(tensor)).reshape(-1)
-    pieces = flat.split(_PIECE) if flat.numel() > _PIECE else (flat,)
-    if norm_type == 2 and tensor.dtype in (torch.float32, torch.float64):
-        return math.sqrt(sum(piece.dot(piece).item() for piece in pieces))
-    each = [torch.linalg.vector_norm(piece, norm_type, dtype=dtype) for piece in pieces]
-    return float(torch.linalg.vector_norm(torch.stack(each), norm_type))
+    if tensor.dtype != dtype:
+        each = [_host_norm(piece.to(dtype), norm_type, dtype) for piece in flat.split(_PIECE)]
+        return float(torch.linalg.vector_norm(torch.tensor(each), norm_type))
+    spare = size % _ROW
+    each_row = torch.linalg.vector_norm(
+        (flat[spare:] if spare else flat).view(-1, _ROW), norm_type, 1
+    )
+    if spare:
+        each_row = torch.cat([each_row, torch.linalg.vector_norm(flat[:spare], norm_type, 0, True)])
+    return float(torch.linalg.vector_norm(each_row, norm_type))
 
 
 def across_shards(local_norms: Tensor, like: Tensor, norm_type: float) -> Tensor:
@@ -142,10 +150,17 @@ def scale_(tensors: Sequence[Tensor], factor: Tensor) -> None:
 @torch.no_grad()
 def clamp_(tensors: Sequence[Tensor], limit: float) -> None:
     """Clamp every element to `[-limit, limit]`."""
+    plain = []
     for tensor in tensors:
-        if tensor.is_sparse:  # The limit holds for the sum of the entries with one index.
-            tensor.copy_(tensor.coalesce())
-    for alike in _by_kind([t._values() if t.is_sparse else local(t) for t in tensors]):
+        # The limit holds for the sum of repeated sparse entries, and of the ranks' terms.
+        if tensor.is_sparse:
+            plain.append(tensor.copy_(tensor.coalesce())._values())
+        elif (whole := _summed(tensor)) is tensor:
+            plain.append(local(tensor))
+        else:
+            share = whole.clamp(-limit, limit) / _terms(tensor)
+            local(tensor).copy_(local(share))
+    for alike in _by_kind(plain):
         bound = min(limit, torch.finfo(alike[0].dtype).max)
         if _on_host(alike[0]):
             for tensor in alike:
@@ -234,8 +249,11 @@ class Workspace:
         self._scratch = torch.empty(0, dtype=torch.uint8)
         self._spreads: dict[int, tuple[Hashable, Tensor, Tensor, list[Tensor]]] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Workspace, ()  # A copy starts empty.
+
     def scaled(self, tensors: list[Tensor], factor: float) -> list[Tensor]:
-        """`factor` times each tensor, laid out as `empty_like` would. Valid until the next call."""
+        """`factor` times each tensor, in its own dense layout. Valid until the next call."""
         if not _on_host(tensors[0]):
             return list(torch._foreach_mul(tensors, factor))
         # Fresh memory would cost a page fault for every 4 kB, and never be in the cache.
@@ -245,7 +263,7 @@ class Workspace:
         scratch = self._scratch[:size].view(tensors[0].dtype)
         results, start = [], 0
         for tensor in tensors:
-            result = scratch.as_strided(tensor.shape, dense_strides(tensor), start)
+            result = scratch.as_strided(tensor.shape, tensor.stride(), start)
             results.append(torch.mul(tensor, factor, out=result))
             start += tensor.numel()
         return results
@@ -288,7 +306,7 @@ class Workspace:
             source = torch.tensor(indices, dtype=torch.int32).repeat_interleave(torch.tensor(sizes))
             flat = factors.new_empty(len(source))
             views = [
-                part.as_strided(like.shape, dense_strides(like))
+                part.as_strided(like.shape, like.stride())
                 for part, like in zip(flat.split(sizes), likes, strict=True)
             ]
             known = (layout, source.to(flat.device, non_blocking=True), flat, views)
@@ -350,11 +368,6 @@ class Workspace:
         self.add_scaled_(params, moments, -rates)
 
 
-def dense_strides(tensor: Tensor) -> tuple[int, ...]:
-    """The strides that `empty_like` gives: the tensor's own, if it has no gaps."""
-    return (tensor if is_dense(tensor) else torch.empty_like(tensor, device="meta")).stride()
-
-
 def _summed(grad: Tensor) -> Tensor:
     """Add up the entries of a sparse gradient, or the ranks' terms of a partial one."""
     if grad.is_sparse:
@@ -367,6 +380,12 @@ def _summed(grad: Tensor) -> Tensor:
             whole = [Replicate() if p.is_partial() else p for p in sharded.placements]
             grad = sharded.redistribute(placements=whole)
     return grad
+
+
+def _terms(partial: Any) -> int:
+    """How many ranks' values are added up in a partial DTensor."""
+    axes = [axis for axis, place in enumerate(partial.placements) if place.is_partial("sum")]
+    return math.prod(partial.device_mesh.size(axis) for axis in axes)
 
 
 def _on_host(tensor: Tensor) -> bool:

@@ -44,7 +44,7 @@ class _Native(FusedOptimizer):
         return self.scalars(batch, "step").add_(1 if found_inf is None else 1 - found_inf)
 
 
-class Lamb(_Native):
+class NativeLamb(_Native):
     """LAMB (You et al. 2020, arXiv:1904.00962), as apex's `FusedLAMB` computes it.
 
     With all gradients clipped together to `max_grad_norm`:
@@ -136,7 +136,7 @@ class Lamb(_Native):
         )
 
 
-class NovoGrad(_Native):
+class NativeNovoGrad(_Native):
     """NovoGrad (Ginsburg et al. 2019, arXiv:1905.11286), as apex's `FusedNovoGrad` computes it.
 
     With `n` a running norm of the tensor's gradient, and it and `m` corrected for bias:
