@@ -58,6 +58,8 @@ def cases(*rows):
 OPTIMIZER_MISTAKES = cases(
     (optimizer("lr: abc"), "optimizer.lr", "'abc'", "a number"),
     (optimizer("lr: '0,001'"), "optimizer.lr", "0,001", "with a point"),
+    (optimizer("lr: 0,001"), "optimizer.lr", "0", "comma", "with a point"),
+    (optimizer("lr: 1,5e-4"), "optimizer.lr", "1", "comma", "with a point"),
     (optimizer("lr: .nan"), "optimizer.lr", "nan", "finite"),
     (optimizer("lr: true"), "optimizer.lr", "True", "a number"),
     (optimizer("lr: -0.1"), "optimizer.lr", "-0.1", "maximize"),
@@ -96,7 +98,7 @@ RULE_MISTAKES = cases(
     (rule("weight_decay_rate: 0"), "group.r.weight_decay_rate", "0", "'weight_decay'?"),
     (rule("requires_grad: false"), "group.r.requires_grad", "False", "'freeze'?"),
     (rule("betas: [0.9, 0.95]"), "group.r.betas", "0.95", "group.r.options"),
-    (rule("lr_mult: 0,1"), "group.r.1", "comma", "with a point"),
+    (rule("lr_mult: 0,1"), "group.r.lr_mult", "0", "comma", "with a point"),
     (rule("lr_mult: 10x"), "group.r.lr_mult", "10x", "a number"),
     (rule("lr_mult: -1"), "group.r.lr_mult", "-1", "maximize"),
     (rule("lr_mult: .inf"), "group.r.lr_mult", "inf", "finite"),
@@ -158,6 +160,8 @@ SELECTOR_MISTAKES = cases(
     (select("{min_ndim: 1.5}"), "group.r.select.min_ndim", "1.5", "whole number"),
     (select("{name: head, role: norm}"), "group.r.select", "head", "use any"),
     (select("{from_model: no_wd}"), "group.r.select", "no_wd", "optional"),
+    (select("{not: {name: head}}"), "group.r.select.not", "head", "'exclude'?"),
+    (config("") | {"roles": {"r": {"module": torch.nn.Linear}}}, "roles.r.module", "by name"),
     (select("head"), "group.r.select", "'head'", "{name: head}"),
     (select("[head, connector]"), "group.r.select", "connector", "{name: [a, b]}"),
     (select("{}"), "group.r.select", "{}", "'all'"),
@@ -168,6 +172,7 @@ SELECTOR_MISTAKES = cases(
 
 WRAPPER_MISTAKES = cases(
     (config("lookahead: true"), "lookahead", "True", "{k: 6}"),
+    (config("lookahead: false"), "lookahead", "False", "null"),
     (config("lookahead: {k: 0}"), "lookahead.k", "0", "null"),
     (config("lookahead: {k: 6, alpha: 5}"), "lookahead.alpha", "5", "at most 1"),
     (config("lookahead: {k: 6, slow_init: first}"), "lookahead.slow_init", "first", "first_sync"),
@@ -193,6 +198,7 @@ SCHEDULE_MISTAKES = cases(
     (schedule("kind: multistep, milestones: '30,60'"), "schedule.milestones", "30,60", "[30, 60]"),
     (schedule("kind: plateau, gamma: 10"), "schedule.gamma", "10", "below 1"),
     (schedule("kind: plateau, mode: maximize"), "schedule.mode", "maximize", "max"),
+    (schedule("kind: wsd, warmup: 60, cooldown: 60"), "schedule.cooldown", "60", "Shorten"),
     (schedule(f"{STEP_LR}, stepsize: 3"), "schedule.stepsize", "3", "'step_size'?"),
     (schedule(STEP_LR), "schedule", "StepLR", "step_size"),
     (schedule("_target_: torch.optim.StepLR"), "schedule._target_", "lr_scheduler.StepLR'?"),
@@ -264,6 +270,15 @@ def test_a_mistake_in_an_override_is_explained(overrides, parts):
         hydra_optim.build_optimizer(model, hydra_optim.compose(*overrides))
     assert_explained(error, *parts)
     assert snapshot(model) == before
+
+
+@pytest.mark.parametrize(
+    ("text", "switch"),
+    [("lookahead: {alpha: 0.8}", "lookahead.k"), ("grad_clip: {norm_type: 1}", "grad_clip.norm ")],
+)
+def test_tuning_something_that_is_off_is_a_warning(text, switch):
+    with pytest.warns(hydra_optim.OptimWarning, match=switch):
+        hydra_optim.resolve(SmallModel(), config(text))
 
 
 def scheduled(model, cfg, total_steps):

@@ -1,12 +1,11 @@
 """The likely fix for a value of the wrong form: what its writer probably meant."""
 
 import dataclasses
-import re
 
 from hydra_optim.config.errors import suggest
 from hydra_optim.config.schema import GradClip, LookaheadConfig, Rule, Schedule, Selector
 
-_DECIMAL_POINT = "Write decimals with a point, as in 0.001, and thousands with no mark."
+DECIMAL_POINT = "Write decimals with a point, as in 0.001, and thousands with no mark."
 _OPTIMIZER_OPTIONS = ("betas", "eps", "momentum", "nesterov", "maximize", "amsgrad")
 
 
@@ -16,7 +15,13 @@ def not_a_number(value: object) -> str:
         return "a plain dict has no interpolation. Pass it through OmegaConf.create."
     if text.lower() in ("none", "null"):
         return "expected a number. To unset it, write null, without quotes."
-    return f"expected a number. {_DECIMAL_POINT}" if "," in text else "expected a number."
+    return f"expected a number. {DECIMAL_POINT}" if "," in text else "expected a number."
+
+
+def not_text(value: object) -> str:
+    if isinstance(value, type):
+        return f"expected text. Give the class by name: '{value.__name__}'."
+    return "expected text, or a list where several are allowed. If it is text, put it in quotes."
 
 
 def too_low(key: str) -> str:
@@ -54,14 +59,13 @@ def not_a_mapping(cls: type, value: object) -> str:
         GradClip: f"{{norm: {value if type(value) in (int, float) else 1}}}",
     }
     if cls in examples:
-        return f"expected a mapping, such as {examples[cls]}."
+        off = ", or null to turn it off" if value is False else ""
+        return f"expected a mapping, such as {examples[cls]}{off}."
     return f"expected a mapping with keys such as {', '.join(_keys(cls)[:3])}."
 
 
 def unknown_key(cls: type, name: str, key: str) -> str:
     """Where `name` belongs, or what it should be. `key` is the address of its section."""
-    if re.fullmatch(r"\d+", name):
-        return f"Inside braces, a comma ends a value. {_DECIMAL_POINT}"
     if cls is Rule and name in _keys(Selector):
         return f"Put it under {key}.select."
     if cls is Rule and name in _OPTIMIZER_OPTIONS:

@@ -14,6 +14,7 @@ _OTHER_TOOLS_NAMES = {
     "requires_grad": "freeze",
     "trainable": "freeze",
     "rules": "group",
+    "not": "exclude",
     "type": "kind",
     "name": "kind",
     "eta_min": "min_lr",

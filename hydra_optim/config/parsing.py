@@ -6,6 +6,7 @@ and cannot say that one value stands for a list of one.
 
 import dataclasses
 import functools
+import itertools
 import math
 import numbers
 import reprlib
@@ -47,9 +48,11 @@ def plain(value: Any, key: str, depth: int = 0) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = "all" if isinstance(value, Selector) and value == Selector() else vars(value)
     if isinstance(value, Mapping):
-        return {
+        copy = {
             str(name): plain(child(value, name, key), _join(key, name), depth + 1) for name in value
         }
+        _refuse_decimal_comma(copy, key)
+        return copy
     if isinstance(value, list | tuple | ListConfig):
         indices = range(len(value))
         return [plain(child(value, i, key), f"{key}.{i}", depth + 1) for i in indices]
@@ -140,7 +143,7 @@ def _scalar(hint: type, value: Any, key: str, checks: Mapping[str, Any]) -> Any:
             raise mistake(key, value, "expected a whole number.")
         return value if isinstance(value, int) else int(result)
     if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise mistake(key, value, "expected text. If it is text, put it in quotes.")
+        raise mistake(key, value, advice.not_text(value))
     if "choices" in checks and value not in checks["choices"]:
         raise mistake(key, value, suggest(value, checks["choices"]))
     return str(value)
@@ -178,6 +181,14 @@ def _selector(value: object, key: str) -> Selector:
     if selector == Selector():
         raise mistake(key, value, "this selector is empty. Write 'all' to select everything.")
     return selector
+
+
+def _refuse_decimal_comma(mapping: dict[str, Any], key: str) -> None:
+    """YAML reads `{lr: 0,5}` as an lr of 0, and a key 5 that is null and so counts as unset."""
+    for (name, whole), (decimals, value) in itertools.pairwise(mapping.items()):
+        if type(whole) is int and value is None and decimals[:1].isdigit():
+            fix = f"inside braces, a comma ends the value. {advice.DECIMAL_POINT}"
+            raise mistake(_join(key, name), whole, fix)
 
 
 def _refuse_base_60(blocks: object, key: str) -> None:

@@ -7,10 +7,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
-from hydra_optim.config.errors import ConfigError
+from hydra_optim.config.errors import ConfigError, warn
 from hydra_optim.config.parsing import child, mistake, parse, plain
 from hydra_optim.config.schema import (
     MAX_RULES,
+    GradClip,
+    LookaheadConfig,
     OptimConfig,
     Rule,
     Schedule,
@@ -64,6 +66,10 @@ def read_config(cfg: object) -> OptimConfig:
         _check_rule(rule, name)
     for name, selector in config.roles.items():
         _check_selector(selector, f"roles.{name}")
+    if config.lookahead.k is None and config.lookahead != LookaheadConfig():
+        warn("lookahead has settings, but it is off until lookahead.k is set, such as to 6.")
+    if config.grad_clip.norm is None and config.grad_clip.norm_type != GradClip.norm_type:
+        warn("grad_clip.norm_type has no effect until grad_clip.norm is set.")
     return config
 
 
