@@ -16,7 +16,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from hydra_optim.config.composition import require_presets
 from hydra_optim.config.errors import ConfigError, OptimWarning
-from hydra_optim.training.command_line import explain_hydra_error, prepare, quoted, settings_among
+from hydra_optim.config.overrides import quoted
+from hydra_optim.training.command_line import prepare, settings_among
 from hydra_optim.training.errors import RunError, describe
 from hydra_optim.training.folder import RunFolder
 from hydra_optim.training.launching import launch
@@ -34,10 +35,9 @@ def main(arguments: list[str] | None = None) -> None:
             launch(run_job, argv)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
-    except Exception as raised:
+    except Exception as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
-        error = explain_hydra_error(raised)
         print(printable(f"Error: {describe(error)}"), file=sys.stderr)
         if not isinstance(error, ConfigError | RunError):
             print("Set HYDRA_FULL_ERROR=1 to see the traceback.", file=sys.stderr)
@@ -68,7 +68,7 @@ def _run(cfg: DictConfig, folder: Path, overrides: list[str]) -> dict[str, Any]:
     settings = read_settings(cfg)
     if settings.resume and not overrides:
         # The recorded values, whatever has become of the presets that they came from.
-        record = RunFolder(Path(settings.resume)).recorded()
+        record = RunFolder.named(settings.resume).recorded()
         cfg = OmegaConf.create(record.config | {key: cfg[key] for key in ACTIONS})
         settings, overrides = read_settings(cfg), record.overrides
 
@@ -99,7 +99,7 @@ def _on_this_rank(arguments: list[str]) -> Iterator[list[str]]:
 @contextmanager
 def _short_warnings() -> Iterator[None]:
     """The library's warnings are about the config, so they need no line of source code."""
-    seen = set()
+    seen: set[str] = set()
 
     def show(message: Warning | str, category: type[Warning], *rest: Any, **named: Any) -> None:
         if not issubclass(category, OptimWarning):

@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,12 +12,12 @@ from hydra_optim.config.errors import ConfigError
 from hydra_optim.training.randomness import mix, seed_all
 from hydra_optim.training.ranks import Ranks
 from hydra_optim.training.settings import Settings
-from hydra_optim.training.task import Task
+from hydra_optim.training.task import Batch, Task
 
-Batch = dict[str, torch.Tensor]
+Stream = Generator[Batch, None, None]
 
 
-def training_batches(task: Task, settings: Settings, ranks: Ranks, seen: int) -> Iterator[Batch]:
+def training_batches(task: Task, settings: Settings, ranks: Ranks, seen: int) -> Stream:
     """This rank's share of each batch. Epochs run into each other, so every batch is full."""
     size = settings.trainer.batch_size
     share = slice(size // ranks.count * ranks.rank, size // ranks.count * (ranks.rank + 1))
@@ -29,7 +29,7 @@ def training_batches(task: Task, settings: Settings, ranks: Ranks, seen: int) ->
     return _load(_Batches(task, task.train_set, settings.seed), requests, settings, ranks.device)
 
 
-def validation_batches(task: Task, settings: Settings, device: torch.device) -> Iterator[Batch]:
+def validation_batches(task: Task, settings: Settings, device: torch.device) -> Stream:
     size, count = settings.trainer.batch_size, len(task.val_set)
     requests = ((i, list(range(i, min(i + size, count)))) for i in range(0, count, size))
     return _load(_Batches(task, task.val_set, settings.seed), requests, settings, device)
@@ -64,7 +64,7 @@ def _load(
     requests: Iterable[tuple[int, list[int]]],
     settings: Settings,
     device: torch.device,
-) -> Iterator[Batch]:
+) -> Stream:
     loader = DataLoader(
         batches,
         batch_size=None,

@@ -39,7 +39,7 @@ def save_tensors(path: Path, contents: dict[str, Any]) -> None:
 
 def latest_checkpoint(folder: Path) -> Path | None:
     """The newest that is intact, or None if the run has not yet saved one."""
-    damaged = []
+    damaged: list[Path] = []
     for path in reversed(_checkpoints(folder)):
         if _is_intact(path):
             if damaged:

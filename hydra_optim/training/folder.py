@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
+from hydra.utils import to_absolute_path
 
 from hydra_optim.config.errors import ConfigError, some
 from hydra_optim.training.errors import RunError, describe
@@ -18,6 +19,7 @@ from hydra_optim.training.reports.results import read_result, write_result
 from hydra_optim.training.settings import ACTIONS
 
 FORMAT = 1
+LOCK_WAIT = 7  # seconds: the data workers of a killed run hold on to its lock for up to five
 
 # These say where and how a run is carried out, so a run that differs in them is the same run.
 _INCIDENTAL = set(ACTIONS) | {
@@ -39,11 +41,17 @@ class Record:
 
     overrides: list[str]
     config: dict[str, Any]
+    origin: str | None = None  # the folder that it was resumed from, if not its own
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    @classmethod
+    def named(cls, text: str) -> "RunFolder":
+        """The folder that a user means by `text`, even if Hydra has changed directory since."""
+        return cls(Path(to_absolute_path(str(Path(text).expanduser()))).resolve())
 
     @property
     def checkpoints(self) -> Path:
@@ -63,33 +71,37 @@ class RunFolder:
         try:
             stored = yaml.safe_load(path.read_bytes())
             if stored["format"] == FORMAT:
-                return Record(list(stored["overrides"]), dict(stored["config"]))
+                return Record(list(stored["overrides"]), dict(stored["config"]), stored["origin"])
         except (FileNotFoundError, NotADirectoryError):
-            raise ConfigError(
-                f"{self.path} is not a run's folder: it has no run.yaml. Give resume= the folder "
-                "that a run printed at its start, or start anew in an empty one."
-            ) from None
+            fix = "Give resume= the folder that a run printed, or start anew in an empty one."
+            if (self.path / "multirun.yaml").exists():
+                fix = "To go on with this sweep, repeat its command with it as hydra.sweep.dir."
+            raise ConfigError(f"{self.path} has no run.yaml, so it is no run. {fix}") from None
         except (yaml.YAMLError, KeyError, TypeError, ValueError):
             raise RunError(f"{path} is damaged. Restore it, or use another folder.") from None
         raise RunError(f"{path} has format {stored['format']}. Upgrade hydra_optim to read it.")
 
     def changes(self, config: dict[str, Any]) -> list[str]:
         """How `config` differs from the one that the run here was given."""
-        old, new = _flatten(self.recorded().config), _flatten(config)
+        recorded = self.recorded().config
+        old, new = _flatten(recorded), _flatten(config)
         changed = [
             f"{key}: {old.get(key)!r} -> {new.get(key)!r}"
             for key in old | new
             if key not in _INCIDENTAL and old.get(key) != new.get(key)
         ]
-        old_rules, new_rules = (
-            list(c.get("group") or ()) for c in (self.recorded().config, config)
-        )
+        old_rules, new_rules = (list(each.get("group") or ()) for each in (recorded, config))
         if not changed and old_rules != new_rules:
             return [f"the order of rules: {old_rules} -> {new_rules}"]
         return changed
 
-    def refuse_another_run(self, config: dict[str, Any]) -> None:
-        if self.holds_run() and (changes := self.changes(config)):
+    def refuse_another_run(self, record: Record) -> None:
+        if not self.holds_run():
+            return
+        changes = self.changes(record.config)
+        if (origin := self.recorded().origin) != record.origin:
+            changes.append(f"resume: {origin} -> {record.origin}")
+        if changes:
             raise ConfigError(
                 f"{self.path} holds a run with another config ({some(changes)}). Use another "
                 "folder or, to continue that run with these changes, give it to resume=."
@@ -100,12 +112,11 @@ class RunFolder:
         """Make this the folder of a run in progress, which carries on from the one in `source`."""
         lock = FileLock(self.path / ".lock")
         try:
-            lock.acquire(timeout=1)
+            lock.acquire(timeout=LOCK_WAIT)
         except Timeout:
             raise RunError(f"Another process is training in {self.path}.") from None
         try:
-            for stale in ("result.json", "weights.pt"):
-                (self.path / stale).unlink(missing_ok=True)
+            (self.path / "result.json").unlink(missing_ok=True)
             with replacing(self.path / "run.yaml") as file:
                 stored = {"format": FORMAT, **vars(record)}
                 yaml.safe_dump(stored, file, encoding="utf-8", allow_unicode=True, sort_keys=False)
@@ -119,8 +130,12 @@ class RunFolder:
         return (read_result(self.path) or {}).get("error") == describe(error)
 
     def record_failure(self, error: Exception, step: int) -> None:
-        with suppress(OSError):  # on a full disk, the first error is the one to report
+        self.log_failure(error)
+        with suppress(OSError):
             write_result(self.path, "failed", step, error=describe(error))
+
+    def log_failure(self, error: Exception) -> None:
+        with suppress(OSError):  # on a full disk, the first error is the one to report
             self.log("".join(traceback.format_exception(error)))
 
     def log(self, text: str) -> None:
@@ -129,7 +144,7 @@ class RunFolder:
 
 
 def _flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         is_section = isinstance(value, dict)
         flat |= _flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}

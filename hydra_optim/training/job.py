@@ -1,30 +1,35 @@
 """One job from start to end: skip it, resume it or start it, and record how it went."""
 
 import json
-import shlex
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from omegaconf import DictConfig
 
 from hydra_optim.config.errors import some
 from hydra_optim.config.parsing import mistake, plain
 from hydra_optim.training.checkpoints import latest_checkpoint
-from hydra_optim.training.command_line import quoted
+from hydra_optim.training.errors import describe
 from hydra_optim.training.files import replacing
 from hydra_optim.training.folder import Record, RunFolder
-from hydra_optim.training.loop import Loop
+from hydra_optim.training.loop import Loop, Position
 from hydra_optim.training.randomness import seed_all
 from hydra_optim.training.ranks import Ranks
-from hydra_optim.training.reports.console import show
-from hydra_optim.training.reports.metrics import MetricsLog, require_tensorboard
+from hydra_optim.training.reports.console import printable, show
+from hydra_optim.training.reports.metrics import MetricsLog, read_metrics, require_tensorboard
 from hydra_optim.training.reports.plots import plot_curves
-from hydra_optim.training.reports.results import read_result, write_result
+from hydra_optim.training.reports.results import Status, read_result, write_result
 from hydra_optim.training.settings import Settings
 from hydra_optim.training.task import build_task
 from hydra_optim.training.trainer import Trainer
+
+
+class _Start(NamedTuple):
+    source: RunFolder
+    checkpoint: Path | None
+    changes: list[str]  # to the config that the source was given
 
 
 class Job:
@@ -34,55 +39,52 @@ class Job:
         self, cfg: DictConfig, settings: Settings, folder: Path, overrides: list[str]
     ) -> None:
         self.cfg, self.settings = cfg, settings
-        self.record = Record(overrides, plain(cfg, ""))
-        self.ranks = Ranks.join(self.settings.trainer.device)
-        self.folder = self.source = RunFolder(self.ranks.first(folder.resolve))
+        self.ranks = Ranks.join(settings.trainer.device)
+        self.folder = RunFolder(self.ranks.first(folder.resolve))
+        self.resumed = RunFolder.named(settings.resume) if settings.resume else None
+        origin = str(self.resumed.path) if self.resumed else None
+        if self.resumed == self.folder:
+            origin = self.folder.recorded().origin
+        self.record = Record(overrides, plain(cfg, ""), origin)
+        self._metrics: MetricsLog | None = None
 
     def run(self) -> dict[str, Any]:
         """Returns what result.json says."""
-        result, checkpoint = self.ranks.first(self._look_at_folder)
-        if result:
+        if result := self.ranks.first(self._earlier_result):
             show(f"Already {result['status']} at step {result['steps']}: {self.folder.path}")
             return result
-        loop = self._build(checkpoint)
+        start = self.ranks.first(self._find_start)
+        loop = self._build(start)
         with ExitStack() as stack:
-            metrics = self._begin(loop, stack)
+            self.ranks.first(lambda: self._begin(loop, start, stack))
             try:
-                status = loop.run(self.folder, metrics)
-                self.ranks.first(lambda: plot_curves(self.folder.path))
+                status = loop.run(self.folder, self._metrics)
+                result = self.ranks.first(lambda: self._end(loop.position, status))
             except Exception as error:
-                if self.ranks.rank == 0:
-                    self.folder.record_failure(error, loop.position.step)
+                self._fail(error, loop.position.step)
                 raise
-            at = loop.position
-            scores = {} if status == "diverged" else at.scores
-            self.ranks.first(lambda: write_result(self.folder.path, status, at.step, **scores))
-            numbers = "".join(f", {key} {value:.4g}" for key, value in scores.items())
-            self._say(f"{status.capitalize()} at step {at.step}{numbers}: {self.folder.path}")
-        if status == "interrupted":
-            show(f"Go on with {shlex.quote(f'resume={quoted(str(self.folder.path))}')}")
         if loop.signal:  # also one that came during the last save: a sweep must not go on
             sys.exit(128 + loop.signal)
-        return {"status": status, "steps": at.step, **scores}
+        return result
 
-    def _look_at_folder(self) -> tuple[dict[str, Any] | None, Path | None]:
-        """The job's result if it has come to its end, or else the checkpoint to go on from."""
-        resumed = RunFolder(Path(self.settings.resume).resolve()) if self.settings.resume else None
-        if resumed != self.folder:
-            self.folder.refuse_another_run(self.record.config)
+    def _earlier_result(self) -> dict[str, Any] | None:
+        if self.resumed != self.folder:
+            self.folder.refuse_another_run(self.record)
         result = read_result(self.folder.path)
         ended = result and result["status"] in ("finished", "diverged")
-        if ended and not self.folder.changes(self.record.config):
-            return result, None
-        checkpoint = latest_checkpoint(self.folder.checkpoints)
-        if resumed and not checkpoint:
-            self.source = resumed
-            checkpoint = latest_checkpoint(resumed.checkpoints)
-        if resumed and (changes := self.source.changes(self.record.config)):
-            show(f"Changed since {self.source.path}: {some(changes, 8)}")
-        return None, checkpoint
+        return result if ended and not self.folder.changes(self.record.config) else None
 
-    def _build(self, checkpoint: Path | None) -> Loop:
+    def _find_start(self) -> _Start:
+        source, checkpoint = self.folder, latest_checkpoint(self.folder.checkpoints)
+        if self.resumed and not checkpoint:
+            source, checkpoint = self.resumed, latest_checkpoint(self.resumed.checkpoints)
+        if checkpoint:
+            read_metrics(source.path)  # if it is unreadable, say so before anything is written
+        return _Start(
+            source, checkpoint, source.changes(self.record.config) if self.resumed else []
+        )
+
+    def _build(self, start: _Start) -> Loop:
         limits = self.settings.trainer
         if limits.batch_size % self.ranks.count:
             fix = f"the {self.ranks.count} ranks share each batch. Give a multiple of that."
@@ -91,24 +93,49 @@ class Job:
             require_tensorboard()
         seed_all(self.settings.seed)
         trainer = Trainer(build_task(self.cfg), self.cfg, limits, self.ranks)
-        return Loop(trainer, self.settings, checkpoint)
+        loop = Loop(trainer, self.settings, start.checkpoint)
+        # With no step left, the old weights would pass for the result of the new config.
+        if start.changes and loop.position.step >= limits.max_steps:
+            fix = f"the run is already at step {loop.position.step}. Give more than that."
+            raise mistake("trainer.max_steps", limits.max_steps, fix)
+        return loop
 
-    def _begin(self, loop: Loop, stack: ExitStack) -> MetricsLog | None:
-        if self.ranks.rank:
-            return None
-        stack.enter_context(self.folder.claim(self.record, self.source))
+    def _begin(self, loop: Loop, start: _Start, stack: ExitStack) -> None:
+        stack.enter_context(self.folder.claim(self.record, start.source))
         plan, step, limits = loop.trainer.plan, loop.position.step, self.settings.trainer
         with replacing(self.folder.path / "plan.json") as file:
             file.write(json.dumps(plan.to_dict(), indent=1).encode())
+        self._metrics = MetricsLog(self.folder.path, step, limits.tensorboard)
+        stack.callback(self._metrics.close)
+
+        self._say(str(plan))
+        if start.changes:
+            self._say(f"Changed from step {step} on: {some(start.changes, 8)}")
         where = str(self.ranks.device)
         if self.ranks.distributed:
             where = f"{self.ranks.count} {self.ranks.device.type} ranks ({limits.strategy})"
         elif limits.strategy == "fsdp":
-            where += ", unsharded: trainer.strategy=fsdp needs torchrun"
-        self._say(f"{plan}\nSteps {step} to {limits.max_steps} on {where}: {self.folder.path}")
-        return stack.enter_context(closing(MetricsLog(self.folder.path, step, limits.tensorboard)))
+            where += " (unsharded: fsdp needs torchrun)"
+        self._say(f"Steps {step} to {limits.max_steps} on {where}: {self.folder.path}")
+
+    def _end(self, at: Position, status: Status) -> dict[str, Any]:
+        plot_curves(self.folder.path)
+        scores = {} if status == "diverged" else at.scores
+        write_result(self.folder.path, status, at.step, **scores)
+        numbers = "".join(f", {key} {value:.4g}" for key, value in scores.items())
+        self._say(f"{status.capitalize()} at step {at.step}{numbers}: {self.folder.path}")
+        if status == "interrupted":
+            self._say("To go on, give that folder to resume=")
+        return {"status": status, "steps": at.step, **scores}
+
+    def _fail(self, error: Exception, step: int) -> None:
+        if self.ranks.rank == 0:
+            self.folder.record_failure(error, step)
+        else:
+            self.folder.log_failure(error)
+        if self.ranks.count > 1:  # the ranks are out of step now, so not even a sweep can go on
+            self.ranks.abandon(printable(describe(error)))
 
     def _say(self, text: str) -> None:
-        if self.ranks.rank == 0:
-            show(text)
-            self.folder.log(text)
+        self.folder.log(text)
+        show(text)

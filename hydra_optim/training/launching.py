@@ -9,8 +9,11 @@ from typing import Any, ClassVar
 
 import hydra
 from hydra.core.utils import JobReturn, JobStatus, env_override
+from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
+
+from hydra_optim.config.overrides import explain_composition_error
 
 
 def launch(job: Callable[[DictConfig], object], arguments: list[str]) -> None:
@@ -20,6 +23,8 @@ def launch(job: Callable[[DictConfig], object], arguments: list[str]) -> None:
     try:
         with env_override({"HYDRA_FULL_ERROR": "1"}):  # or Hydra prints errors itself, and exits
             hydra.main("pkg://hydra_optim.conf", "config", version_base="1.3")(job)()
+    except HydraException as error:
+        raise explain_composition_error(error) from error
     except _JobFailed as carrier:
         failure = carrier.args[0]
     finally:

@@ -9,7 +9,6 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
-from hydra_optim.config.parsing import mistake
 from hydra_optim.training.batches import training_batches, validation_batches
 from hydra_optim.training.checkpoints import load_checkpoint, save_checkpoint, save_tensors
 from hydra_optim.training.folder import RunFolder
@@ -19,6 +18,8 @@ from hydra_optim.training.reports.metrics import MetricsLog
 from hydra_optim.training.reports.results import Status
 from hydra_optim.training.settings import Settings
 from hydra_optim.training.trainer import Trainer
+
+_SHOWN = ("val_loss", "val_accuracy")
 
 
 @dataclass
@@ -39,9 +40,6 @@ class Loop:
         state = load_checkpoint(checkpoint) if checkpoint else {}
         if state:
             self.position = Position(**{key.name: state[key.name] for key in fields(Position)})
-            if self.position.step > settings.trainer.max_steps:
-                fix = f"the run is already at step {self.position.step}. Give at least that."
-                raise mistake("trainer.max_steps", settings.trainer.max_steps, fix)
             trainer.load_state_dict(state)
         # All ranks drew the same weights, but each needs its own dropout.
         seed_all(mix(settings.seed, self.position.step, self.ranks.rank))
@@ -85,7 +83,7 @@ class Loop:
                     self._save(folder)
                 if stop:
                     return "interrupted"
-                bar.update(at.step, loss=loss, **at.scores)
+                bar.update(at.step, loss=loss, **{k: row[k] for k in _SHOWN if k in row})
         weights = self.trainer.evaluated_weights()
         self.ranks.first(lambda: save_tensors(folder.path / "weights.pt", weights))
         return "finished"

@@ -2,9 +2,10 @@
 
 import atexit
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
-    """Every rank must call these methods at the same point. Alone, they cost nothing."""
+    """All ranks must call `sum`, `gather` and `first` together. Alone, these cost nothing."""
 
     device: torch.device
     rank: int = 0
@@ -60,6 +61,11 @@ class Ranks:
         if isinstance(outcome[0], Exception):
             raise outcome[0]
         return cast(T, outcome[0])
+
+    def abandon(self, message: str) -> NoReturn:
+        """Exit without a word to the other ranks, which may be waiting in any collective."""
+        atexit.unregister(dist.destroy_process_group)
+        sys.exit(f"Error on rank {self.rank}: {message}")
 
 
 def _device(name: str, local_rank: int) -> torch.device:

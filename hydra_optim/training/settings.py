@@ -48,11 +48,11 @@ def read_settings(cfg: DictConfig) -> Settings:
     for key, value in values.items():
         is_variable = f"${{{key}}}" in written or f"${{{key}." in written
         if key not in known and not is_variable:
-            raise mistake(key, value, f"unknown key. {suggest_key(key, values, known)}")
+            raise mistake(key, value, f"unknown key. {_suggest_key(key, values, known)}")
     return parse(Settings, {key: values.get(key) for key in own}, "")
 
 
-def suggest_key(key: str, config: dict[str, object], known: list[str]) -> str:
+def _suggest_key(key: str, config: dict[str, object], known: list[str]) -> str:
     """The fix for a top-level key: most often its section was left out, as in `lr=0.1`."""
     for name, section in config.items():
         if name != key and isinstance(section, dict) and key in section:

@@ -17,11 +17,10 @@ from hydra_optim.config.errors import ConfigError, some
 from hydra_optim.config.parsing import mistake
 from hydra_optim.optimizers.wrapper import leaves, needs_closure
 from hydra_optim.training import sharding
-from hydra_optim.training.batches import Batch
 from hydra_optim.training.diagnostics import StepProbe
 from hydra_optim.training.ranks import Ranks
 from hydra_optim.training.settings import TrainerSettings
-from hydra_optim.training.task import Task
+from hydra_optim.training.task import Batch, Task
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -92,7 +91,10 @@ class Trainer:
     def evaluated_weights(self) -> dict[str, Any]:
         """The weights that the scores are of: under Lookahead, the slow ones."""
         with self._evaluation_weights():
-            return {name: value.to("cpu", copy=True) for name, value in self._weights().items()}
+            return {
+                name: value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+                for name, value in self._weights().items()
+            }
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from hydra_optim.config.overrides import quoted
 from hydra_optim.training.app import main
-from hydra_optim.training.command_line import quoted
 
 ROOT = Path(__file__).parents[2]
 

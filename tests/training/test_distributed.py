@@ -17,6 +17,7 @@ from tests.training.toys import NOISY, STATEFUL, TOY, after_step, assert_same_ru
 pytestmark = pytest.mark.usefixtures("no_curves")
 
 RUN = (*TOY, *STATEFUL, "trainer.device=cpu", "trainer.batch_size=8", "trainer.accumulate=2")
+FROZEN = ("+group.x.select.name=body.0.weight", "+group.x.freeze=true")
 STRATEGIES = ["ddp", "fsdp"]
 
 
@@ -45,6 +46,7 @@ def on_each_rank(root):
         run(f"{name}-noisy", *RUN, *NOISY, strategy)
         run(f"{name}-noisy-resumed", *RUN, *NOISY, strategy, stop_at=2)
         run(f"{name}-noisy-resumed", f"resume={root}/{name}-noisy-resumed")
+        run(f"{name}-frozen", *RUN, *FROZEN, strategy)
     run("unused", *RUN, "+model.spare=true", "trainer.find_unused_parameters=true")
     run("refused", *RUN, "trainer.strategy=fsdp", "optimizer=adamp")
     run("uneven", *RUN, "trainer.batch_size=7")
@@ -87,6 +89,13 @@ def test_on_the_same_ranks_a_resume_is_exact(runs, strategy):
 def test_fp16_follows_fp32(runs, strategy):
     loss = read_result(runs / f"{strategy}-fp16")["val_loss"]
     assert loss == pytest.approx(read_result(runs / "one")["val_loss"], rel=0.05)
+
+
+def test_frozen_and_unused_parameters_are_left_alone(runs):
+    main([*RUN, *FROZEN, f"hydra.run.dir={runs}/one-frozen"])
+    for strategy in STRATEGIES:
+        assert_same_run(runs / f"{strategy}-frozen", runs / "one-frozen", tolerance=1e-5)
+    assert read_result(runs / "unused")["status"] == "finished"
 
 
 def test_there_is_one_folder_and_one_voice(runs):

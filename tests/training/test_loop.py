@@ -6,12 +6,16 @@ import schedulefree
 import torch
 from torch.nn.functional import cross_entropy
 
+from hydra_optim import ConfigError
 from hydra_optim.training.batches import shuffled
 from hydra_optim.training.reports.metrics import read_metrics
 from hydra_optim.training.reports.results import read_result
+from tests.training.helpers import refusal
 from tests.training.toys import (
     BODY,
     NOISY,
+    TOY,
+    Blobs,
     Net,
     after_step,
     assert_same_run,
@@ -200,3 +204,12 @@ def test_a_run_that_diverges_stops_and_keeps_its_last_good_checkpoint(
     assert (result["status"], result["steps"], result["val_accuracy"]) == ("diverged", step, None)
     assert last_checkpoint(tmp_path)["model"]["head.bias"].isfinite().all()
     assert "lower optimizer.lr" in capsys.readouterr().err
+
+
+def test_an_unreadable_example_is_one_line_from_a_worker_too(tmp_path, monkeypatch, capsys):
+    def unreadable(self, index):
+        raise ConfigError("data: cat.jpg is not an image.")
+
+    after_step(monkeypatch, 1, lambda _: monkeypatch.setattr(Blobs, "__getitem__", unreadable))
+    message = refusal(capsys, *TOY, "trainer.workers=1", f"hydra.run.dir={tmp_path}")
+    assert message == "Error: data: cat.jpg is not an image."

@@ -143,6 +143,9 @@ class Intruder:
         (None, ["+model.width=16"], "body.0.weight is (15, 5) there and (16, 5) here"),
         (None, ["+model.spare=true"], "spare.weight is absent there"),
         (None, ["trainer.max_steps=2"], "already at step 3"),
+        (lambda path: (path.parents[1] / "metrics.csv").write_text("a;b\n1;2\n"), [], "metrics"),
+        (lambda path: (path.parents[1] / "run.yaml").write_text("["), [], "run.yaml is damaged"),
+        (None, ["trainer.max_steps=3", "optimizer.lr=0.5"], "already at step 3"),
         (None, ["optimizer.lr=abc"], "expected a number"),
     ],
 )
@@ -213,6 +216,9 @@ def test_another_configs_folder_is_neither_reused_nor_harmed(tmp_path, capsys):
         main([*sweep, "seed=0,5,6"])
     assert "another config (seed: 1 -> 5)" in capsys.readouterr().out
     assert "seed: 0 -> 7" in refusal(capsys, *TOY, "seed=7", f"hydra.run.dir={tmp_path / '0'}")
+    branch = (f"resume={tmp_path / '0'}", "seed=1", f"hydra.run.dir={tmp_path / '1'}")
+    assert "resume: None -> " in refusal(capsys, *branch)
+    assert "hydra.sweep.dir" in refusal(capsys, f"resume={tmp_path}")
     assert (contents(tmp_path / "0"), contents(tmp_path / "1")) == before
     assert read_result(tmp_path / "2")["status"] == "finished"
 
@@ -227,7 +233,8 @@ def test_a_job_that_failed_at_its_start_is_recorded_and_gives_up_its_folder(tmp_
     assert read_result(tmp_path / "0")["status"] == "finished"
 
 
-def test_two_processes_cannot_train_in_one_folder(tmp_path, capsys):
+def test_two_processes_cannot_train_in_one_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("hydra_optim.training.folder.LOCK_WAIT", 0)
     interrupt(tmp_path, 5)
     with FileLock(tmp_path / ".lock"):
         assert "Another process is training" in refusal(capsys, f"resume={tmp_path}")
