@@ -1,5 +1,6 @@
 """One model of each timm family, bare and nested, against timm's own parameter groups."""
 
+import warnings
 from functools import partial
 
 import timm
@@ -40,7 +41,7 @@ def names():
 
 
 def checks(name):
-    with torch.device("meta"):
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         net = timm.create_model(name, num_classes=CLASSES)
         nested = Captioner(net)
         variant = dict(

@@ -2,13 +2,13 @@
 
 import enum
 import inspect
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import accumulate
 
+from hydra_optim.selection.classes import lineage, per_class
 from hydra_optim.selection.inventory import Inventory, Node, slots_of
 from hydra_optim.selection.kinds import Kind, adapter_slots, kind_of
 from hydra_optim.selection.patterns import vocabulary
-from hydra_optim.selection.wrappers import lineage
 
 _WEIGHTS = (Kind.MATRIX, Kind.PIXEL_INPUT, Kind.OTHER)
 
@@ -48,7 +48,7 @@ class Anatomy:
         return adapter_slots(self.inventory)
 
     def slots(self, *kinds: Kind) -> set[int]:
-        return {slot for slot, kind in enumerate(self.kinds) if kind in kinds}
+        return set().union(*(self._slots_by_kind[kind] for kind in kinds))
 
     def weights_in(self, node: Node) -> int:
         """How many matrices and kernels it holds, less adapters, which change no structure."""
@@ -58,18 +58,25 @@ class Anatomy:
         return Kind.NORM in self.kinds[node.span.start : node.span.stop]
 
     @cached_property
+    def _slots_by_kind(self) -> dict[Kind, list[int]]:
+        slots: dict[Kind, list[int]] = {kind: [] for kind in Kind}
+        for slot, kind in enumerate(self.kinds):
+            slots[kind].append(slot)
+        return slots
+
+    @cached_property
     def _weights_before(self) -> list[int]:
         weights = self.slots(*_WEIGHTS) - self.adapters
         return [0, *accumulate(slot in weights for slot in range(len(self.kinds)))]
 
 
 def is_transformers_model(node: Node) -> bool:
-    return ("transformers", "PreTrainedModel") in lineage(node.module.__class__)
+    return ("transformers", "PreTrainedModel") in lineage(type(node.module))
 
 
 def is_timm_model(node: Node) -> bool:
     """A whole model, as opposed to one of timm's layers."""
-    return _from_timm(node.module.__class__) and (
+    return _from_timm(type(node.module)) and (
         hasattr(type(node.module), "forward_features") or "feature_info" in vars(node.module)
     )
 
@@ -80,7 +87,8 @@ def is_library_model(node: Node) -> bool:
 
 def listed_in_timm_cfg(node: Node, entry: str) -> set[int]:
     """The slots of the modules that a timm model names as its `first_conv` or `classifier`."""
-    paths = vars(node.module).get("pretrained_cfg", {}).get(entry) or ()
+    cfg = vars(node.module).get("pretrained_cfg")
+    paths = (cfg.get(entry) if isinstance(cfg, dict) else None) or ()
     prefixes = {f"{node.prefix}{path}." for path in ([paths] if isinstance(paths, str) else paths)}
     return slots_of(node.outermost(lambda part: part.prefix in prefixes))
 
@@ -88,16 +96,16 @@ def listed_in_timm_cfg(node: Node, entry: str) -> set[int]:
 def declared_inputs(node: Node) -> frozenset[Modality]:
     """What a library's model takes as input. Empty for any other module."""
     if is_transformers_model(node):
-        return _forward_inputs(node.module.__class__)
+        return _forward_inputs(type(node.module))
     return frozenset([Modality.VISION] if is_timm_model(node) else [])
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def _from_timm(cls: type) -> bool:
     return any(package == "timm" for package, _ in lineage(cls))
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def _forward_inputs(cls: type) -> frozenset[Modality]:
     arguments = inspect.signature(getattr(cls, "forward")).parameters  # noqa: B009
     return frozenset(kind for kind, names in _INPUTS.items() if not names.isdisjoint(arguments))

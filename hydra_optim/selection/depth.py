@@ -99,13 +99,13 @@ class StackDepths:
                 reachable.setdefault(node, []).append(stack)
                 if node in towers:
                     break
-        self._stacks_under = Counter(node for stack in stacks for node in stack.home.upwards())
+        stacks_under = Counter(node for stack in stacks for node in stack.home.upwards())
         territories = {}
         for node, near in reachable.items():
-            if self._stacks_under[node] == 1:
+            if stacks_under[node] == 1:
                 territories[near[0]] = node  # the last is the widest
             else:
-                self._place_inputs(node, near)
+                self._place_inputs(node, reachable)
         for stack in stacks:
             self._place_around(stack, territories.get(stack))
 
@@ -147,18 +147,17 @@ class StackDepths:
                 self._place(child.span, count + 1 if is_first else 0)
         return passed
 
-    def _place_inputs(self, node: Node, stacks: list[Stack]) -> None:
+    def _place_inputs(self, node: Node, reachable: dict[Node, list[Stack]]) -> None:
         """In a module with several stacks, an embedding feeds the next one to run."""
-        ordered = in_running_order(node)
-        held = [[stack for stack in stacks if child.holds(stack.home)] for child in ordered]
-        for place, child in enumerate(ordered):
-            if child in self._stacks_under or child in self._towers:
-                continue
-            leads_tower = node in self._towers and not any(held[:place])
-            if self._is_first(child) or (leads_tower and not self._is_last(child)):
-                fed = next((near[0] for near in held[place:] if near), stacks[0])
-                self._place(child.span, len(fed.blocks) + 1)
-        self._place(filter(self._is_first_tensor, node.own), len(stacks[0].blocks) + 1)
+        waiting = list(filter(self._is_first_tensor, node.own))
+        leading = node in self._towers
+        for child in in_running_order(node):
+            if child in reachable and child not in self._towers:
+                self._place(waiting, len(reachable[child][0].blocks) + 1)
+                waiting, leading = [], False
+            elif child not in self._towers and not self._is_last(child):
+                waiting += child.span if leading or self._is_first(child) else ()
+        self._place(waiting, len(reachable[node][0].blocks) + 1)
 
     def _is_first(self, node: Node) -> bool:
         if self._is_last(node):

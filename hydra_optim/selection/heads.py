@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from hydra_optim.config.errors import ConfigError
 from hydra_optim.selection.anatomy import (
     Anatomy,
     is_library_model,
@@ -126,6 +127,11 @@ def _declared(node: Node, accessor: str) -> set[int]:
         answer = getattr(node.module, accessor)()
     except (AttributeError, NotImplementedError, TypeError):  # inherited, but not for this model
         return set()
+    except Exception as error:
+        raise ConfigError(
+            f"role head: model.{node.prefix}{accessor} raised {type(error).__name__}: {error}. "
+            "Name the head yourself with +roles.head.name=PATTERN."
+        ) from error
     layers = answer if isinstance(answer, tuple | list) else [answer]
     # Through its modules, since an accessor may hand out a wrapper or a fresh container.
     inside = {id(m) for layer in layers if isinstance(layer, nn.Module) for m in layer.modules()}

@@ -51,8 +51,9 @@ def nodes_with(inventory: Inventory, attribute: str) -> list[Node]:
     `hasattr` would also count wrappers that forward to a child, such as peft's, and the child's
     names would then be read relative to the wrong module.
     """
-    classes = {type(node.module) for node in inventory.nodes}
-    defining = {cls for cls in classes if any(attribute in vars(base) for base in cls.__mro__)}
+    defining = {
+        cls for cls in inventory.classes if any(attribute in vars(base) for base in cls.__mro__)
+    }
     return [
         node
         for node in inventory.nodes

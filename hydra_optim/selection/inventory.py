@@ -91,6 +91,10 @@ class Inventory:
         return [slot.name for slot in self.slots]
 
     @cached_property
+    def classes(self) -> set[type]:
+        return {type(node.module) for node in self.nodes}
+
+    @cached_property
     def ties(self) -> dict[int, set[int]]:
         """The slots of each parameter that has several, by the parameter's index."""
         ties: dict[int, set[int]] = {}
@@ -153,12 +157,11 @@ class Inventory:
                 f"model: {name} belongs to a lazy module and has no shape yet. "
                 "Run one forward pass first."
             )
-        notes = vars(tensor)
-        if "ds_shape" in notes:  # DeepSpeed's ZeRO-3 leaves an empty tensor in its place
-            return tuple(notes["ds_shape"])
+        if hasattr(tensor, "ds_shape"):  # DeepSpeed's ZeRO-3 leaves an empty tensor in its place
+            return tuple(tensor.ds_shape)
         if id(tensor) in self._true_shapes:
             return self._true_shapes[id(tensor)]
-        if notes.get("_is_flat_param") or notes.get("_fsdp_flattened"):
+        if getattr(tensor, "_is_flat_param", False) or getattr(tensor, "_fsdp_flattened", False):
             raise flattened_error()
         return tuple(tensor.shape)
 

@@ -1,18 +1,18 @@
 """What a single parameter is, judged by its owner, its shape and its own name."""
 
 import enum
-from functools import lru_cache
 
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 
+from hydra_optim.selection.classes import per_class
 from hydra_optim.selection.hooks import nodes_with
 from hydra_optim.selection.inventory import Inventory, Node, Slot
 from hydra_optim.selection.patterns import vocabulary, words
 
 
-class Kind(enum.Enum):
+class Kind(enum.IntEnum):
     BIAS = enum.auto()
     NORM = enum.auto()
     GAIN = enum.auto()  # any other scalar or vector: layer scales, logit scales
@@ -52,7 +52,7 @@ _PEFT_SEGMENTS = vocabulary("base_layer original_module modules_to_save default"
 
 def kind_of(slot: Slot) -> Kind:
     shape, owner = slot.parameter.shape, slot.owner
-    layer = _layer(owner.module.__class__)
+    layer = _layer(type(owner.module))
     said = words(slot.attribute)
     if isinstance(owner.module, nn.ParameterDict | nn.ParameterList):
         said |= words(owner.name)
@@ -113,7 +113,7 @@ def _kind_of_loose_tensor(slot: Slot, said: frozenset[str], is_vector: bool) -> 
     return Kind.MATRIX
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def _layer(cls: type) -> _Layer:
     if issubclass(cls, _NormBase | nn.LayerNorm | nn.GroupNorm | nn.RMSNorm):
         return _Layer.NORM

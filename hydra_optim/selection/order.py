@@ -6,23 +6,23 @@ Authors declare layers in any order, and tracing a model would need its inputs.
 import dis
 import inspect
 from collections.abc import Callable
-from functools import lru_cache
 
 from torch import nn
 
+from hydra_optim.selection.classes import per_class
 from hydra_optim.selection.inventory import Node
 
 
 def in_running_order(node: Node) -> list[Node]:
     """The children by first use. One that `forward` never names stays behind its predecessor."""
-    uses = _first_uses(node.module.__class__)
+    uses = _first_uses(type(node.module))
     places, place = {}, -1
     for child in node.children:
         places[child] = place = uses.get(child.name, place)
     return sorted(node.children, key=places.__getitem__)
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def _first_uses(cls: type) -> dict[str, int]:
     """The attributes that `forward` uses, and the methods that it calls in turn."""
     order: dict[str, int] = {}

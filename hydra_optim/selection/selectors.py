@@ -12,13 +12,14 @@ from hydra_optim.config.schema import Selector, block_slice
 from hydra_optim.selection import hints, hooks
 from hydra_optim.selection.anatomy import Anatomy
 from hydra_optim.selection.depth import StackDepths, by_parameter, timm_depths
+from hydra_optim.selection.heads import Heads
 from hydra_optim.selection.inventory import Inventory, slots_of
 from hydra_optim.selection.patterns import glob_test
 from hydra_optim.selection.roles import BUILT_IN, BuiltInRoles, how_to_define
 from hydra_optim.selection.stacks import Stack, StackFinder
 from hydra_optim.selection.towers import Towers
 
-MAX_ROLE_CHAIN = 16
+MAX_ROLE_CHAIN = 12  # with the deepest nesting in each, still within Python's recursion limit
 
 # The keys that hold a list of alternatives. Each has a method `_by_<key>`.
 _LIST_KEYS = (
@@ -107,7 +108,7 @@ class Matcher:
     @cached_property
     def _stacks(self) -> list[Stack]:
         # The built-in head, since a user's may itself be defined by blocks.
-        head = self._built_in.head("blocks")
+        head = Heads(self._anatomy, self._towers).slots()
         return StackFinder(self._anatomy, self._towers.all, head).stacks()
 
     def _select(self, selector: Selector, key: str, dead: list[str]) -> set[int]:
@@ -186,13 +187,16 @@ class Matcher:
         return self._named(re.compile(pattern).search)
 
     def _by_module(self, name: str, key: str) -> set[int]:
-        owners = [type(slot.owner.module) for slot in self._inventory.slots]
         if "." in name:
             wanted = _import_class(name, key)
-            classes = {cls for cls in set(owners) if wanted in cls.__mro__}
+            classes = {cls for cls in self._inventory.classes if wanted in cls.__mro__}
         else:
-            classes = {cls for cls in set(owners) if any(b.__name__ == name for b in cls.__mro__)}
-        return set(compress(count(), map(classes.__contains__, owners)))
+            classes = {
+                cls
+                for cls in self._inventory.classes
+                if any(b.__name__ == name for b in cls.__mro__)
+            }
+        return self._inventory.where(lambda slot: type(slot.owner.module) in classes)
 
     def _by_blocks(self, text: str, key: str) -> set[int]:
         if not (stacks := self._stacks):
@@ -251,6 +255,8 @@ class Matcher:
             return (
                 f"Nothing in this model was recognised as {value!r}. {how_to_define(value)} {tops}"
             )
+        if field in ("name", "contains", "module") and len(parts := re.split("[,|]", value)) > 1:
+            return f"For several patterns, write a list: [{', '.join(map(str.strip, parts))}]."
         if field == "module":
             return hints.nearest_classes(self._inventory, value)
         if field == "blocks":

@@ -66,7 +66,7 @@ class StackFinder:
         for tower in self._towers:
             inside = [stack for stack in found if tower.holds(stack.home)]
             if len(inside) > _MOST_STACKS_IN_A_TOWER:
-                found = [stack for stack in found if stack not in inside]
+                found = list(set(found).difference(inside))
         homes = {node for stack in found for node in stack.blocks[0].upwards()}
         for stack in found:
             self._attach_companions(stack, homes)

@@ -9,10 +9,10 @@ from hydra_optim.selection.anatomy import (
     is_timm_model,
     is_transformers_model,
 )
+from hydra_optim.selection.classes import lineage
 from hydra_optim.selection.inventory import Node, slots_of
 from hydra_optim.selection.kinds import Kind
 from hydra_optim.selection.patterns import vocabulary, words
-from hydra_optim.selection.wrappers import lineage
 
 _NAMED = {
     Modality.VISION: vocabulary("vision visual image img video"),
@@ -24,6 +24,7 @@ _TOWER = vocabulary(
     "model module tower encoder enc decoder backbone trunk body net network branch transformer "
     "feature features extractor stream"
 )
+_INPUT_LAYER = {Modality.VISION: Kind.PIXEL_INPUT, Modality.TEXT: Kind.LOOKUP}
 _VOCABULARY = vocabulary("token tokens tok word words wte vocab text")
 _NOT_VOCABULARY = vocabulary("query queries label labels class type level time row col column")
 _JOINT = vocabulary("logit temperature temp connector projector fusion")
@@ -42,8 +43,12 @@ class Towers:
         """The towers that are modules of their own. A bare model is its own tower."""
         found = {kind: towers for kind in Modality if (towers := self._stated(kind))}
         for kind, layers in self._loose_inputs.items():
-            if kind not in found and (towers := self._around(layers, kind)):
-                found[kind] = towers
+            if kind not in found:
+                if towers := self._around(layers, kind):
+                    found[kind] = towers
+            elif self._anatomy.slots(_INPUT_LAYER[kind]).isdisjoint(slots_of(found[kind])):
+                # `text_encoder` may be only the blocks, with its embedding beside it.
+                found[kind] += _widest(layers, [node for node, _, _ in self._claims])
         if Modality.TEXT in found and Modality.VISION not in found:
             taken = slots_of(tower for towers in found.values() for tower in towers)
             if backbones := [n for n in _backbones(self._root) if taken.isdisjoint(n.span)]:
@@ -118,25 +123,23 @@ class Towers:
         """Layers that read pixels or tokens and lie in no module of one stated modality."""
         claimed = slots_of(node for node, _, _ in self._claims)
 
-        def owners(kind: Kind, modality: Modality) -> list[Node]:
-            slots = sorted(self._anatomy.slots(kind) - claimed - self._anatomy.adapters)
-            layers = (self._inventory.slots[slot].owner for slot in slots)
-            return [layer for layer in layers if _may_read(layer, modality)]
+        def owners(kind: Modality) -> list[Node]:
+            slots = self._anatomy.slots(_INPUT_LAYER[kind]) - claimed - self._anatomy.adapters
+            layers = (self._inventory.slots[slot].owner for slot in sorted(slots))
+            return [layer for layer in layers if _may_read(layer, kind)]
 
-        pixels = owners(Kind.PIXEL_INPUT, Modality.VISION)
-        tables = owners(Kind.LOOKUP, Modality.TEXT)
-        tokens = [node for node in tables if not words(node.name) & _NOT_VOCABULARY]
-        if pixels or self._claims:
+        pixels = owners(Modality.VISION)
+        tokens = [node for node in owners(Modality.TEXT) if not words(node.name) & _NOT_VOCABULARY]
+        if others := pixels + [node for node, _, _ in self._claims]:
             # Beside another modality, a lone table may as well hold labels or camera ids.
-            tokens = [node for node in tokens if self._reads_text(node, pixels)]
+            deep = {node for node in _widest(tokens, others) if self._anatomy.weights_in(node) > 1}
+            tokens = [
+                node
+                for node in tokens
+                if words(node.prefix) & _VOCABULARY or not deep.isdisjoint(node.upwards())
+            ]
         found = {Modality.VISION: pixels, Modality.TEXT: tokens}
         return {kind: layers for kind, layers in found.items() if layers}
-
-    def _reads_text(self, table: Node, pixels: list[Node]) -> bool:
-        if words(table.prefix) & _VOCABULARY:
-            return True
-        others = pixels + [node for node, _, _ in self._claims]
-        return any(self._anatomy.weights_in(node) > 1 for node in _widest([table], others))
 
     def _around(self, layers: list[Node], kind: Modality) -> list[Node]:
         """The widest modules that hold these input layers and nothing of another modality."""
@@ -177,7 +180,7 @@ def _named_for(node: Node) -> Modality | None:
 
 def _has_named_tower(node: Node) -> bool:
     """Whether a model has towers of its own, directly or in its base model."""
-    parts = [part for child in node.children for part in (child, *child.children)]
+    parts = (part for child in node.children for part in (child, *child.children))
     return is_transformers_model(node) and any(map(_named_for, parts))
 
 
@@ -194,4 +197,4 @@ def _backbones(node: Node) -> list[Node]:
 
 def _is_backbone(node: Node) -> bool:
     mixin = ("transformers", "BackboneMixin")
-    return node.name == "backbone" or mixin in lineage(node.module.__class__)
+    return node.name == "backbone" or mixin in lineage(type(node.module))

@@ -1,13 +1,13 @@
 """Seeing through what DDP, FSDP, `torch.compile` and activation checkpointing do to a model."""
 
 import re
-from functools import lru_cache
 
 from torch import nn
 
 from hydra_optim.config.errors import ConfigError
+from hydra_optim.selection.classes import lineage, per_class
 
-# Known by name, since importing them all takes seconds: (package, class) -> the wrapped child.
+# A wrapper's package and class, and what it calls the module inside.
 _WRAPPED_CHILD = {
     ("torch", "DataParallel"): "module",
     ("torch", "DistributedDataParallel"): "module",
@@ -21,20 +21,14 @@ _PRIVATE_SEGMENTS = re.compile(
 )
 
 
-@lru_cache(maxsize=4096)
-def lineage(cls: type) -> frozenset[tuple[str, str]]:
-    """The top-level package and the name of a class and of each of its bases."""
-    return frozenset((base.__module__.partition(".")[0], base.__name__) for base in cls.__mro__)
-
-
-@lru_cache(maxsize=4096)
+@per_class
 def _wrapped_child(cls: type) -> str | None:
     return next((_WRAPPED_CHILD[base] for base in lineage(cls) if base in _WRAPPED_CHILD), None)
 
 
 def unwrap(module: nn.Module, shapes: dict[int, tuple[int, ...]]) -> nn.Module:
     """The module inside any wrappers. What FSDP1 flattened goes into `shapes`, by tensor id."""
-    while child := _wrapped_child(module.__class__):
+    while child := _wrapped_child(type(module)):
         if child == "_fsdp_wrapped_module" and (flat := module._flat_param) is not None:
             shapes.update(_original_shapes(flat))
         module = getattr(module, child)

@@ -140,6 +140,17 @@ def test_head(model, paths):
     assert selected(model, role="head") == under(model, *paths)
 
 
+def test_an_accessor_that_fails_is_a_config_error():
+    class Broken(type(resnet())):
+        def get_classifier(self):
+            raise KeyError("fc")
+
+    model = resnet()
+    model.__class__ = Broken
+    with pytest.raises(ConfigError, match=r"get_classifier raised KeyError.*roles\.head"):
+        match(model, role="head")
+
+
 def open_clip():
     return Parts(
         positional_embedding=tensor(4, 8),
@@ -180,6 +191,11 @@ def open_clip():
             [],
         ),
         (Parts(embed=nn.Embedding(9, 8), conv=nn.Conv2d(1, 4, (3, 8))), [], ["embed"]),
+        (
+            Parts(visual=image_trunk(), word_embed=nn.Embedding(9, 8), text_encoder=blocks(2)),
+            ["visual"],
+            ["word_embed", "text_encoder"],
+        ),
         (mlp(), [], []),
     ],
 )
@@ -223,7 +239,7 @@ def test_a_new_role_may_build_on_others():
         ({"a": {"any": [{"role": "b"}]}, "b": {"exclude": {"role": "a"}}}, "a -> b -> a"),
         ({"head": {"exclude": {"role": "text"}}}, "head -> text -> head"),
         ({"a": {"role": "haed"}}, r"roles\.a\.role: .*Did you mean 'head'"),
-        ({f"r{n}": {"role": f"r{n + 1}"} for n in range(2000)}, "more than 16 roles"),
+        ({f"r{n}": {"role": f"r{n + 1}"} for n in range(2000)}, "more than 12 roles"),
     ],
 )
 def test_bad_roles_are_refused_before_any_rule_uses_them(roles, message):

@@ -106,6 +106,7 @@ def test_mistakes_name_the_key_and_the_fix(keys, message):
         ({"name": "block.0"}, "blocks.0."),
         ({"name": "fc1"}, "use contains"),
         ({"contains": "*.bias"}, "use name"),
+        ({"name": "head,norm"}, "write a list: [head, norm]"),
         ({"name": "zzz"}, "embed, blocks, norm, head"),
         ({"module": "LayerNrom"}, "LayerNorm"),
         ({"module": "Block"}, "name: 'blocks.0'"),
