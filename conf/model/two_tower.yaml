@@ -1,7 +1,7 @@
 # python train.py model=two_tower
 kind: two_tower
 vision:
-  name: test_resnet
+  name: test_convnext
   pretrained: false
 text:
   width: 64

@@ -7,11 +7,10 @@ from typing import Any, TypeVar
 
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import DictConfig
 
 from hydra_optim.config.errors import ConfigError, suggest
-from hydra_optim.config.parsing import parse
+from hydra_optim.config.parsing import parse, plain
 
 T = TypeVar("T")
 
@@ -21,17 +20,13 @@ def read_node(cfg: DictConfig, key: str) -> dict[str, Any]:
     node = cfg.get(key)
     if not isinstance(node, DictConfig):
         raise ConfigError(f"{key}={node!r}: expected a preset, or a mapping with a _target_.")
-    try:
-        values = OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
-    except OmegaConfBaseException as error:
-        raise ConfigError(f"{error.full_key}: {first_line(error)}") from error
-    assert isinstance(values, dict)
+    values: dict[str, Any] = plain(node, key)
     if "_target_" in values and "kind" in values:
         raise ConfigError(
             f"{key}._target_={values['_target_']!r} would get the keys of the preset "
             f"{values['kind']!r}. Write {key}=custom {key}._target_={values['_target_']}."
         )
-    return {str(name): value for name, value in values.items()}
+    return values
 
 
 def parse_kind(kinds: Mapping[str, type[T]], node: dict[str, Any], key: str) -> T:

@@ -1,6 +1,7 @@
 """A task joins a model to its data: it makes batches, and gives the loss and the metrics."""
 
 import hashlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from torch.utils.data import Dataset
 
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.training.data import read_source
-from hydra_optim.training.data.images import as_rgb
+from hydra_optim.training.data.images import ImageArrays, as_rgb
 from hydra_optim.training.data.source import Examples, Source, Splits
 from hydra_optim.training.models import read_blueprint
 from hydra_optim.training.models.blueprint import Needs
@@ -25,6 +26,8 @@ from hydra_optim.training.retrieval import contrastive_loss, score_retrieval
 Batch = dict[str, Tensor]
 Item = tuple[Tensor, Any]
 
+CACHE_BYTES = 200_000_000
+"""A dataset that is in memory anyway is resized only once, if the result is no larger than this."""
 OUTLINE_CLASSES = 1000
 """The size of an outline's head, where only loading the data would tell."""
 
@@ -36,13 +39,22 @@ class Resized(Dataset[Item]):
     examples: Examples
     preprocessing: Preprocessing
 
+    def __post_init__(self) -> None:
+        size = len(self) * math.prod(self.preprocessing.input_size)
+        self._caches = isinstance(self.examples, ImageArrays) and size <= CACHE_BYTES
+        self._cache: dict[int, Item] = {}
+
     def __len__(self) -> int:
         return len(self.examples)
 
     def __getitem__(self, index: int) -> Item:
+        if index in self._cache:
+            return self._cache[index]
         image, target = self.examples[index]
         if not isinstance(image, Tensor):
             image = self.preprocessing.resize(as_rgb(image))
+        if self._caches:
+            self._cache[index] = image, target
         return image, target
 
 

@@ -10,7 +10,7 @@ from hydra_optim.training.data.images import ImageFiles
 from hydra_optim.training.data.source import Splits, UnsplitSource, user_folder, user_path
 from hydra_optim.training.data.table import Column, read_table
 
-IMAGE_COLUMNS = ("image", "image_path", "image_file", "image_name", "path", "file", "file_path", "file_name")  # fmt: skip
+IMAGE_COLUMNS = ("image", "image_path", "image_name", "path", "file", "file_path", "file_name")
 TEXT_COLUMNS = ("caption", "text", "title", "description")
 
 

@@ -1,5 +1,6 @@
 """A folder of images with one subfolder a class."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +9,7 @@ from hydra_optim.config.errors import ConfigError, some, suggest, warn
 from hydra_optim.training.data.images import ImageFiles
 from hydra_optim.training.data.source import LabelledSource, Splits, UnsplitSource, user_folder
 
-SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}  # fmt: skip
+SUFFIX = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|p[pg]m)", re.IGNORECASE)
 SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini"}
 TRAIN_NAMES = ("train", "training")
 VAL_NAMES = ("val", "valid", "validation", "test", "testing")
@@ -93,7 +94,7 @@ def _list_classes(root: Path) -> Classes:
 
 
 def _is_image(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
+    return bool(SUFFIX.fullmatch(path.suffix))
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -36,7 +36,8 @@ class SmallText:
     def __post_init__(self) -> None:
         if self.width % self.heads:
             raise ConfigError(
-                f"model.text.width={self.width} must be a multiple of model.text.heads={self.heads}."
+                f"model.text.width={self.width} is no multiple of model.text.heads={self.heads}. "
+                "Change one of them."
             )
 
 
