@@ -55,25 +55,35 @@ class Attachment:
 
     def _reduce(self, protocol: int) -> tuple[Any, ...]:
         optimizer = self.optimizer
-        state = own_attributes(optimizer) | optimizer.__getstate__()
-        return _rebuild, (type(optimizer), state, vars(optimizer)["_attachments"])
+        if type(optimizer).__reduce__ is object.__reduce__:
+            state = own_attributes(optimizer) | optimizer.__getstate__()
+            recipe: Any = _blank, (type(optimizer),), state
+        else:
+            recipe = optimizer.__reduce__()
+        return _rebuild, (*recipe, vars(optimizer)["_attachments"])
 
 
 def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
     """What a copy needs: torch keeps three attributes, which leaves many classes unable to step.
 
-    Hooks and patched methods belong to the original, and stay behind.
+    Hooks, caches and patched methods belong to the original, and stay behind.
     """
     return {
         name: value
         for name, value in vars(optimizer).items()
         if not (name.endswith("_hooks") or name == "_attachments")
-        and not (callable(value) and hasattr(type(optimizer), name))
+        and not hasattr(getattr(type(optimizer), name, None), "__get__")
     }
 
 
-def _rebuild(cls: type[Optimizer], state: dict[str, Any], attachments: list[Attachment]) -> Any:
-    optimizer = cls.__new__(cls)
+def _blank(cls: type[Optimizer]) -> Optimizer:
+    return cls.__new__(cls)
+
+
+def _rebuild(
+    make: Callable[..., Optimizer], args: Any, state: dict[str, Any], attachments: list[Attachment]
+) -> Optimizer:
+    optimizer = make(*args)
     vars(optimizer).update(state)
     optimizer.__setstate__(state)
     for attachment in attachments:

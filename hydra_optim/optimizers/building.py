@@ -27,6 +27,8 @@ from hydra_optim.planning.targets import GROUP_ONLY_OPTIONS, Target
 
 # These take norms or products over a whole tensor; on a shard they fail or are silently off.
 _NOT_FOR_SHARDS = ("AdamP", "SGDP", "Adafactor", "Adahessian", "NvNovoGrad", "Muon", "LBFGS")
+# These are right on FSDP2's tensors, but not on the flat pieces of FSDP1 and ZeRO-3.
+_LAYERWISE = ("lamb", "lars", "novograd")
 
 
 def build_optimizer(model: nn.Module, cfg: object) -> Optimizer:
@@ -75,9 +77,7 @@ def _build_part(name: str, target: Target, plan: Plan, model: nn.Module) -> Opti
     plans = [group for group in plan.groups if group.optimizer == name]
     groups = [_param_group(group, plan._tensors) for group in plans]
     tensors = {tensor for group in groups for tensor in group["params"]}
-    if target.name in _NOT_FOR_SHARDS and any(map(kernels.is_sharded, tensors)):
-        fix = f"{target.name} cannot work on sharded tensors. Use DDP, or AdamW, LAMB, Lion or SGD."
-        raise mistake(f"{target.key}._target_", target.path, fix)
+    _check_shards(target, plan, [name for group in plans for name in group.param_names])
     sparse = any(
         isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
         for module in model.modules()
@@ -96,6 +96,16 @@ def _build_part(name: str, target: Target, plan: Plan, model: nn.Module) -> Opti
     if any(group.get("fused") for group in optimizer.param_groups):
         FusedGuard().attach(optimizer)
     return optimizer
+
+
+def _check_shards(target: Target, plan: Plan, names: list[str]) -> None:
+    refused = target.name in _NOT_FOR_SHARDS
+    if refused or any(word in target.name.lower() for word in _LAYERWISE):
+        for name in names:
+            tensor = plan._tensors[name]
+            if tensor.shape != plan[name].shape or (refused and kernels.is_sharded(tensor)):
+                fix = f"{target.name} cannot work on sharded tensors. Use DDP, or AdamW or SGD."
+                raise mistake(f"{target.key}._target_", target.path, fix)
 
 
 def _param_group(group: GroupPlan, tensors: Mapping[str, Tensor]) -> dict[str, object]:

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hydra_optim.optimizers.attachment import Closure
+from hydra_optim.optimizers.attachment import Closure, attached
 from hydra_optim.optimizers.named_state import Aligned, StateDict
+from hydra_optim.optimizers.placeholders import Placeholders
 from hydra_optim.optimizers.wrapper import Wrapper, evaluate, parameters
 
 
@@ -78,6 +79,9 @@ class Combined(Wrapper):
         next(iter(self.optimizers.values())).add_param_group(param_group)
 
     def _save(self) -> StateDict:
+        if self.state:  # also for a part that has had no gradient, and so no step
+            for placeholders in attached(self, Placeholders):
+                placeholders.in_use = True
         saved = {name: part.state_dict() for name, part in self.optimizers.items()}
         return _renumbered(
             (saved[name]["param_groups"][index], saved[name]["state"])

@@ -13,8 +13,10 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.optimizers.attachment import layers
+from hydra_optim.optimizers.fused.apex_checkpoints import to_torch_format
 from hydra_optim.planning.comparing import changed_settings
 from hydra_optim.planning.targets import BACKEND_KEYS
+from hydra_optim.selection.wrappers import without_wrappers
 
 StateDict = dict[str, Any]
 Group = dict[str, Any]
@@ -35,7 +37,7 @@ _DERIVED_FROM = {
     "freeze_from": ("lr", "frozen"),
 }
 _ELEMENTWISE = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", SLOW_WEIGHT)
-_WRAPPER_SEGMENTS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
+_APEX_ALGORITHMS = ("Adam", "AdamW", "FusedLAMB", "FusedNovoGrad")
 
 
 class Aligned(dict[str, Any]):
@@ -93,6 +95,8 @@ def _align(optimizer: Optimizer, state_dict: Any) -> tuple[Aligned, str]:
             f"This is not an optimizer's state dict: expected state and param_groups, got {found}."
         )
     groups = optimizer.param_groups
+    if all(group.get("planned", {}).get("algorithm") in _APEX_ALGORITHMS for group in groups):
+        state_dict = to_torch_format(optimizer, dict(state_dict))
     saved = list(_read(state_dict))
     by_name = all(entry.name for entry in saved) and all("param_names" in g for g in groups)
     sources = (
@@ -178,16 +182,14 @@ def _match_names(groups: list[Group], saved: list[_Saved]) -> list[list[_Saved |
         theirs = {_bare(name): entry for name, entry in theirs.items()} | theirs
     if theirs.keys().isdisjoint(ours):
         raise ConfigError(
-            f"This optimizer state is from another model: it has {some(str(e.name) for e in saved)}, "
+            f"This optimizer state is from another model: it has {some(theirs)}, "
             f"and this one has {some(ours)}."
         )
     return [[theirs.get(name) for name in group["param_names"]] for group in groups]
 
 
 def _bare(name: str) -> str:
-    for segment in _WRAPPER_SEGMENTS:
-        name = name.replace(segment, "")
-    return name.removeprefix("module.")
+    return without_wrappers(name).removeprefix("module.")
 
 
 def _match_positions(
@@ -255,7 +257,7 @@ def _merged(
     if LOOKAHEAD_STEP in group:
         merged[LOOKAHEAD_STEP] = max(m.group.get(LOOKAHEAD_STEP, 0) if m else 0 for m in members)
     if donor is None:
-        return merged | ({"step": 0} if "step" in group else {})
+        return merged | ({"step": group["step"] * 0} if "step" in group else {})
     kept = _NEVER_LOADED | {LOOKAHEAD_STEP}
     for key in _changed_keys(group, donor) if by_name else ():
         kept |= set(_DERIVED_FROM.get(key, (key,)))
@@ -277,7 +279,4 @@ def _fitted(source: _Saved, parameter: Tensor, group: Group) -> dict[str, Any]:
             )
         else:
             entry[key] = copy.deepcopy(value)
-    counts_in_state = group.get("planned", {}).get("algorithm", "").startswith(("Adam", "Fused"))
-    if counts_in_state and "exp_avg" in entry and "step" in source.group:
-        entry.setdefault("step", torch.tensor(float(source.group["step"])))  # saved by bare apex
     return entry

@@ -3,7 +3,7 @@
 from typing import Any
 
 from hydra_optim.optimizers.attachment import Attachment
-from hydra_optim.optimizers.placeholders import is_template_step
+from hydra_optim.optimizers.placeholders import is_template_step, rewind, snapshot
 
 
 class TimedFreeze(Attachment):
@@ -17,14 +17,11 @@ class TimedFreeze(Attachment):
             return
         for index, group in enumerate(self.optimizer.param_groups):
             if group.get("frozen"):
-                self._before[index] = dict(group)
+                self._before[index] = snapshot(group)
                 for parameter in group["params"]:
                     parameter.grad = None
 
     def after_step(self) -> None:
-        # Some optimizers count steps in the group, with or without gradients.
-        groups = self.optimizer.param_groups
         for index, before in self._before.items():
-            if "step" in groups[index]:
-                groups[index]["step"] = before.get("step", 0)
+            rewind(self.optimizer.param_groups[index], before)
         self._before = {}

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.optimizers.attachment import Attachment
-from hydra_optim.optimizers.named_state import UNSTARTED, StateDict
+from hydra_optim.optimizers.named_state import UNSTARTED, Group, StateDict
 
 
 def is_template_step(optimizer: Optimizer) -> bool:
@@ -32,11 +32,23 @@ def is_template_step(optimizer: Optimizer) -> bool:
     return frame is not None
 
 
+def snapshot(group: Group) -> Group:
+    """Some optimizers count steps in the group, in place, with or without gradients."""
+    return {key: copy.deepcopy(value) if key == "step" else value for key, value in group.items()}
+
+
+def rewind(group: Group, before: Group) -> None:
+    if "step" in group:
+        group["step"] = group["step"] * 0
+    group.update(before)
+
+
 class Placeholders(Attachment):
     def __init__(self, optimizer: Optimizer) -> None:
         self._initial_keys = {key for entry in optimizer.state.values() for key in entry}
         """What the class puts in the state before any step, as Adahessian does."""
-        self._in_use = bool(self._initial_keys)
+        self.in_use = bool(self._initial_keys)
+        """Until then the state dict stays empty, as a fresh torch optimizer's is."""
         self._all_placeholders = False
         self._groups_before: list[dict[str, Any]] = []
         self.attach(optimizer)
@@ -47,25 +59,25 @@ class Placeholders(Attachment):
         optimizer.register_load_state_dict_post_hook(self._after_load)
 
     def before_update(self) -> None:
-        self._in_use = True
+        self.in_use = True
         groups = self.optimizer.param_groups
         if self._all_placeholders:
             self._all_placeholders = False
             self.optimizer.state.clear()
         if is_template_step(self.optimizer):
-            self._groups_before = [dict(group) for group in groups]
+            self._groups_before = [snapshot(group) for group in groups]
             for group in groups:
                 group["weight_decay"] = 0.0  # Adafactor can decay whatever the group's lr
 
     def after_step(self) -> None:
         if self._groups_before:
             for group, before in zip(self.optimizer.param_groups, self._groups_before, strict=True):
-                group.update({"step": 0} if "step" in group else {}, **before)
+                rewind(group, before)
             self._groups_before = []
             self._all_placeholders = True
 
     def _after_load(self, _: Optimizer) -> None:
-        self._in_use, self._all_placeholders = True, False
+        self.in_use, self._all_placeholders = True, False
 
     def _has_started(self, parameter: Tensor) -> bool:
         keys = self.optimizer.state.get(parameter, {}).keys()
@@ -80,12 +92,12 @@ class Placeholders(Attachment):
             unstarted = [member for member in members if not self._has_started(member[0])]
             saved[UNSTARTED] = [name for *_, name in unstarted]
             missing |= {parameter: index for parameter, index, _ in unstarted}
-        if missing and self._in_use and not self._all_placeholders:
+        if missing and self.in_use and not self._all_placeholders:
             for parameter, entry in _first_state(optimizer, list(missing)).items():
                 state_dict["state"][missing[parameter]] = entry
-        if any("step" in group for group in optimizer.param_groups):
-            for saved in state_dict["param_groups"]:
-                saved.setdefault("step", 0)
+        counts = [group["step"] for group in optimizer.param_groups if "step" in group]
+        for saved in state_dict["param_groups"] if counts else ():
+            saved.setdefault("step", counts[0] * 0)
         return state_dict
 
 

@@ -1,11 +1,13 @@
-"""Finds rules that match parameters and still do not do what they say."""
+"""Finds rules and roles that are valid and still do not do what they say."""
 
+import difflib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from hydra_optim.config.errors import some
-from hydra_optim.config.schema import Rule
+from hydra_optim.config.schema import OptimConfig, Rule, Selector
 from hydra_optim.planning.stacking import Outcome, assignments
+from hydra_optim.selection.roles import BUILT_IN
 
 
 def audit_rules(rules: Mapping[str, Rule], outcomes: Iterable[Outcome]) -> list[str]:
@@ -20,6 +22,29 @@ def audit_rules(rules: Mapping[str, Rule], outcomes: Iterable[Outcome]) -> list[
         if reached[name] and not (rule.optional or rule.forbid)
     ]
     return [doubt for doubt in doubts if doubt]
+
+
+def audit_roles(config: OptimConfig) -> list[str]:
+    """A warning for each unused role that looks meant to replace a built-in one."""
+    rules = config.group.values()
+    selectors = [
+        *config.roles.values(),
+        *(s for rule in rules for s in (rule.select, rule.exclude)),
+    ]
+    known = {*BUILT_IN, *(role for selector in selectors for role in _roles_in(selector))}
+    return [
+        f"roles.{role} is used by no rule. Did you mean roles.{near}?"
+        for role in config.roles
+        if role not in known
+        for near in difflib.get_close_matches(role, BUILT_IN, n=1, cutoff=0.75)
+    ]
+
+
+def _roles_in(selector: Selector | None) -> Iterator[str]:
+    if selector is not None:
+        yield from selector.role or ()
+        for inner in (selector.exclude, *(selector.any or ())):
+            yield from _roles_in(inner)
 
 
 def _doubt(name: str, rules: Mapping[str, Rule], outcomes: list[Outcome]) -> str | None:

@@ -19,9 +19,9 @@ _SAME_MATHS = {
     "fusedadam": "Adam",
     "fusedsgd": "SGD",
     "fusedlamb": "FusedLAMB",
-    "nativelamb": "FusedLAMB",
+    "lamb": "FusedLAMB",
     "fusednovograd": "FusedNovoGrad",
-    "nativenovograd": "FusedNovoGrad",
+    "novograd": "FusedNovoGrad",
 }
 
 

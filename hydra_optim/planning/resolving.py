@@ -9,7 +9,7 @@ from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import OptimConfig, Rule, Selector
 from hydra_optim.config.validation import read_config
-from hydra_optim.planning.auditing import audit_rules
+from hydra_optim.planning.auditing import audit_roles, audit_rules
 from hydra_optim.planning.grouping import ParameterPlan, group_parameters
 from hydra_optim.planning.plan import Plan
 from hydra_optim.planning.stacking import MAIN, Hit, Outcome, stack
@@ -43,7 +43,7 @@ def resolve(model: nn.Module, cfg: object) -> Plan:
     groups = group_parameters(parameters, config)
     if not groups:
         _refuse_nothing_to_train(parameters, config)
-    for doubt in doubts + audit_rules(config.group, outcomes.values()):
+    for doubt in doubts + audit_roles(config) + audit_rules(config.group, outcomes.values()):
         warn(doubt)
     used = {group.optimizer for group in groups}
     return Plan(

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
+from omegaconf.errors import OmegaConfBaseException
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, suggest
@@ -110,7 +111,7 @@ def locate(name: Any, key: str, home: Any, base: type) -> Callable[..., Any]:
     if isinstance(name, str):
         try:
             found = instantiate({"_target_": name}, _partial_=True).func
-        except InstantiationException as error:
+        except (InstantiationException, OmegaConfBaseException) as error:
             raise mistake(key, name, _why_not_found(name, error, home)) from None
     if not callable(found) or (isinstance(found, type) and not _may_be(found, base)):
         raise mistake(key, name, f"not a kind of {base.__name__}, nor a function that makes one.")
@@ -171,17 +172,22 @@ def _convert(name: str, value: Any, parameter: inspect.Parameter | None, key: st
     default = None if parameter is None else parameter.default
     if isinstance(default, bool) or name in BACKEND_KEYS:
         return boolean(value, key)
-    if name == "betas" or (isinstance(default, tuple) and isinstance(default[0], float)):
+    if name == "betas" or (
+        isinstance(default, tuple) and default and isinstance(default[0], float)
+    ):
         size = len(default) if isinstance(default, tuple) else None
         if not isinstance(value, list) or size not in (None, len(value)):
             raise mistake(key, value, f"expected a list like {list(default or (0.9, 0.999))}.")
         checks = {"min": 0, "max": 1} if name == "betas" else {}
         return tuple(None if item is None else number(item, key, checks) for item in value)
-    if name in _NEVER_NEGATIVE and not isinstance(value, list):
-        return number(value, key, {"min": 0})
-    if isinstance(default, int | float) and not isinstance(value, list):
+    annotation = str(getattr(parameter, "annotation", "")).lower()
+    if isinstance(value, list) and (isinstance(default, tuple) or "tuple" in annotation):
+        return tuple(value)
+    if name in _NEVER_NEGATIVE:
+        return number(value, key, {"min": 0, "max": 1} if name == "momentum" else {"min": 0})
+    if isinstance(value, list) and any(word in annotation for word in ("list", "sequence")):
+        return value
+    if isinstance(default, int | float):
         result = number(value, key, {"infinite": True})
         return int(result) if isinstance(default, int) and result.is_integer() else result
-    if isinstance(value, str) and "float" in str(getattr(parameter, "annotation", "")):
-        return number(value, key)
-    return tuple(value) if isinstance(value, list) and isinstance(default, tuple) else value
+    return number(value, key) if isinstance(value, str) and "float" in annotation else value

@@ -101,7 +101,10 @@ def _build(node: dict[str, Any], key: str, optimizer: Optimizer, total_steps: in
                 for index, inner in enumerate(value)
             ]
         elif isinstance(value, dict):
-            arguments[name] = instantiate(value, _convert_="all")
+            try:
+                arguments[name] = instantiate(value, _convert_="all")
+            except InstantiationException as error:
+                raise mistake(f"{key}.{name}", value, str(error).splitlines()[0]) from error
         elif not name.startswith("_"):
             arguments[name] = target.convert(name, value, f"{key}.{name}")
     if "total_steps" in target.signature and "epochs" not in arguments:
@@ -114,5 +117,5 @@ def _build(node: dict[str, Any], key: str, optimizer: Optimizer, total_steps: in
                 raise mistake(f"{key}.{name}", arguments[name], fix)
     try:
         return factory(optimizer=optimizer, **arguments)
-    except (TypeError, ValueError, KeyError, InstantiationException) as error:
+    except (TypeError, ValueError, KeyError, ArithmeticError) as error:
         raise mistake(key, arguments, f"{target.name} refuses this: {error}") from error

@@ -15,7 +15,7 @@ from hydra_optim.config.schema import Schedule, in_steps
 from hydra_optim.optimizers.attachment import attached
 from hydra_optim.optimizers.watchdog import Watchdog
 from hydra_optim.schedules import shapes
-from hydra_optim.schedules.timeline import Timeline, check_fits, parts
+from hydra_optim.schedules.timeline import Timeline, check_fits, doubts, parts
 
 FORMAT = 1
 CONSTANT = Schedule("constant")
@@ -58,9 +58,10 @@ class Scheduler(LRScheduler):
         self._decay = None
         if decay_schedule is not None:
             check_fits(decay_schedule, total_steps, "weight_decay_schedule")
-            self._decay = Timeline(decay_schedule, 0, total_steps)
+            self._decay = Timeline("weight_decay_schedule", decay_schedule, 0, total_steps)
         self._tracks = [self._track(group) for group in optimizer.param_groups]
         self._restart()
+        self._warn_of_idle_settings()
         self._apply()
         for watchdog in attached(optimizer, Watchdog):
             watchdog.scheduler_built()
@@ -120,6 +121,18 @@ class Scheduler(LRScheduler):
             self._observe(metric)
         self._advance(steps - self.last_epoch)
         self._apply()
+
+    def _warn_of_idle_settings(self) -> None:
+        for line in self._all_timelines():
+            for doubt in doubts(line.schedule, line.length, line.key):
+                warn(doubt)
+        for identity, line in self._timelines.items():
+            peaks = [track.peak or 0 for track in self._tracks if track.timeline == identity]
+            if (floor := line.schedule.min_lr) and floor >= max(peaks):
+                warn(f"{line.key}.min_lr={floor:g} is not below any lr, so nothing will decay.")
+        for group, track in zip(self.optimizer.param_groups, self._tracks, strict=True):
+            if track.trains and track.trains[0] >= min(track.trains[1], self.total_steps):
+                warn(f"Group {group['name']!r} is frozen for all {self.total_steps} steps.")
 
     def _restart(self) -> None:
         self.last_epoch, self._metrics = 0, []
@@ -181,9 +194,10 @@ class Scheduler(LRScheduler):
         if planned.get("schedule"):
             key = f"group.{name}.schedule"
             schedule = parse(Schedule, planned["schedule"], key)
-            timeline = Timeline(schedule, start, max(1, int(min(end, total)) - start))
+            timeline = Timeline(key, schedule, start, max(1, int(min(end, total)) - start))
         else:
-            key, timeline = "schedule", Timeline(self._schedule, 0, total)
+            key = "schedule"
+            timeline = Timeline(key, self._schedule, 0, total)
         check_fits(timeline.schedule, timeline.length, key)
         multiplier = planned.get("lr_mult", 1.0)
         if multiplier is None and any(part.mult_above_min for part in parts(timeline.schedule)):

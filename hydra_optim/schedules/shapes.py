@@ -64,7 +64,7 @@ def _height(schedule: Schedule, progress: float, span: float, length: float) -> 
         case "poly":
             return float((1 - progress) ** (schedule.power or 1.0))
         case "wsd":
-            cooldown = min(in_steps(schedule.cooldown or 0, length), span)
+            cooldown = in_steps(schedule.cooldown or 0, length)
             return min(1.0, (1 - progress) * span / cooldown) if cooldown > 0 else 1 - progress
     return 1.0
 

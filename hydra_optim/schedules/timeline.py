@@ -14,6 +14,7 @@ from hydra_optim.schedules.plateau import Plateau
 class Timeline:
     """Shared by all groups that follow one schedule over one span, so it is evaluated once."""
 
+    key: str = field(repr=False)
     schedule: Schedule
     start: int
     length: int
@@ -40,11 +41,25 @@ def parts(schedule: Schedule) -> Iterator[Schedule]:
 
 
 def check_fits(schedule: Schedule, length: float, key: str) -> None:
-    """Refuse stages that the run cannot hold: its last ones would silently never start."""
+    """Refuse parts that the run cannot hold, which would silently be cut short or never start."""
+    warmup = in_steps(schedule.warmup, length) / schedule.cycles
     length = math.ceil(length / schedule.cycles) if schedule.cycles > 1 else length
+    if schedule.cooldown and warmup + in_steps(schedule.cooldown, length) > length:
+        fix = f"with a warm-up of {warmup:g} it does not fit in {length:g} steps. Shorten one."
+        raise mistake(f"{key}.cooldown", schedule.cooldown, fix)
     steps = [in_steps(stage.steps, length) for stage in schedule.stages or ()]
     if steps and sum(steps[:-1]) >= length:
         fix = f"the last stage would never start in a run of {length:g} steps. Shorten the stages."
         raise mistake(f"{key}.stages", steps, fix)
     for index, stage in enumerate(schedule.stages or ()):
         check_fits(stage.schedule, steps[index], f"{key}.stages.{index}.schedule")
+
+
+def doubts(schedule: Schedule, length: int, key: str) -> Iterator[str]:
+    """Settings that a run this short never reaches. No errors, so that a trial run can be short."""
+    if in_steps(schedule.warmup, length) > length:
+        yield f"{key}.warmup={schedule.warmup} outlasts its {length} steps: no peak is reached."
+    if schedule.cycles > length:
+        yield f"{key}.cycles={schedule.cycles} is more than its {length} steps."
+    if late := [m for m in schedule.milestones or () if in_steps(m, length) > length]:
+        yield f"{key}.milestones has {late}, beyond its {length} steps. They count steps."

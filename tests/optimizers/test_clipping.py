@@ -1,0 +1,102 @@
+import math
+import warnings
+
+import pytest
+import torch
+
+import hydra_optim
+from hydra_optim import OptimWarning
+from tests.helpers import (
+    SGD,
+    Net,
+    assert_identical,
+    build,
+    leaves_unchanged,
+    loss_at,
+    model_of,
+    train,
+    weights,
+)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_clipping_comes_after_unscaling(fused):
+    model = model_of({"w": [2]})
+    cfg = {"optimizer": {"_target_": torch.optim.AdamW, "fused": fused}, "grad_clip": {"norm": 1}}
+    optimizer = hydra_optim.build_optimizer(model, cfg)
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    scaler.scale((model.w * torch.tensor([3.0, 4.0])).sum()).backward()
+    scaler.step(optimizer)
+    assert optimizer.grad_norm.item() == pytest.approx(5)
+    assert optimizer.state[model.w]["exp_avg"].tolist() == pytest.approx([0.06, 0.08])
+
+
+@pytest.mark.parametrize(
+    ("clip", "norm", "clipped"),
+    [
+        ({"norm": 1}, 5, [0.6, -0.8]),
+        ({"norm": 10}, 5, [3, -4]),
+        ({"norm": 1, "norm_type": "inf"}, 4, [0.75, -1]),
+        ({"norm": 3.5, "norm_type": 1}, 7, [1.5, -2]),
+        ({"value": 3.5}, 5, [3, -3.5]),
+        ({"norm": 1, "value": 0.7}, 5, [0.6, -0.7]),
+    ],
+)
+def test_one_norm_spans_a_fused_and_an_unfused_optimizer(clip, norm, clipped):
+    model = model_of({"a": [1], "b": [1]})
+    second = {"select": {"name": "b"}, "optimizer": {**SGD, "fused": False}}
+    cfg = {"optimizer": SGD, "group": {"second": second}, "grad_clip": clip}
+    optimizer = hydra_optim.build_optimizer(model, cfg)
+    optimizer.step(lambda: (3 * model.a - 4 * model.b).sum().backward())
+    assert optimizer.grad_norm.item() == pytest.approx(norm)
+    assert [model.a.item(), model.b.item()] == pytest.approx([1 - 0.1 * g for g in clipped])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["adamw", "sgd", "lion", "fusedlamb"])
+def test_it_equals_torchs_clipping(name, device):
+    model, optimizer = build(f"optimizer={name}", "grad_clip.norm=0.3", model=Net().to(device))
+    twin, reference = build(f"optimizer={name}", model=Net().to(device))
+    reference.register_step_pre_hook(
+        lambda *_: torch.nn.utils.clip_grad_norm_(twin.parameters(), 0.3) and None
+    )
+    train(model, optimizer, range(4))
+    train(twin, reference, range(4))
+    torch.testing.assert_close(weights(model), weights(twin), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("clip", ["grad_clip.norm=1", "grad_clip.value=1"])
+def test_a_non_finite_norm_skips_the_whole_step(clip, bad):
+    model, optimizer = build(clip, "lookahead.k=2")
+    train(model, optimizer, [0])
+    loss_at(model, 1).backward()
+    model.head.bias.grad[0] = bad
+    with leaves_unchanged(model, optimizer), pytest.warns(OptimWarning, match="not finite"):
+        optimizer.step()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["adamw", "sgd", "fusedlamb", "fusednovograd"])
+def test_a_gpu_skips_a_step_without_waiting_and_warns_later(name):
+    overrides = [f"optimizer={name}", "grad_clip.norm=0.3"]
+    overrides += ["optimizer.backend=native"] if name.startswith("fused") else []
+    torch.backends.cudnn.deterministic = True
+    model, optimizer = build(*overrides, model=Net().cuda())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", OptimWarning)
+        for step in (None, 0, None, 1, 2):
+            loss_at(model, step or 0).backward()
+            if step is None:
+                model.head.bias.grad[0] = math.nan
+            torch.cuda.synchronize()
+            torch.cuda.set_sync_debug_mode("error" if optimizer.state else "default")
+            try:
+                optimizer.step()
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+            optimizer.zero_grad()
+    assert sum("not finite" in str(warning.message) for warning in caught) == 2
+    twin, reference = build(*overrides, model=Net().cuda())
+    train(twin, reference, range(3))
+    assert_identical(model, twin)

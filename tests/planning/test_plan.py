@@ -1,0 +1,92 @@
+import json
+import pickle
+
+import pytest
+import timm.optim
+import torch
+
+from hydra_optim import ConfigError, build_optimizer, compose, resolve
+from tests.helpers import ADAMW, Net, model_of, presets
+
+SLOW = "+group.slow={select:{name:stem},lr_mult:0.1}"
+
+
+def test_the_table():
+    cfg = compose(SLOW, "+group.still={select:{name:head},freeze:true}", "grad_clip.norm=1")
+    assert str(resolve(Net(), cfg)).splitlines() == [
+        "AdamW, clip norm=1: trains 340 of 391 parameters",
+        "group          tensors  params      lr  decay  rules           for example",
+        "slow                 1      32  0.0001   0.05  slow            stem.weight",
+        "no_decay+slow        1       4  0.0001      0  no_decay, slow  stem.bias",
+        "no_decay             3      48   0.001      0  no_decay        norm.weight, hidden.bias",
+        "default              1     256   0.001   0.05  -               hidden.weight",
+        "(frozen)             2      51       -      -  still           head.weight, head.bias",
+    ]
+
+
+def test_explain_shows_the_arithmetic():
+    plan = resolve(Net(), compose(SLOW))
+    assert plan.explain("stem.bias").splitlines() == [
+        "stem.bias [4]",
+        "  rules: no_decay, slow",
+        "  optimizer: default (AdamW)",
+        "  lr = 0.0001",
+        "      0.001      optimizer.lr",
+        "    × 0.1        group.slow: lr_mult",
+        "  weight_decay = 0",
+        "      0.05       optimizer.weight_decay",
+        "    × 0          group.no_decay: weight_decay_mult",
+    ]
+    assert plan.explain("stem") == plan.explain("stem.weight") + "\n\n" + plan.explain("stem.b*")
+    with pytest.raises(ConfigError, match=r"stem\.bias"):
+        plan.explain("stem.bais")
+
+
+def test_names_stay_text():
+    plan = resolve(model_of({"<b>$x$[red]\x1b": [2]}), {"optimizer": ADAMW})
+    assert r"<b>$x$[red]\x1b" in str(plan)
+    assert "<code>&lt;b&gt;$x$[red]" in plan._repr_html_()
+
+
+def test_a_plan_is_plain_data_and_needs_no_weights():
+    cfg = compose(SLOW, "grad_clip.norm_type=inf")
+    with torch.device("meta"):
+        plan = resolve(Net(), cfg)
+    data = json.loads(json.dumps(plan.to_dict(), allow_nan=False))
+    assert data["format"] == 1
+    assert data["parameters"]["stem.weight"]["group"] == "slow"
+    assert pickle.loads(pickle.dumps(plan)) == resolve(Net(), cfg)
+
+
+def test_diff_ignores_grouping_and_back_end_and_finds_each_difference():
+    model = Net()
+    groups = [
+        {"params": [p], "weight_decay": 0.05 * (p.ndim > 1)} for p in list(model.parameters())[::-1]
+    ]
+    plan = resolve(model, compose())
+    by_hand = torch.optim.AdamW(groups, foreach=True)
+    torch.optim.lr_scheduler.LambdaLR(by_hand, lambda _: 0.5)
+    assert plan.diff(by_hand) == plan.diff(timm.optim.Lookahead(by_hand)) == []
+    assert (
+        plan.diff(resolve(model, compose("optimizer=fusedadamw", "optimizer.weight_decay=0.05")))
+        == []
+    )
+
+    groups[0]["betas"], groups[1]["weight_decay"] = (0.8, 0.999), 0.0
+    del by_hand.param_groups[-1]
+    assert sorted(plan.diff(by_hand)) == [
+        "head.bias: betas (0.9, 0.999) here, (0.8, 0.999) there",
+        "head.weight: weight_decay 0.05 here, 0.0 there",
+        "stem.weight: trained here only",
+    ]
+    assert "optimizer AdamW here, Adam there" in plan.diff(torch.optim.Adam(model.parameters()))[0]
+    assert plan.diff(torch.optim.AdamW(Net().parameters()))[-1].endswith("trained there only")
+
+
+@pytest.mark.parametrize("name", presets("optimizer"))
+def test_a_plan_equals_the_optimizer_built_from_it(name):
+    model, cfg = Net(), compose(f"optimizer=lookahead_{name}", "group=muon", "grad_clip.norm=1")
+    optimizer = build_optimizer(model, cfg)
+    assert resolve(model, cfg).diff(optimizer) == []
+    cfg.optimizer.lr *= 2
+    assert len(resolve(model, cfg).diff(optimizer)) == 8
