@@ -16,6 +16,9 @@ MAX_NESTING = 32
 Duration = int | float | str
 """A number of steps (`500`), or a share of the run (`0.05`, `"5%"`)."""
 
+TIMED_KEYS = ("schedule", "freeze_until", "freeze_from")
+"""The keys of a rule that only a scheduler can carry out."""
+
 SCHEDULE_KINDS = ("constant", "linear", "cosine", "poly", "wsd", "multistep", "plateau", "stages")
 
 

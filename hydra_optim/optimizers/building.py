@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -108,7 +109,7 @@ def _check_shards(target: Target, plan: Plan, names: list[str]) -> None:
                 raise mistake(f"{target.key}._target_", target.path, fix)
 
 
-def _param_group(group: GroupPlan, tensors: Mapping[str, Tensor]) -> dict[str, object]:
+def _param_group(group: GroupPlan, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     return {"params": [tensors[name] for name in group.param_names], **group.as_param_group()}
 
 

@@ -104,7 +104,8 @@ class Combined(Wrapper):
 
 def _renumbered(groups: Iterable[tuple[dict[str, Any], dict[int, Any]]]) -> StateDict:
     """A state dict of these saved groups, each given with the state that its ids refer to."""
-    state, packed, ids = {}, [], itertools.count()
+    state: dict[int, Any] = {}
+    packed, ids = [], itertools.count()
     for group, entries in groups:
         new_ids = dict(zip(group["params"], ids, strict=False))
         state |= {new: entries[old] for old, new in new_ids.items() if old in entries}

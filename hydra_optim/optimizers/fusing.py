@@ -23,11 +23,8 @@ def kernel_arguments(target: Target, groups: list[dict[str, Any]], sparse: bool)
     # Adagrad's kernel is not on every device, and a model may be moved after this.
     if "fused" not in target.signature or sparse or unsafe or target.name == "Adagrad":
         return {}
-    return {"fused": True} if kernels.can_fuse(tensors, _kind(target)) else {}
-
-
-def _kind(target: Target) -> Any:
-    return "sgd" if "SGD" in target.name else "adam"
+    safe = kernels.can_fuse(tensors, "sgd" if "SGD" in target.name else "adam")
+    return {"fused": True} if safe else {}
 
 
 class FusedGuard(Attachment):

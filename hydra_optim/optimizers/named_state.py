@@ -229,7 +229,7 @@ def _configured(group: Group) -> dict[str, Any]:
     if "planned" not in group:
         return {**group, "lr": group.get("initial_lr", group.get("lr"))}
     planned = group["planned"]
-    return {key: planned[key] for key in ("algorithm", *_DERIVED_FROM)} | planned["options"]
+    return {**{key: planned[key] for key in ("algorithm", *_DERIVED_FROM)}, **planned["options"]}
 
 
 def _changed_keys(group: Group, saved: Group) -> list[str]:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hydra_optim.config.schema import TIMED_KEYS
 from hydra_optim.optimizers.attachment import Attachment
 from hydra_optim.optimizers.named_state import FORMAT, UNSTARTED, Group, StateDict, load_by_name
 from hydra_optim.planning.comparing import algorithm, hyperparameters
 from hydra_optim.selection.inventory import Inventory
 
-_UNPLANNED = dict.fromkeys(("schedule", "freeze_until", "freeze_from")) | {"lr_mult": 1.0}
+_UNPLANNED = dict.fromkeys(TIMED_KEYS) | {"lr_mult": 1.0}
 
 
 class Naming(Attachment):
@@ -46,7 +47,7 @@ class Naming(Attachment):
         given = param_group["params"]
         if not isinstance(given, set):  # torch refuses sets, for their unstable order
             param_group["params"] = [given] if isinstance(given, Tensor) else list(given)
-        model = self._model and self._model()
+        model = None if self._model is None else self._model()
         known = {} if model is None else {p.tensor: p.name for p in Inventory(model).parameters}
         names = [known.get(p, f"{label}.{i}") for i, p in enumerate(param_group["params"])]
         param_group.setdefault("param_names", names)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from hydra_optim.config.errors import ConfigError, some, warn
-from hydra_optim.config.schema import OptimConfig, Schedule
+from hydra_optim.config.schema import TIMED_KEYS, OptimConfig, Schedule
 from hydra_optim.optimizers.attachment import Attachment
 from hydra_optim.optimizers.placeholders import is_template_step
 
@@ -26,7 +26,7 @@ class Watchdog(Attachment):
         self._needs_scheduler = [
             f"group.{name}.{key}"
             for name, rule in config.group.items()
-            for key in ("schedule", "freeze_until", "freeze_from")
+            for key in TIMED_KEYS
             if getattr(rule, key) is not None
         ]
         self._watching = False
@@ -68,7 +68,7 @@ class Watchdog(Attachment):
             )
 
     def _check_parameters(self) -> None:
-        if (model := self._model and self._model()) is None:
+        if self._model is None or (model := self._model()) is None:
             return
         current = set(model.parameters())
         stale = [
@@ -88,8 +88,7 @@ class Watchdog(Attachment):
 
     def _check_scheduler_exists(self) -> None:
         planned = [group["planned"] for group in self.optimizer.param_groups if "planned" in group]
-        timed = ("schedule", "freeze_until", "freeze_from")
-        if self._needs_scheduler and any(p[key] is not None for p in planned for key in timed):
+        if self._needs_scheduler and any(p[key] is not None for p in planned for key in TIMED_KEYS):
             raise ConfigError(
                 f"{some(self._needs_scheduler)} needs a scheduler, and none was built. {_BUILD_IT}."
             )

@@ -8,12 +8,12 @@ import torch
 from torch.optim import Optimizer
 
 from hydra_optim.config.parsing import mistake
+from hydra_optim.config.schema import TIMED_KEYS
 from hydra_optim.planning.grouping import GroupPlan
 from hydra_optim.planning.targets import BACKEND_KEYS, Target
 
 Settings = dict[str, Any]
 
-_TIMING = ("schedule", "freeze_until", "freeze_from")
 _BOOKKEEPING = ("params", "param_names", "name", "planned", "step")
 _SAME_MATHS = {
     "fusedadam": "Adam",
@@ -45,7 +45,7 @@ def hyperparameters(group: Mapping[str, Any], optimizer: Optimizer) -> Settings:
 def planned_settings(
     groups: Sequence[GroupPlan], targets: Mapping[str, Target]
 ) -> dict[str, Settings]:
-    settings = {}
+    settings: dict[str, Settings] = {}
     samples = {name: _sample(target) for name, target in targets.items()}
     for group in groups:
         sample = samples[group.optimizer]
@@ -107,7 +107,7 @@ def _settings(group: Mapping[str, Any], optimizer: Optimizer) -> Settings:
     settings["lr"] = None if lr is None else float(lr) * group.get("lr_scale", 1)
     settings["weight_decay"] = group.get("initial_weight_decay", group.get("weight_decay", 0.0))
     if "planned" in group:
-        settings |= {key: group["planned"][key] for key in _TIMING}
+        settings |= {key: group["planned"][key] for key in TIMED_KEYS}
     return settings
 
 

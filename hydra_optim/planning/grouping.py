@@ -155,7 +155,7 @@ def _reads_multiplier(schedule: object) -> bool:
 
 def _label(outcomes: Sequence[Outcome]) -> str:
     """The rules that all members share or, with none, those of the plainest member."""
-    shared = [hit for hit in outcomes[0].hits if all(hit in other.hits for other in outcomes)]
+    shared = tuple(hit for hit in outcomes[0].hits if all(hit in o.hits for o in outcomes))
     hits = shared or min((outcome.hits for outcome in outcomes), key=len)
     return "+".join(map(_hit_label, hits)) or MAIN
 

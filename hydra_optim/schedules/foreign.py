@@ -9,7 +9,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import mistake
-from hydra_optim.config.schema import Schedule
+from hydra_optim.config.schema import TIMED_KEYS, Schedule
 from hydra_optim.planning.targets import Target, locate, signature_of
 from hydra_optim.schedules.scheduler import CONSTANT, Scheduler
 
@@ -31,7 +31,7 @@ class ForeignScheduler(Scheduler):
         total_steps: int,
     ) -> None:
         for group in optimizer.param_groups:
-            for key in ("schedule", "freeze_until", "freeze_from"):
+            for key in TIMED_KEYS:
                 if group.get("planned", {}).get(key) is not None:
                     fix = (
                         f"cannot follow the {key} of group {group['name']!r}. Use a schedule kind."
@@ -93,7 +93,7 @@ def _build(node: dict[str, Any], key: str, optimizer: Optimizer, total_steps: in
         node.get("_target_"), f"{key}._target_", lr_scheduler, lr_scheduler.LRScheduler
     )
     target = Target(key, factory, {}, *signature_of(factory))
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for name, value in node.items():
         if name == "schedulers":  # SequentialLR's and ChainedScheduler's
             arguments[name] = [
