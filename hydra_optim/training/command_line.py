@@ -41,7 +41,12 @@ def settings_among(overrides: list[str]) -> list[str]:
 
 
 def _not_superseded(old: list[str], new: list[str]) -> list[str]:
-    """Hydra lets the last value of a key win, but refuses to add or remove a key twice."""
-    keys = {text.partition("=")[0] for text in new}
-    keys |= {key.lstrip("+") for key in keys}
-    return [text for text in old if text.partition("=")[0] not in keys]
+    """Hydra lets a key's last value win, but will not add a key twice or set one that is gone."""
+    before, now = (dict(text.partition("=")[::2] for text in texts) for texts in (old, new))
+    replaced = {*now, *(key.lstrip("+") for key in now)}
+    switched = tuple(f"{key}." for key in now if before.get(key, now[key]) != now[key])
+    return [
+        text
+        for text in old
+        if text.partition("=")[0] not in replaced and not text.lstrip("+~").startswith(switched)
+    ]

@@ -42,5 +42,6 @@ class StepProbe:
         for tensor in tensors:
             part = tensor.to_local() if hasattr(tensor, "to_local") else tensor
             values = part.coalesce().values() if part.is_sparse else part
-            squares += torch.linalg.vector_norm(values, dtype=torch.float32).square()
+            wide = torch.promote_types(values.dtype, torch.float32)
+            squares += torch.linalg.vector_norm(values, dtype=wide).square()
         return float((self._ranks.sum(squares) if self._sharded else squares).sqrt())

@@ -12,6 +12,7 @@ from hydra.core.utils import JobReturn, JobStatus, env_override
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
+from yaml import YAMLError
 
 from hydra_optim.config.overrides import explain_composition_error
 
@@ -23,7 +24,7 @@ def launch(job: Callable[[DictConfig], object], arguments: list[str]) -> None:
     try:
         with env_override({"HYDRA_FULL_ERROR": "1"}):  # or Hydra prints errors itself, and exits
             hydra.main("pkg://hydra_optim.conf", "config", version_base="1.3")(job)()
-    except HydraException as error:
+    except (HydraException, YAMLError) as error:
         raise explain_composition_error(error) from error
     except _JobFailed as carrier:
         failure = carrier.args[0]

@@ -58,7 +58,7 @@ class Loop:
             while at.step < limits.max_steps:
                 logged = self._is_due(limits.log_every, at.step + 1)
                 passes = [next(batches) for _ in range(limits.accumulate)]
-                loss, row = self.trainer.step(passes, measure=logged)
+                loss, row = self.trainer.step(passes, measure=logged and bool(limits.log_every))
                 if not math.isfinite(loss):
                     return "diverged"
                 at.step += 1

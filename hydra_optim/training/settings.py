@@ -6,6 +6,7 @@ from typing import Literal
 from omegaconf import DictConfig, OmegaConf
 
 from hydra_optim.config.errors import suggest
+from hydra_optim.config.overrides import LOST_HEADER
 from hydra_optim.config.parsing import mistake, parse, plain
 from hydra_optim.config.schema import OptimConfig
 
@@ -54,6 +55,8 @@ def read_settings(cfg: DictConfig) -> Settings:
 
 def _suggest_key(key: str, config: dict[str, object], known: list[str]) -> str:
     """The fix for a top-level key: most often its section was left out, as in `lr=0.1`."""
+    if key == "recipe":
+        return LOST_HEADER
     for name, section in config.items():
         if name != key and isinstance(section, dict) and key in section:
             return f"Did you mean '{name}.{key}'?"

@@ -80,6 +80,19 @@ def test_a_mistake_gets_one_line_and_leaves_nothing_behind(arguments, expected, 
     assert not contents(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("group", "text", "expected"),
+    [
+        ("optimizer", "_target_: torch.optim.SGD\n\tlr: 0.1", "mine.yaml"),
+        ("recipe", "grad_clip: {norm: 1}", "@package _global_"),
+    ],
+)
+def test_a_broken_preset_of_the_users_is_explained(tmp_path, capsys, group, text, expected):
+    (tmp_path / group).mkdir()
+    (tmp_path / group / "mine.yaml").write_text(text)
+    assert expected in refusal(capsys, "--config-dir=.", f"{group}=mine")
+
+
 def test_a_missing_extra_is_found_before_anything_is_written(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
     assert "pip install tensorboard" in refusal(capsys, *TOY, "trainer.tensorboard=true")

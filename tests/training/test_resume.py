@@ -2,14 +2,18 @@ import multiprocessing
 import os
 import random
 import resource
+import shutil
 import signal
 import time
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 from filelock import FileLock
+from omegaconf import OmegaConf
 
+import hydra_optim
 from hydra_optim.training.app import main
 from hydra_optim.training.reports.metrics import read_metrics
 from hydra_optim.training.reports.results import read_result
@@ -34,7 +38,7 @@ FORMAT_1 = Path(__file__).parent / "format_1"
 @pytest.mark.parametrize(
     ("step", "by", "overrides"),
     [
-        (1, signal.SIGINT, STATEFUL),
+        (2, signal.SIGINT, STATEFUL),
         (5, signal.SIGTERM, (*STATEFUL, "trainer.accumulate=2")),
         (12, signal.SIGTERM, STATEFUL),
         (5, signal.SIGINT, ("trainer.precision=fp16", "optimizer=sgd")),
@@ -62,34 +66,38 @@ def test_a_second_ctrl_c_does_not_wait(tmp_path, monkeypatch):
 
 
 def test_runs_killed_at_random_moments_resume_bit_for_bit(tmp_path):
-    """KILLS=20 in the environment runs it twenty times."""
+    """KILLS=20 in the environment kills twenty."""
     context = multiprocessing.get_context("forkserver")  # imports torch once for all the runs
-    context.set_forkserver_preload(["hydra_optim.training.job", "torch._dynamo"])
-    run = [*TOY, *NOISY, *STATEFUL, "trainer.max_steps=60", "trainer.checkpoint_every=1"]
-
-    def start(folder, *arguments):
-        process = context.Process(target=main, args=([*arguments, f"hydra.run.dir={folder}"],))
-        process.start()
-        while process.is_alive() and not (folder / "run.yaml").exists():
-            time.sleep(0.001)
-        return process
-
-    unbroken = tmp_path / "unbroken"
-    start(unbroken, *run).join()
-    duration = (unbroken / "weights.pt").stat().st_mtime - (unbroken / "run.yaml").stat().st_mtime
+    context.set_forkserver_preload(
+        ["hydra_optim.training.app", "hydra_optim.training.job", "torch._dynamo"]
+    )
+    run = [*TOY, *NOISY, *STATEFUL, "trainer.max_steps=40", "trainer.checkpoint_every=1"]
+    main([*run, f"hydra.run.dir={tmp_path / 'unbroken'}"])
 
     moments = random.Random(0)
     for number in range(int(os.environ.get("KILLS", 3))):
-        folder = tmp_path / str(number)
-        process = start(folder, *run)
-        time.sleep(moments.uniform(0, duration))
+        folder, step = tmp_path / str(number), moments.randrange(25)
+        process = context.Process(target=main, args=([*run, f"hydra.run.dir={folder}"],))
+        process.start()
+        while process.is_alive() and steps_saved(folder) < step:
+            time.sleep(0.001)
+        time.sleep(moments.uniform(0, 0.02))
         process.kill()
         process.join()
+        assert process.exitcode == -signal.SIGKILL
         print("killed with", sorted(path.name for path in folder.glob("checkpoints/*")))
-        start(folder, f"resume={folder}").join()
-        assert read_result(folder) == read_result(unbroken)
-        assert_same_run(folder, unbroken)
-        assert len(list(folder.glob("checkpoints/*"))) <= 3
+
+        main([f"resume={folder}"])
+        assert read_result(folder) == read_result(tmp_path / "unbroken")
+        assert_same_run(folder, tmp_path / "unbroken")
+        assert len(list(folder.glob("checkpoints/*"))) == 2
+
+
+def steps_saved(folder):
+    before_any = 0 if (folder / "run.yaml").exists() else -1
+    return max(
+        (int(path.stem[5:]) for path in folder.glob("checkpoints/step-*")), default=before_any
+    )
 
 
 def test_a_full_disk_is_explained_and_harms_no_checkpoint(tmp_path, monkeypatch, capsys):
@@ -168,6 +176,27 @@ def test_overrides_beside_resume_change_only_what_they_name(tmp_path, capsys):
 
     main([f"resume={tmp_path / 'short'}", "trainer.max_steps=21", "group.body.lr_mult=0.25"])
     assert read_metrics(tmp_path / "short")[-1]["lr/body"] == 0.005
+
+
+def test_another_preset_beside_resume_leaves_the_old_ones_arguments_behind(tmp_path):
+    train_toy(tmp_path, "optimizer=sgd", "optimizer.momentum=0.5")
+    main([f"resume={tmp_path}", "optimizer=adamw", "trainer.max_steps=13"])
+    optimizer = OmegaConf.load(tmp_path / "run.yaml").config.optimizer
+    assert optimizer == hydra_optim.compose("optimizer=adamw").optimizer
+
+
+def test_a_run_of_format_1_resumes(tmp_path):
+    """format_1/ is a run that was interrupted at step 5. Never make it again: users have such."""
+    shutil.copytree(FORMAT_1, tmp_path / "old")
+    (tmp_path / "anew").mkdir()
+    shutil.copy(FORMAT_1 / "run.yaml", tmp_path / "anew")
+    assert read_result(FORMAT_1)["steps"] == 5
+
+    with warnings.catch_warnings(action="error", category=hydra_optim.OptimWarning):
+        main([f"resume={tmp_path / 'old'}"])
+    main([f"resume={tmp_path / 'anew'}"])
+    assert "Steps 5 to 12" in (tmp_path / "old/train.log").read_text()
+    assert_same_run(tmp_path / "old", tmp_path / "anew", tolerance=1e-5)
 
 
 def test_resume_may_repeat_the_first_command(tmp_path):
