@@ -22,7 +22,7 @@ LIBRARY_PAGES = ["README.md"] + [
 
 
 def blocks(page):
-    return re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    return re.findall(r"```(\w*)\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
 def mentioned(name):
@@ -36,7 +36,8 @@ def test_examples_run_and_print_what_the_page_shows(page, capsys, tmp_path):
         if language == "python":
             exec(code, namespace)
         elif language == "yaml" and not code.startswith("# conf/"):
-            assert (cfg := yaml.safe_load(code)).keys() <= vars(hydra_optim.OptimConfig(0)).keys()
+            cfg = yaml.safe_load(code)
+            assert cfg.keys() <= vars(hydra_optim.OptimConfig(0)).keys()
             read_config({"optimizer": ADAMW, **cfg})
         elif language == "text" and previous == "python":
             assert code in capsys.readouterr().out

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.optimizers.attachment import Attachment
-from hydra_optim.optimizers.named_state import UNSTARTED, Group, StateDict
+from hydra_optim.optimizers.named_state import LOOKAHEAD_STEP, UNSTARTED, Group, StateDict
 
 
 def is_template_step(optimizer: Optimizer) -> bool:
@@ -33,8 +33,9 @@ def is_template_step(optimizer: Optimizer) -> bool:
 
 
 def snapshot(group: Group) -> Group:
-    """Some optimizers count steps in the group, in place, with or without gradients."""
-    return {key: copy.deepcopy(value) if key == "step" else value for key, value in group.items()}
+    """The inner optimizer's entries. Some count steps there, in place, even with no gradients."""
+    entries = {key: value for key, value in group.items() if key != LOOKAHEAD_STEP}
+    return entries | ({"step": copy.deepcopy(group["step"])} if "step" in group else {})
 
 
 def rewind(group: Group, before: Group) -> None:

@@ -182,6 +182,21 @@ def test_a_timed_freeze_holds_weights_and_state_and_stays_out_of_the_norm(name):
             assert optimizer.grad_norm.item() == pytest.approx(norm_without_stem)
 
 
+@pytest.mark.parametrize(("frozen", "free"), ["ab", "ba"])
+def test_lookahead_keeps_its_beat_whichever_group_is_frozen(frozen, free):
+    rules = {"late": {"select": {"name": frozen}, "freeze_until": 3}}
+    sgd = {"_target_": "torch.optim.SGD", "lr": 0.1}
+    model, optimizer, scheduler = built(6, optimizer=sgd, group=rules, lookahead={"k": 2})
+    paths = {"a": [], "b": []}
+    for _ in range(6):
+        unit_step(model, optimizer)
+        scheduler.step()
+        for name, weight in model.named_parameters():
+            paths[name].append(weight.item())
+    assert paths[free] == pytest.approx([0.9, 0.9, 0.8, 0.8, 0.7, 0.7])
+    assert paths[frozen] == pytest.approx([1, 1, 1, 0.95, 0.85, 0.85])
+
+
 @pytest.mark.parametrize("how", ["scheduler first", "optimizer first", "distributed"])
 @pytest.mark.parametrize("extras", [("optimizer=lamb",), ("group=muon", "lookahead.k=3")])
 def test_a_resume_in_or_around_a_freeze_equals_the_unbroken_run(how, extras, tmp_path):
