@@ -81,8 +81,8 @@ class _Adapter(FusedOptimizer):
             inspect.unwrap(self.apex_class.step)(self)
         finally:
             self.param_groups = real
-            for param, grad, _ in swapped:
-                param.grad = grad
+            for param, original, _ in swapped:
+                param.grad = original
 
     def grads_for(self, batch: Batch) -> list[torch.Tensor]:
         return batch.grads

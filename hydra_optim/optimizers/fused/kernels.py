@@ -22,6 +22,7 @@ FLOATS = (*HALF, torch.float32, torch.float64)
 # The CPU adds up in a few fp32 registers, which is 0.25% off after 40M elements. So we take the
 # norms of short rows, which also uses every thread. Half precision is first copied, in pieces.
 _ROW = 1 << 12
+_LONG = 1 << 15
 _PIECE = 1 << 17
 
 
@@ -93,28 +94,22 @@ def norms(tensors: list[Tensor], norm_type: float) -> Tensor:
     """A vector of each tensor's norm, fp32 or wider. The tensors are plain and of one kind."""
     dtype = torch.promote_types(tensors[0].dtype, torch.float32)
     if _on_host(tensors[0]):
-        values = [_host_norm(tensor, norm_type, dtype) for tensor in tensors]
-        return torch.tensor(values, dtype=dtype.to_real())
+        tensors = [t if t.numel() <= _LONG else _row_norms(t, norm_type, dtype) for t in tensors]
     if norm_type == math.inf:  # An empty shard has no largest element.
         tensors = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in tensors]
     return torch.stack(torch._foreach_norm(tensors, norm_type, dtype=dtype))
 
 
-def _host_norm(tensor: Tensor, norm_type: float, dtype: torch.dtype) -> float:
-    size = tensor.numel()
-    if size <= 8 * _ROW:
-        return torch.linalg.vector_norm(tensor, norm_type, dtype=dtype).item() if size else 0.0
+def _row_norms(tensor: Tensor, norm_type: float, dtype: torch.dtype) -> Tensor:
+    """A short vector with the same norm as `tensor`."""
     flat = (tensor if tensor.is_contiguous() else _in_memory_order(tensor)).reshape(-1)
     if tensor.dtype != dtype:
-        each = [_host_norm(piece.to(dtype), norm_type, dtype) for piece in flat.split(_PIECE)]
-        return float(torch.linalg.vector_norm(torch.tensor(each), norm_type))
-    spare = size % _ROW
-    each_row = torch.linalg.vector_norm(
-        (flat[spare:] if spare else flat).view(-1, _ROW), norm_type, 1
-    )
-    if spare:
-        each_row = torch.cat([each_row, torch.linalg.vector_norm(flat[:spare], norm_type, 0, True)])
-    return float(torch.linalg.vector_norm(each_row, norm_type))
+        rows = torch.cat([_row_norms(p.to(dtype), norm_type, dtype) for p in flat.split(_PIECE)])
+    elif spare := flat.numel() % _ROW:
+        rows = torch.cat([_row_norms(flat[spare:], norm_type, dtype), flat[:spare]])
+    else:
+        rows = torch.linalg.vector_norm(flat.view(-1, _ROW), norm_type, dim=1)
+    return rows if rows.numel() <= _LONG else _row_norms(rows, norm_type, dtype)
 
 
 def across_shards(local_norms: Tensor, like: Tensor, norm_type: float) -> Tensor:
@@ -247,7 +242,7 @@ class Workspace:
 
     def __init__(self) -> None:
         self._scratch = torch.empty(0, dtype=torch.uint8)
-        self._spreads: dict[int, tuple[Hashable, Tensor, Tensor, list[Tensor]]] = {}
+        self._spreads: dict[int, tuple[object, Tensor, Tensor, list[Tensor]]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Workspace, ()  # A copy starts empty.
@@ -259,7 +254,8 @@ class Workspace:
         # Fresh memory would cost a page fault for every 4 kB, and never be in the cache.
         size = sum(tensor.nbytes for tensor in tensors)
         if self._scratch.numel() < size:
-            self._scratch.set_().resize_(size)
+            del self._scratch  # First, so that the two never exist together.
+            self._scratch = torch.empty(size, dtype=torch.uint8, device=tensors[0].device)
         scratch = self._scratch[:size].view(tensors[0].dtype)
         results, start = [], 0
         for tensor in tensors:
@@ -324,12 +320,12 @@ class Workspace:
         *,
         beta: float,
         weight: float,
+        decay: float,
         grad_scale: Tensor | None,
         found_inf: Tensor | None,
     ) -> None:
-        """`moment = beta * moment + weight * grad / grad_scale`, then `param -= rate * moment`.
-
-        If `found_inf` is set the moments stay as they are, and the caller gives rates of 0.
+        """`moment = beta * moment + weight * grad / grad_scale`, then
+        `param -= decay * param + rate * moment`; or nothing at all, if `found_inf`.
         """
 
         def sgd_(part: slice, lr: float) -> None:
@@ -349,15 +345,20 @@ class Workspace:
             )
 
         fusable = beta > 0 and _can_fuse(moments[0], "sgd")
+        if found_inf is not None and (_on_host(params[0]) or not fusable):
+            if found_inf:  # A GPU is waited for only with `beta` 0.
+                return
+            found_inf = None
         if fusable and _on_host(params[0]):
             for index, rate in enumerate(rates.tolist()):
+                if decay:
+                    params[index].mul_(1 - decay)  # Also fetches it into the cache.
                 sgd_(slice(index, index + 1), rate)
             return
+
         if fusable and (grad_scale is not None or found_inf is not None):
             sgd_(slice(None), 0.0)
         else:
-            if found_inf is not None and found_inf.item():  # On a GPU, only with `beta` 0.
-                return
             if grad_scale is not None:
                 scale_(grads, grad_scale.reciprocal())
             if weight == 1 - beta:
@@ -365,6 +366,12 @@ class Workspace:
             else:
                 multiply_(moments, beta)
                 add_(moments, grads, weight)
+        if found_inf is not None:
+            rates = rates.masked_fill(found_inf != 0, 0.0)
+            if decay:
+                scale_(params, 1 - decay * (1 - found_inf.to(rates.dtype)))
+        elif decay:
+            multiply_(params, 1 - decay)
         self.add_scaled_(params, moments, -rates)
 
 

@@ -13,7 +13,7 @@ from hydra_optim.optimizers.fused.arguments import check_group
 from hydra_optim.optimizers.fused.base import Batch, FusedOptimizer, Group
 
 CPU_BATCH = 1 << 20
-"""Elements that the CPU takes through all passes together, while they are in its cache."""
+"""Elements that LAMB takes through all its passes together on the CPU, while they are in the cache."""
 GPU_BATCH = 1 << 26
 """Elements that LAMB updates together on a GPU, and so the size of its scratch."""
 
@@ -158,8 +158,7 @@ class NativeNovoGrad(_Native):
 
     def update(self, batches: list[Batch]) -> None:
         for batch in batches:
-            for part in _split(batch, CPU_BATCH) if batch.params[0].is_cpu else (batch,):
-                self._update(part, _beside(self.grad_scale, part), _beside(self.found_inf, part))
+            self._update(batch, _beside(self.grad_scale, batch), _beside(self.found_inf, batch))
 
     def _update(self, batch: Batch, divisor: Tensor | None, found_inf: Tensor | None) -> None:
         group, moments = batch.group, batch.moments("exp_avg")
@@ -181,20 +180,14 @@ class NativeNovoGrad(_Native):
             self.workspace.add_scaled_(batch.params, moments, -lr / first_bias)
             return
 
-        rates = lr / denominators.mul_(first_bias)
-        if found_inf is not None:
-            rates.masked_fill_(found_inf != 0, 0.0)
-        if decay != 0 and found_inf is not None:
-            kernels.scale_(batch.params, 1 - lr * decay * (1 - found_inf.to(rates.dtype)))
-        elif decay != 0:
-            kernels.multiply_(batch.params, 1 - lr * decay)
         self.workspace.momentum_step_(
             batch.params,
             batch.grads,
             moments,
-            rates,
+            lr / denominators.mul_(first_bias),
             beta=beta1,
             weight=weight,
+            decay=lr * decay,
             grad_scale=divisor,
             found_inf=found_inf,
         )

@@ -79,11 +79,10 @@ def test_apex_takes_fp16(apex, algorithm):
     run.check(0.005)
 
 
-@pytest.mark.parametrize("algorithm", OURS)
-def test_the_size_of_a_batch_does_not_matter(native, algorithm, monkeypatch):
+def test_the_size_of_lambs_batches_does_not_matter(native, monkeypatch):
     monkeypatch.setattr(native_module, "CPU_BATCH", 100)
     monkeypatch.setattr(native_module, "GPU_BATCH", 100)
-    run = Run(algorithm, native)
+    run = Run("lamb", native)
     for step in range(3):
         run.step(step)
     run.check()
@@ -183,9 +182,9 @@ def test_first_steps_by_hand(backend):
         ("lamb", {"use_nvlamb": True}, timm.optim.Lamb, {"always_adapt": True}),
         (
             "novograd",
-            {"reg_inside_moment": True, "bias_correction": False, "betas": (0.95, 0.98)},
+            {"reg_inside_moment": True, "bias_correction": False, "grad_averaging": False},
             timm.optim.NvNovoGrad,
-            {"grad_averaging": True},
+            {"betas": (0.9, 0.999)},
         ),
     ],
 )

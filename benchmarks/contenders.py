@@ -1,0 +1,144 @@
+"""The steps that `step_time.py` compares: ours from presets, and what people use instead."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import pytorch_optimizer
+import timm.optim
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+import hydra_optim
+
+OURS = "hydra_optim"
+BASELINE = "torch fused AdamW"
+TIMM = "timm"
+APEX = "apex"
+SYNC_EVERY = 6
+
+
+@dataclass
+class Contender:
+    build: Callable[[], Optimizer]
+    clips: bool = False
+    """Whether `clip_grad_norm_` has to be called before the step."""
+
+
+@dataclass
+class Job:
+    overrides: list[str]
+    peers: Callable[["Setting"], dict[str, Contender]]
+    period: int = 1
+    """Steps timed together, so that each timing has one Lookahead sync in it."""
+
+
+@dataclass
+class Setting:
+    """A model and a config, from which the peers take the same groups as we do."""
+
+    model: nn.Module
+    overrides: list[str]
+    plan: hydra_optim.Plan = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.plan = hydra_optim.resolve(self.model, hydra_optim.compose(*self.overrides))
+
+    def ours(self, *overrides: str) -> Contender:
+        cfg = hydra_optim.compose(*self.overrides, *overrides)
+        return Contender(lambda: hydra_optim.build_optimizer(self.model, cfg))
+
+    def groups(self, per_tensor: bool = False) -> list[dict]:
+        members: dict[tuple, list] = {}
+        for name, param in self.model.named_parameters():
+            key = (self.plan[name].lr, self.plan[name].weight_decay, per_tensor and name)
+            members.setdefault(key, []).append(param)
+        return [{"params": p, "lr": lr, "weight_decay": wd} for (lr, wd, _), p in members.items()]
+
+    def by_hand(self, cls: type, clips: bool = False, **options) -> Contender:
+        return Contender(lambda: cls(self.groups(), **options), clips)
+
+    def timm(self, name: str, clips: bool = False, **options) -> Contender:
+        decay = max(group["weight_decay"] for group in self.groups())
+        options |= {"lr": 1e-3, "weight_decay": decay}
+        return Contender(lambda: timm.optim.create_optimizer_v2(self.model, name, **options), clips)
+
+    def apex(self, name: str, clips: bool = False, **options) -> dict[str, Contender]:
+        """apex's own class, if it can run here."""
+        if not (next(self.model.parameters()).is_cuda and importlib.util.find_spec("amp_C")):
+            return {}
+        cls = getattr(importlib.import_module("apex.optimizers"), name)
+        return {APEX: self.by_hand(cls, clips, **options)}
+
+
+def adamw(setting: Setting) -> dict[str, Contender]:
+    return {
+        "torch foreach": setting.by_hand(torch.optim.AdamW, foreach=True),
+        "torch loop": setting.by_hand(torch.optim.AdamW, foreach=False),
+        "one group a tensor": Contender(lambda: torch.optim.AdamW(setting.groups(per_tensor=True))),
+        TIMM: setting.timm("adamw"),
+        **setting.apex("FusedAdam"),
+    }
+
+
+def layer_decay(setting: Setting) -> dict[str, Contender]:
+    return {TIMM: setting.timm("adamw", layer_decay=0.75), **setting.apex("FusedAdam")}
+
+
+def clipped(setting: Setting) -> dict[str, Contender]:
+    return {
+        "torch fused, clip_grad_norm_": setting.by_hand(torch.optim.AdamW, clips=True, fused=True),
+        TIMM: setting.timm("adamw", clips=True),
+        **setting.apex("FusedAdam", clips=True),
+    }
+
+
+def lookahead(setting: Setting) -> dict[str, Contender]:
+    fused = setting.by_hand(torch.optim.AdamW, fused=True)
+    return {
+        TIMM: setting.timm("lookahead_adamw", clips=True),
+        "pytorch-optimizer": Contender(
+            lambda: pytorch_optimizer.Lookahead(fused.build(), k=SYNC_EVERY), clips=True
+        ),
+    }
+
+
+def lamb(setting: Setting) -> dict[str, Contender]:
+    return {
+        TIMM: setting.timm("lamb"),
+        "pytorch-optimizer": setting.by_hand(pytorch_optimizer.Lamb, pre_norm=True),
+        **_with_our_subclass(setting, setting.apex("FusedLAMB")),
+    }
+
+
+def novograd(setting: Setting) -> dict[str, Contender]:
+    return {
+        TIMM: setting.timm("novograd"),
+        "pytorch-optimizer": setting.by_hand(pytorch_optimizer.NovoGrad),
+        **_with_our_subclass(setting, setting.apex("FusedNovoGrad", betas=(0.95, 0.98))),
+    }
+
+
+def _with_our_subclass(setting: Setting, apex: dict[str, Contender]) -> dict[str, Contender]:
+    return apex and apex | {f"{OURS} on apex": setting.ours("optimizer.backend=apex")}
+
+
+_LOW_LR = ["optimizer=adamw", "group=vision_lowlr"]
+_CLIPPED = [*_LOW_LR, "grad_clip.norm=1"]
+_NOVOGRAD = ["optimizer=fusednovograd", "optimizer.backend=native"]
+JOBS = {
+    "adamw": Job(_LOW_LR, adamw),
+    "layer_decay": Job(["optimizer=adamw", "group=layer_decay"], layer_decay),
+    "clip": Job(_CLIPPED, clipped),
+    "clip_lookahead": Job([*_CLIPPED, f"lookahead.k={SYNC_EVERY}"], lookahead, SYNC_EVERY),
+    "fusedlamb": Job(["optimizer=fusedlamb", "optimizer.backend=native"], lamb),
+    "fusednovograd": Job(_NOVOGRAD, novograd),
+    "novograd_no_decay": Job([*_NOVOGRAD, "optimizer.weight_decay=0"], novograd),
+}
+
+
+def contenders(job: Job, model: nn.Module) -> dict[str, Contender]:
+    setting = Setting(model, job.overrides)
+    baseline = setting.by_hand(torch.optim.AdamW, fused=True)
+    return {BASELINE: baseline, OURS: setting.ours(), **job.peers(setting)}
