@@ -10,31 +10,29 @@ from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig
 
 from hydra_optim.config.errors import ConfigError, suggest
-from hydra_optim.config.parsing import parse, plain
+from hydra_optim.config.parsing import child, mistake, parse, plain
 
 T = TypeVar("T")
 
 
-def read_node(cfg: DictConfig, key: str) -> dict[str, Any]:
-    """`cfg[key]` as plain data, with either a `kind` or a `_target_`."""
-    node = cfg.get(key)
-    if not isinstance(node, DictConfig):
-        raise ConfigError(f"{key}={node!r}: expected a preset, or a mapping with a _target_.")
-    values: dict[str, Any] = plain(node, key)
-    if "_target_" in values and "kind" in values:
+def read_node(
+    cfg: DictConfig, key: str, kinds: Mapping[str, type[T]], custom: Callable[[dict[str, Any]], T]
+) -> T:
+    """`cfg[key]` as the dataclass that its `kind` names or, with a `_target_`, via `custom`."""
+    node = plain(child(cfg, key, "") if key in cfg else None, key)
+    if not isinstance(node, dict):
+        raise mistake(key, node, "expected a preset, or a mapping with a _target_.")
+    kind = str(node.get("kind"))
+    if "_target_" not in node:
+        if kind not in kinds:
+            raise mistake(f"{key}.kind", node.get("kind"), suggest(kind, kinds))
+        return parse(kinds[kind], {name: node[name] for name in node if name != "kind"}, key)
+    if kind in kinds:
         raise ConfigError(
-            f"{key}._target_={values['_target_']!r} would get the keys of the preset "
-            f"{values['kind']!r}. Write {key}=custom {key}._target_={values['_target_']}."
+            f"{key}._target_={node['_target_']!r} would get the keys of the preset {kind!r}. "
+            f"Write {key}=custom {key}._target_={node['_target_']}."
         )
-    return values
-
-
-def parse_kind(kinds: Mapping[str, type[T]], node: dict[str, Any], key: str) -> T:
-    """The node, validated against the dataclass that its `kind` names."""
-    kind = node.get("kind")
-    if not isinstance(kind, str) or kind not in kinds:
-        raise ConfigError(f"{key}.kind={kind!r} is unknown. {suggest(kind, kinds)}")
-    return parse(kinds[kind], {name: node[name] for name in node if name != "kind"}, key)
+    return custom(node)
 
 
 @dataclass
@@ -49,7 +47,11 @@ class Target:
 
     def call(self, **offers: object) -> Any:
         """Each offer is passed if the target names that argument and the config leaves it out."""
-        named = inspect.signature(self._locate()).parameters
+        target = self._locate()
+        try:
+            named = set(inspect.signature(target).parameters)
+        except ValueError:  # written in C
+            named = set()
         taken = {
             name: value
             for name, value in offers.items()

@@ -8,7 +8,7 @@ from hydra_optim.training.data.digits import Digits
 from hydra_optim.training.data.folder import ImageFolder
 from hydra_optim.training.data.source import Source
 from hydra_optim.training.data.standard import Torchvision
-from hydra_optim.training.nodes import parse_kind, read_node
+from hydra_optim.training.nodes import read_node
 
 KINDS: dict[str, type[Source]] = {
     "digits": Digits,
@@ -20,5 +20,4 @@ KINDS: dict[str, type[Source]] = {
 
 def read_source(cfg: DictConfig) -> Source:
     """Validate `cfg.data`. Nothing is loaded yet."""
-    node = read_node(cfg, "data")
-    return Custom.from_node(node) if "_target_" in node else parse_kind(KINDS, node, "data")
+    return read_node(cfg, "data", KINDS, Custom.from_node)

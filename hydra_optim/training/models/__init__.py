@@ -5,7 +5,7 @@ from omegaconf import DictConfig
 from hydra_optim.training.models.blueprint import Blueprint, Custom
 from hydra_optim.training.models.image import Timm
 from hydra_optim.training.models.towers import PretrainedTowers, SmallTowers
-from hydra_optim.training.nodes import Target, parse_kind, read_node
+from hydra_optim.training.nodes import Target, read_node
 
 KINDS: dict[str, type[Blueprint]] = {
     "two_tower": SmallTowers,
@@ -16,5 +16,4 @@ KINDS: dict[str, type[Blueprint]] = {
 
 def read_blueprint(cfg: DictConfig) -> Blueprint:
     """Validate `cfg.model`. Nothing is built yet."""
-    node = read_node(cfg, "model")
-    return Custom(Target(node, "model")) if "_target_" in node else parse_kind(KINDS, node, "model")
+    return read_node(cfg, "model", KINDS, lambda node: Custom(Target(node, "model")))
