@@ -1,7 +1,9 @@
 """Matches rules against a model, and makes the plan."""
 
+import contextlib
+import gc
 import weakref
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from torch import nn
 
@@ -18,6 +20,19 @@ from hydra_optim.selection.inventory import Inventory
 from hydra_optim.selection.selectors import Matcher
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes objects for every tensor; collecting among them would double its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def resolve(model: nn.Module, cfg: object) -> Plan:
     """The plan for `model`. Changes nothing, and works on the meta device."""
     config = read_config(cfg)
