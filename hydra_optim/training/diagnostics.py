@@ -1,20 +1,18 @@
 """Each group's lr, gradient norm and update-to-weight ratio: they show whether a ratio is right."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch.optim import Optimizer
 
-from hydra_optim.training.ranks import Ranks
+Norm = Callable[[Iterable[torch.Tensor]], float]
 
 
 class StepProbe:
     """Made just before an optimizer step and read after it. Holds a copy of the weights."""
 
-    def __init__(
-        self, optimizer: Optimizer, loss_scale: float, ranks: Ranks, sharded: bool
-    ) -> None:
-        self._ranks, self._sharded = ranks, sharded
+    def __init__(self, optimizer: Optimizer, loss_scale: float, norm: Norm) -> None:
+        self._norm = norm
         self._values = {
             f"lr/{group['name']}": float(group["lr"])
             for group in optimizer.param_groups
@@ -35,13 +33,3 @@ class StepProbe:
             if weight := self._norm(before):
                 values[f"update_ratio/{group['name']}"] = update / weight
         return values
-
-    @torch.no_grad()
-    def _norm(self, tensors: Iterable[torch.Tensor]) -> float:
-        squares = torch.zeros((), device=self._ranks.device)
-        for tensor in tensors:
-            part = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-            values = part.coalesce().values() if part.is_sparse else part
-            wide = torch.promote_types(values.dtype, torch.float32)
-            squares += torch.linalg.vector_norm(values, dtype=wide).square()
-        return float((self._ranks.sum(squares) if self._sharded else squares).sqrt())

@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 
 from hydra_optim.config.errors import some
 from hydra_optim.config.parsing import mistake, plain
-from hydra_optim.training.checkpoints import latest_checkpoint
+from hydra_optim.training.checkpoints import latest_checkpoint, load_checkpoint
 from hydra_optim.training.errors import describe
 from hydra_optim.training.files import replacing
 from hydra_optim.training.folder import Record, RunFolder
@@ -63,8 +63,8 @@ class Job:
             except Exception as error:
                 self._fail(error, loop.position.step)
                 raise
-        if loop.signal:  # also one that came during the last save: a sweep must not go on
-            sys.exit(128 + loop.signal)
+        if loop.signals.number:  # even one during the last save: a sweep must not go on
+            sys.exit(128 + loop.signals.number)
         return result
 
     def _earlier_result(self) -> dict[str, Any] | None:
@@ -91,14 +91,14 @@ class Job:
             raise mistake("trainer.batch_size", limits.batch_size, fix)
         if limits.tensorboard:
             require_tensorboard()
+        state = load_checkpoint(start.checkpoint) if start.checkpoint else {}
+        # With no step left, the old weights would pass for the result of the new config.
+        if start.changes and state and state["step"] >= limits.max_steps:
+            fix = f"the run is already at step {state['step']}. Give more than that."
+            raise mistake("trainer.max_steps", limits.max_steps, fix)
         seed_all(self.settings.seed)
         trainer = Trainer(build_task(self.cfg), self.cfg, limits, self.ranks)
-        loop = Loop(trainer, self.settings, start.checkpoint)
-        # With no step left, the old weights would pass for the result of the new config.
-        if start.changes and loop.position.step >= limits.max_steps:
-            fix = f"the run is already at step {loop.position.step}. Give more than that."
-            raise mistake("trainer.max_steps", limits.max_steps, fix)
-        return loop
+        return Loop(trainer, self.settings, state)
 
     def _begin(self, loop: Loop, start: _Start, stack: ExitStack) -> None:
         stack.enter_context(self.folder.claim(self.record, start.source))

@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 from omegaconf import DictConfig
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
@@ -66,7 +67,7 @@ class Trainer:
             return loss, {}
         probe = None
         if measure:
-            probe = StepProbe(self.optimizer, self.scaler.get_scale(), self.ranks, self.sharded)
+            probe = StepProbe(self.optimizer, self.scaler.get_scale(), self.norm)
         if self._needs_closure:
             self.optimizer.step(lambda: self._backward(batches))
         else:
@@ -87,6 +88,18 @@ class Trainer:
         if self.scheduler.needs_metric:
             rising = self.scheduler.metric_modes == {"max"}
             self.scheduler.step(scores["val_accuracy" if rising else "val_loss"])
+
+    @torch.no_grad()
+    def norm(self, tensors: Iterable[torch.Tensor]) -> float:
+        """The 2-norm of weights or gradients taken together, with the other ranks' shards."""
+        squares = torch.zeros((), device=self.ranks.device)
+        for tensor in tensors:
+            part = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+            values = part.coalesce().values() if part.is_sparse else part
+            if values.is_floating_point():
+                wide = torch.promote_types(values.dtype, torch.float32)
+                squares += torch.linalg.vector_norm(values, dtype=wide).square()
+        return float((self.ranks.sum(squares) if self.sharded else squares).sqrt())
 
     def evaluated_weights(self) -> dict[str, Any]:
         """The weights that the scores are of: under Lookahead, the slow ones."""

@@ -193,13 +193,13 @@ def test_a_wholly_frozen_norm_layer_keeps_its_statistics(tmp_path, rule, batches
     assert weights["body.1.running_mean"].any() == bool(batches_counted)
 
 
-@pytest.mark.parametrize("step", [5, 8, 12])
+@pytest.mark.parametrize("step", [5, 6, 8, 12])  # nothing due; a save; an evaluation; the end
 def test_a_run_that_diverges_stops_and_keeps_its_last_good_checkpoint(
     tmp_path, monkeypatch, capsys, step
 ):
     after_step(monkeypatch, step, lambda trainer: trainer.model.head.bias.data.fill_(math.nan))
     with pytest.raises(SystemExit, match="1"):
-        train_toy(tmp_path)
+        train_toy(tmp_path, "trainer.checkpoint_every=3")
     result = read_result(tmp_path)
     assert (result["status"], result["steps"], result["val_accuracy"]) == ("diverged", step, None)
     assert last_checkpoint(tmp_path)["model"]["head.bias"].isfinite().all()

@@ -57,12 +57,19 @@ def test_a_signal_saves_and_the_run_goes_on_bit_for_bit(tmp_path, step, by, over
     assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
 
 
-def test_a_second_ctrl_c_does_not_wait(tmp_path, monkeypatch):
-    after_step(monkeypatch, 6, lambda _: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+@pytest.mark.parametrize(("pause", "saved"), [(0, 6), (0.6, 4)])
+def test_a_second_ctrl_c_does_not_wait_unless_it_is_an_echo(tmp_path, monkeypatch, pause, saved):
+    def press_twice(trainer):
+        signal.raise_signal(signal.SIGINT)
+        time.sleep(pause)
+        signal.raise_signal(signal.SIGINT)
+
+    handler = signal.getsignal(signal.SIGINT)
+    after_step(monkeypatch, 6, press_twice)
     with pytest.raises(SystemExit, match="130"):
         train_toy(tmp_path)
-    assert last_checkpoint(tmp_path)["step"] == 4
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert last_checkpoint(tmp_path)["step"] == saved
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_runs_killed_at_random_moments_resume_bit_for_bit(tmp_path):
