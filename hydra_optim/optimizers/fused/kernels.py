@@ -282,12 +282,10 @@ class Workspace:
             torch._foreach_addcmul_(tensors, others, wide)
             return
         factors = factors.to(tensors[0].dtype)
-        small = []
-        for index, tensor in enumerate(tensors):
-            if tensor.numel() <= self.SMALL:
-                small.append(index)
-            else:
-                tensor.addcmul_(others[index], factors[index])
+        small = [index for index, tensor in enumerate(tensors) if tensor.numel() <= self.SMALL]
+        if large := sorted(set(range(len(tensors))).difference(small)):
+            columns = (tensors, others, factors.unbind())
+            torch._foreach_addcmul_(*([column[index] for index in large] for column in columns))
         if small:
             targets = [tensors[index] for index in small]
             spread = self._spread(factors, small, targets)

@@ -6,6 +6,8 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import hydra_optim
 from hydra_optim import ConfigError
@@ -14,6 +16,7 @@ from tests.optimizers.fused.helpers import (
     Backend,
     Run,
     assert_near,
+    forbid_syncs,
     give_gradients,
     make_params,
 )
@@ -191,3 +194,56 @@ def test_clipping_equals_clipping_by_hand(backend, preset):
         plain.step()
     for param, expected in zip(params, others, strict=True):
         assert_near(param, expected, 2e-5)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("stop", [0, 3])
+@each_algorithm
+def test_a_distributed_checkpoint_resumes_the_unbroken_run(backend, algorithm, stop, tmp_path):
+    def run(steps, save=False, load=False):
+        params, optimizer = build(f"fused{algorithm}", backend)
+        model = torch.nn.ParameterList(params)
+        if load:
+            state = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
+            dcp.load(state, checkpoint_id=tmp_path)
+            set_state_dict(
+                model, optimizer, model_state_dict=state["m"], optim_state_dict=state["o"]
+            )
+        train(optimizer, params, steps)
+        if save:
+            optimizer.zero_grad()
+            state = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
+            dcp.save(state, checkpoint_id=tmp_path)
+        return params
+
+    run(range(stop), save=True)
+    torch.testing.assert_close(run(range(stop, 5), load=True), run(range(5)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_timed_freeze_leaves_weights_and_counts_alone(backend, preset):
+    rule = "+group.late.select.name=0", "+group.late.freeze_until=2"
+    params, optimizer = build(preset, backend, *rule)
+    cfg = hydra_optim.compose(f"optimizer={preset}", *rule)
+    scheduler, start = hydra_optim.build_scheduler(optimizer, cfg, total_steps=9), params[0].clone()
+    for step in range(3):
+        assert torch.equal(params[0], start)
+        give_gradients(params, step)
+        optimizer.step()
+        scheduler.step()
+    assert not torch.equal(params[0], start)
+    if "step" in optimizer.state[params[0]]:
+        assert [optimizer.state[param]["step"] for param in params[:2]] == [1, 3]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("preset", PRESETS)
+def test_clipping_and_lookahead_never_wait_for_the_gpu(preset):
+    params, optimizer = build(
+        preset, Backend("native", "cuda"), "grad_clip.norm=1", "lookahead.k=2"
+    )
+    give_gradients(params, 1)
+    with forbid_syncs():
+        for _ in range(4):
+            optimizer.step()
+    assert optimizer.grad_norm.is_cuda

@@ -62,21 +62,14 @@ def test_each_parameter_counts_only_the_steps_on_which_it_had_a_gradient(backend
     ("dtype", "tolerance"), [(torch.bfloat16, 0.03), (torch.float16, 0.005), (torch.float64, 2e-7)]
 )
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_native_takes_every_precision(native, algorithm, dtype, tolerance):
+def test_other_precisions(backend, algorithm, dtype, tolerance):
+    if backend.name == "apex" and (algorithm, dtype) != ("adam", torch.bfloat16):
+        dtype, tolerance = torch.float16, 0.005  # The only other one that it takes.
     # Unclipped, since the square of a clipped gradient is below fp16's range.
-    run = Run(algorithm, native, dtype, **({"max_grad_norm": None} if algorithm == "lamb" else {}))
+    run = Run(algorithm, backend, dtype, **({"max_grad_norm": None} if algorithm == "lamb" else {}))
     for step in (1, 3, 5):
         run.step(step)
     run.check(tolerance)
-
-
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_apex_takes_fp16(apex, algorithm):
-    options = {"max_grad_norm": None} if algorithm == "lamb" else {}
-    run = Run(algorithm, apex, torch.float16, **options)
-    for step in (1, 3, 5):
-        run.step(step)
-    run.check(0.005)
 
 
 def test_the_size_of_lambs_batches_does_not_matter(native, monkeypatch):
