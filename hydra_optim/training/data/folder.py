@@ -56,9 +56,14 @@ class ImageFolder(LabelledSource, UnsplitSource):
         train = next((found[name] for name in TRAIN_NAMES if name in found), None)
         val = next((found[name] for name in VAL_NAMES if name in found), None)
         # Beside "bus" and "car", a "train" that holds only images is a class.
-        if train and (val or _subfolders(train)):
-            return train, val
-        return root, None
+        if not train or not (val or _subfolders(train)):
+            return root, None
+        if not val and len(found) > 1:
+            raise ConfigError(
+                f"data.root={self.root!r}: {train.name!r} could be a class or the training split. "
+                f"Rename the class, add a 'val' folder or give data.root={train}."
+            )
+        return train, val
 
     def _split(self, classes: Classes, root: Path) -> tuple[Classes, Classes]:
         """Hold out a share of each class, by name, so that moving the folder changes nothing."""
