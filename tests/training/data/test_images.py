@@ -95,6 +95,9 @@ def test_a_class_may_be_called_train(tmp_path):
     for name in ("bus/0.png", "bus/1.png", "train/0.png", "train/1.png"):
         save_image(tmp_path / name)
     assert load("image_folder", root=tmp_path).classes == ["bus", "train"]
+    save_image(tmp_path / "train" / "steam" / "0.png")
+    with pytest.raises(ConfigError, match="could be a class or the training split"):
+        load("image_folder", root=tmp_path)
 
 
 def test_a_folder_without_classes_is_refused(tmp_path):

@@ -64,6 +64,16 @@ def test_an_outline_needs_no_data_and_no_weights(data):
     assert outline_model(cfg).fc.weight.is_meta
 
 
+def test_a_pretrained_vit_runs_at_another_size(tmp_path):
+    saved = timm.create_model("test_vit")
+    torch.save(saved.state_dict(), tmp_path / "weights.pth")
+    args = {"pretrained_cfg_overlay": {"file": str(tmp_path / "weights.pth")}}
+    keys = {"model__name": "test_vit", "model__pretrained": True, "model__args": args}
+    model = task_of("timm", **keys, data__image_size=64).model
+    assert model.pos_embed.shape[1] == 1 + (64 // 16) ** 2
+    assert torch.equal(model.patch_embed.proj.weight, saved.patch_embed.proj.weight)
+
+
 def test_padding_does_not_change_a_texts_vector():
     tower = ByteTransformer(SmallText(max_length=8))
     alone = tower(**tower.tokenize(["né"]))
