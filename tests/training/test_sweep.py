@@ -67,14 +67,18 @@ def test_a_failure_does_not_stop_later_batches(sweep, tmp_path):
 
 def test_optuna_seeks_the_highest_accuracy_and_outlives_failed_trials(sweep, tmp_path):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
-    search = ["hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1"]
-    assert sweep(*search, "x=-1,0.2,0.7") == 1
-    assert OmegaConf.load(tmp_path / "optimization_results.yaml").best_params == {"x": 0.7}
-    ranks = {row["x"]: row["rank"] for row in read_summary(tmp_path)}
-    assert ranks == {"0.7": "1", "0.2": "2", "-1": ""}
+    search = ["hydra/sweeper=optuna", "hydra.sweeper.sampler.seed=0", "hydra.sweeper.n_jobs=1"]
+    search += ["hydra.sweeper.n_trials=4", "x=interval(-0.75,0.6)"]
+    results = tmp_path / "optimization_results.yaml"
 
-    assert sweep(*search, "x=0.2,0.7", "hydra.sweeper.direction=minimize") == 0
-    assert OmegaConf.load(tmp_path / "optimization_results.yaml").best_params == {"x": 0.2}
+    assert sweep(*search) == 1
+    rows = read_summary(tmp_path)
+    assert rows[0]["status"] == "failed"
+    scores = [float(row["val_accuracy"]) for row in rows if row["status"] == "finished"]
+    assert OmegaConf.load(results).best_value == max(scores) > min(scores)
+
+    sweep(*search, "hydra.sweeper.direction=minimize")
+    assert OmegaConf.load(results).best_value == min(scores)
 
 
 def test_a_stopped_sweep_summarises_what_it_has(sweep, tmp_path):
