@@ -1,11 +1,13 @@
 """Small models and loops that the library's tests share."""
 
 import contextlib
+import functools
 import io
 from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
+from omegaconf import OmegaConf
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -83,9 +85,14 @@ def unit_step(model, optimizer, gradient=1.0):
     optimizer.step()
 
 
+@functools.cache
+def _composed(*overrides):
+    return OmegaConf.to_container(hydra_optim.compose(*overrides), resolve=True)
+
+
 def build(*overrides, model=None):
     model = Net() if model is None else model
-    return model, hydra_optim.build_optimizer(model, hydra_optim.compose(*overrides))
+    return model, hydra_optim.build_optimizer(model, _composed(*overrides))
 
 
 def through_a_file(value):

@@ -7,7 +7,7 @@ Hydra. What it cannot express (bounds, choices) is in each field's metadata, for
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 MAX_RULES = 1000
@@ -201,3 +201,13 @@ def in_steps(duration: Duration, total_steps: float) -> float:
     """The length of a parsed duration, in which an int counts steps and a float is a share."""
     # Rounding removes binary noise: 0.07 * 100 is a little over 7.
     return duration if isinstance(duration, int) else round(float(duration) * total_steps, 9)
+
+
+def stated(value: Any) -> Any:
+    """A config as plain data without its defaults, so that a new field changes nothing stored."""
+    if isinstance(value, list):
+        return [stated(item) for item in value]
+    if not is_dataclass(value):
+        return value
+    given = (f.name for f in fields(value) if getattr(value, f.name) != f.default)
+    return {name: stated(getattr(value, name)) for name in given}

@@ -1,6 +1,7 @@
 """Builds the optimizer that a plan describes."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,9 +9,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from hydra_optim.config.errors import ConfigError, some
+from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.config.parsing import mistake
 from hydra_optim.optimizers import fused
+from hydra_optim.optimizers.attachment import attached
 from hydra_optim.optimizers.clipping import Clipped
 from hydra_optim.optimizers.combining import Combined
 from hydra_optim.optimizers.fused import kernels
@@ -38,19 +40,30 @@ def build_optimizer(model: nn.Module, cfg: object) -> Optimizer:
     config = plan._config
     parts = {name: _build_part(name, target, plan, model) for name, target in plan._targets.items()}
     clips = config.grad_clip.norm is not None or config.grad_clip.value is not None
+    timed = any(group.freeze_until or group.freeze_from is not None for group in plan.groups)
     for name, part in parts.items():
+        target = plan._targets[name]
         if needs_closure(part) and (clips or len(parts) > 1):
-            target = plan._targets[name]
             fix = "evaluates the model itself, so it cannot go with grad_clip or other optimizers."
             raise mistake(f"{target.key}._target_", target.path, fix)
+        if not attached(part, Naming):
+            if clips or timed or len(parts) > 1 or config.lookahead.k is not None:
+                fix = (
+                    "has neither torch's hooks nor its state format, so it cannot go with "
+                    "grad_clip, lookahead, timed freezes or other optimizers."
+                )
+                raise mistake(f"{target.key}._target_", target.path, fix)
+            warn(f"{type(part).__name__} saves state in its own way: by position, not by name.")
+            _apply_freezing(plan, model)
+            return part
 
     optimizer = Combined(parts) if len(parts) > 1 else next(iter(parts.values()))
     if (k := config.lookahead.k) is not None:
         optimizer = Lookahead(optimizer, k, config.lookahead.alpha, config.lookahead.slow_init)
     if clips:  # outermost, so that Lookahead does not count a step that clipping skips
         optimizer = Clipped(optimizer, config.grad_clip)
-    Watchdog(model, config).attach(optimizer)
-    if any(group.freeze_until or group.freeze_from is not None for group in plan.groups):
+    Watchdog(model, config, len(plan.groups)).attach(optimizer)
+    if timed:
         TimedFreeze().attach(optimizer)
     _apply_freezing(plan, model)
     return optimizer
@@ -92,21 +105,32 @@ def _build_part(name: str, target: Target, plan: Plan, model: nn.Module) -> Opti
             if group.get("fused"):
                 group["fused"] = None
 
-    Naming(optimizer, name, model)
+    if not _follows_torch(optimizer):
+        return optimizer
+    Naming(optimizer, name, model, plan._config)
     Placeholders(optimizer)
     if any(group.get("fused") for group in optimizer.param_groups):
         FusedGuard().attach(optimizer)
     return optimizer
 
 
+def _follows_torch(optimizer: Optimizer) -> bool:
+    """False for third parties' wrappers, which skip `Optimizer.__init__` or nest their state."""
+    has_hooks = "_optimizer_state_dict_post_hooks" in vars(optimizer)
+    return has_hooks and {"state", "param_groups"} <= optimizer.state_dict().keys()
+
+
 def _check_shards(target: Target, plan: Plan, names: list[str]) -> None:
-    refused = target.name in _NOT_FOR_SHARDS
-    if refused or any(word in target.name.lower() for word in _LAYERWISE):
-        for name in names:
-            tensor = plan._tensors[name]
-            if tensor.shape != plan[name].shape or (refused and kernels.is_sharded(tensor)):
-                fix = f"{target.name} cannot work on sharded tensors. Use DDP, or AdamW or SGD."
-                raise mistake(f"{target.key}._target_", target.path, fix)
+    tensors = [plan._tensors[name] for name in names]
+    sharded = set(map(kernels.is_sharded, tensors))
+    flattened = any(plan._tensors[name].shape != plan[name].shape for name in names)
+    if (
+        (target.name in _NOT_FOR_SHARDS and (True in sharded or flattened))
+        or (flattened and any(word in target.name.lower() for word in _LAYERWISE))
+        or (target.name == "Lamb" and len(sharded) > 1)  # timm's takes one norm over them all
+    ):
+        fix = f"{target.name} cannot work on sharded tensors. Use DDP, or AdamW or SGD."
+        raise mistake(f"{target.key}._target_", target.path, fix)
 
 
 def _param_group(group: GroupPlan, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -117,10 +141,17 @@ def _check_groups(optimizer: Optimizer, target: Target, plans: list[GroupPlan]) 
     if [group.get("name") for group in optimizer.param_groups] != [plan.name for plan in plans]:
         fix = "regroups the parameters that it is given, which would discard the rules."
         raise mistake(f"{target.key}._target_", target.path, fix)
+    asked, default = target.setting("lr"), getattr(optimizer, "defaults", {}).get("lr")
+    if isinstance(default, float) and asked and not math.isclose(default, asked):
+        warn(
+            f"{target.name} turns lr={asked:g} into {default:g}, but its groups get the plan's lr."
+        )
     readable = {*optimizer.defaults, *GROUP_ONLY_OPTIONS.get(target.name, ())}
     for plan in plans:
         for option, value in plan.options.items():
-            if option not in readable:
+            if option not in readable and (
+                option in target.signature or not target.takes_any_argument
+            ):
                 raise ConfigError(
                     f"options.{option}={value!r} in {some(f'group.{r}' for r in plan.rules)}: "
                     f"{target.name} cannot vary this by group. Set {target.key}.{option} instead."

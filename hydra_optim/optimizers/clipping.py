@@ -47,7 +47,7 @@ class Clipped(Wrapper):
             self._alarm.watch(found_inf)
             with _lent(fused, grad_scale=divisor, found_inf=found_inf):
                 self.optimizer.step()
-        elif not math.isfinite(norm.item()):
+        elif not self._is_finite(norm, gradients):
             _warn_of_skip()
         else:
             too_large = divisor.item() > 1
@@ -59,6 +59,12 @@ class Clipped(Wrapper):
             with _lent(fused if too_large else [], grad_scale=divisor):
                 self.optimizer.step()
         return loss
+
+    def _is_finite(self, norm: Tensor, gradients: list[Tensor]) -> bool:
+        if math.isfinite(norm.item()):
+            return True
+        # Clipping by value can still mend finite gradients whose norm overflows.
+        return not self._clip.norm and math.isfinite(kernels.total_norm(gradients, math.inf).item())
 
 
 class _DeviceAlarm:

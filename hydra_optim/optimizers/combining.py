@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.optimizers.attachment import Closure, attached
-from hydra_optim.optimizers.named_state import Aligned, StateDict
+from hydra_optim.optimizers.named_state import Aligned
 from hydra_optim.optimizers.placeholders import Placeholders
+from hydra_optim.optimizers.saved_state import StateDict
 from hydra_optim.optimizers.wrapper import Wrapper, evaluate, parameters
 
 

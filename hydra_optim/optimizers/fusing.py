@@ -49,7 +49,7 @@ class FusedGuard(Attachment):
                     continue
                 if seed and not group["dampening"] and "momentum_buffer" not in state[parameter]:
                     state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-                if parameter.ndim > 1:
+                if parameter.ndim:
                     _match_layout(parameter, gradient, state.get(parameter, {}))
 
 

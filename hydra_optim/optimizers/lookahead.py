@@ -12,8 +12,9 @@ from hydra_optim.config.parsing import mistake, parse
 from hydra_optim.config.schema import LookaheadConfig
 from hydra_optim.optimizers.attachment import Closure
 from hydra_optim.optimizers.fused import kernels
-from hydra_optim.optimizers.named_state import LOOKAHEAD_STEP, SLOW_WEIGHT, Aligned, StateDict
+from hydra_optim.optimizers.named_state import Aligned
 from hydra_optim.optimizers.placeholders import is_template_step
+from hydra_optim.optimizers.saved_state import LOOKAHEAD_STEP, SLOW_WEIGHT, StateDict
 from hydra_optim.optimizers.wrapper import Wrapper, parameters
 
 

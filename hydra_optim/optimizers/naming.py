@@ -1,6 +1,7 @@
 """Gives one optimizer named, self-describing groups, and state that follows the names."""
 
 import copy
+import json
 import weakref
 from typing import Any
 
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from hydra_optim.config.schema import TIMED_KEYS
+from hydra_optim.config.schema import TIMED_KEYS, OptimConfig, stated
 from hydra_optim.optimizers.attachment import Attachment
-from hydra_optim.optimizers.named_state import FORMAT, UNSTARTED, Group, StateDict, load_by_name
+from hydra_optim.optimizers.named_state import load_by_name
+from hydra_optim.optimizers.saved_state import FORMAT, UNSTARTED, Group, StateDict
 from hydra_optim.planning.comparing import algorithm, hyperparameters
 from hydra_optim.selection.inventory import Inventory
 
@@ -22,8 +24,11 @@ class Naming(Attachment):
 
     _model: "weakref.ref[nn.Module] | None" = None
 
-    def __init__(self, optimizer: Optimizer, name: str, model: nn.Module) -> None:
+    def __init__(
+        self, optimizer: Optimizer, name: str, model: nn.Module, config: OptimConfig
+    ) -> None:
         self._name = name
+        self._run = _run_settings(config)
         self._model = weakref.ref(model)
         self._initial_state = bool(optimizer.state)
         self.attach(optimizer)
@@ -64,6 +69,7 @@ class Naming(Attachment):
         }
         group["planned"] = (planned | _UNPLANNED | group.get("planned", {})) | {
             "format": FORMAT,
+            "run": dict(self._run),
             "algorithm": algorithm(self.optimizer),
             "options": {key: value for key, value in options.items() if _is_plain(value)},
         }
@@ -99,6 +105,18 @@ class Naming(Attachment):
             generator = torch.Generator(parameters[0].device)
             generator.set_state(torch.tensor(list(bytes.fromhex(random_state)), dtype=torch.uint8))
             vars(optimizer)["generator"] = generator
+
+
+def _run_settings(config: OptimConfig) -> dict[str, str | None]:
+    """As text, because a distributed checkpoint loads only what keeps its structure."""
+    keys = ("schedule", "weight_decay_schedule", "lookahead", "grad_clip")
+    settings = {key: stated(getattr(config, key)) for key in keys}
+    if settings["schedule"] == {"kind": "constant"}:
+        settings["schedule"] = None
+    return {
+        key: json.dumps(value, default=lambda item: type(item).__name__) if value else None
+        for key, value in settings.items()
+    }
 
 
 def _is_plain(value: Any) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.optimizers.attachment import Attachment
-from hydra_optim.optimizers.named_state import LOOKAHEAD_STEP, UNSTARTED, Group, StateDict
+from hydra_optim.optimizers.saved_state import LOOKAHEAD_STEP, UNSTARTED, Group, StateDict
 
 
 def is_template_step(optimizer: Optimizer) -> bool:
@@ -46,7 +46,8 @@ def rewind(group: Group, before: Group) -> None:
 
 class Placeholders(Attachment):
     def __init__(self, optimizer: Optimizer) -> None:
-        self._initial_keys = {key for entry in optimizer.state.values() for key in entry}
+        entries = (entry for entry in optimizer.state.values() if isinstance(entry, dict))
+        self._initial_keys = {key for entry in entries for key in entry}
         """What the class puts in the state before any step, as Adahessian does."""
         self.in_use = bool(self._initial_keys)
         """Until then the state dict stays empty, as a fresh torch optimizer's is."""
@@ -115,7 +116,9 @@ def _first_state(optimizer: Optimizer, wanted: list[Tensor]) -> dict[Tensor, dic
     try:
         with torch.random.fork_rng(devices=[]):
             twin = copy.deepcopy(optimizer, memo)
-            twin.param_groups = [group for group in twin.param_groups if group["params"]]
+            twin.param_groups = [
+                g | {"weight_decay": 0.0} for g in twin.param_groups if g["params"]
+            ]
             twin.step()
     except Exception:
         return {}  # it needs a closure or sparse gradients; an ordinary save must still work

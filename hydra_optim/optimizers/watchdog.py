@@ -1,22 +1,28 @@
 """Notices training loops that would silently not do what the config says."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.config.schema import TIMED_KEYS, OptimConfig, Schedule
 from hydra_optim.optimizers.attachment import Attachment
 from hydra_optim.optimizers.placeholders import is_template_step
+from hydra_optim.optimizers.saved_state import SCHEDULED_STEP
 
 _BUILD_IT = "Call hydra_optim.build_scheduler(optimizer, cfg, total_steps=...)"
 
 
 class Watchdog(Attachment):
     _model: "weakref.ref[nn.Module] | None" = None
+    _reapply: "weakref.WeakMethod[Callable[[], None]] | None" = None
 
-    def __init__(self, model: nn.Module, config: OptimConfig) -> None:
+    def __init__(self, model: nn.Module, config: OptimConfig, planned_groups: int) -> None:
+        self._planned_groups = planned_groups
+        self._loaded_at: int | None = None
         self._model = weakref.ref(model)
         scheduled = {
             "schedule": config.schedule not in (None, Schedule("constant")),
@@ -37,7 +43,13 @@ class Watchdog(Attachment):
         # A copy has a scheduler only if that was copied with it, and then it will report in.
         return super().__getstate__() | {"_watching": False, "_steps": 0}
 
-    def scheduler_built(self) -> None:
+    def attach(self, optimizer: Optimizer) -> None:
+        super().attach(optimizer)
+        optimizer.register_load_state_dict_post_hook(self._after_load)
+
+    def scheduler_built(self, reapply: Callable[[], None]) -> None:
+        """`reapply` sets the scheduler's values again, after a load has brought older ones."""
+        self._reapply = weakref.WeakMethod(reapply)
         self._unbuilt, self._needs_scheduler = [], []
         self._watching, self._steps = True, 0
 
@@ -51,6 +63,7 @@ class Watchdog(Attachment):
         if self._steps == 0:
             self._check_parameters()
             self._check_scheduler_exists()
+            self._check_scheduler_was_loaded()
             self._scheduler_steps = 0  # steps before now only fast-forwarded it
 
     def after_step(self) -> None:
@@ -67,17 +80,29 @@ class Watchdog(Attachment):
                 "in Lightning, give the scheduler 'interval': 'step'."
             )
 
+    def _after_load(self, optimizer: Optimizer) -> None:
+        self._steps, self._loaded_at = 0, optimizer.param_groups[0].get(SCHEDULED_STEP)
+        if self._reapply is not None and (reapply := self._reapply()) is not None:
+            reapply()
+
+    def _check_scheduler_was_loaded(self) -> None:
+        now, then = self.optimizer.param_groups[0].get(SCHEDULED_STEP), self._loaded_at
+        self._loaded_at = None
+        if now is not None and then is not None and abs(now - then) > 1:
+            warn(
+                f"The optimizer was saved at step {then} of its schedule, and the scheduler is at "
+                f"step {now}. To resume, load the scheduler's state too."
+            )
+
     def _check_parameters(self) -> None:
         if self._model is None or (model := self._model()) is None:
             return
         current = set(model.parameters())
         stale = [
             name
-            for group in self.optimizer.param_groups
+            for group in self.optimizer.param_groups[: self._planned_groups]
             for name, parameter in zip(group["param_names"], group["params"], strict=True)
-            if parameter.grad is None
-            and parameter not in current
-            and not group["name"].startswith("added#")
+            if parameter.grad is None and parameter not in current
         ]
         if stale:
             raise RuntimeError(

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from hydra_optim.optimizers.attachment import Closure, layers, own_attributes
-from hydra_optim.optimizers.named_state import StateDict, load_by_name
+from hydra_optim.optimizers.attachment import Closure, own_attributes
+from hydra_optim.optimizers.named_state import load_by_name
+from hydra_optim.optimizers.saved_state import StateDict
 
 
 class Wrapper(Optimizer):
@@ -78,7 +79,10 @@ class Wrapper(Optimizer):
 
 def leaves(optimizer: Optimizer) -> list[Optimizer]:
     """The optimizers that do the updating."""
-    return [layer for layer in layers(optimizer) if not isinstance(layer, Wrapper)]
+    if not isinstance(optimizer, Wrapper):
+        return [optimizer]
+    inner = vars(optimizer).get("optimizers") or {"only": optimizer.optimizer}
+    return [leaf for part in inner.values() for leaf in leaves(part)]
 
 
 def parameters(optimizer: Optimizer) -> Iterator[torch.Tensor]:

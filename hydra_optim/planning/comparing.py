@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import TIMED_KEYS
 from hydra_optim.planning.grouping import GroupPlan
-from hydra_optim.planning.targets import BACKEND_KEYS, Target
+from hydra_optim.planning.targets import BACKEND_KEYS, Target, signature_of
 
 Settings = dict[str, Any]
 
@@ -19,9 +19,9 @@ _SAME_MATHS = {
     "fusedadam": "Adam",
     "fusedsgd": "SGD",
     "fusedlamb": "FusedLAMB",
-    "lamb": "FusedLAMB",
+    "nativelamb": "FusedLAMB",
     "fusednovograd": "FusedNovoGrad",
-    "novograd": "FusedNovoGrad",
+    "nativenovograd": "FusedNovoGrad",
 }
 
 
@@ -100,15 +100,22 @@ def _equal(first: Any, second: Any) -> bool:
 
 
 def _settings(group: Mapping[str, Any], optimizer: Optimizer) -> Settings:
-    settings = {"optimizer": algorithm(optimizer), **hyperparameters(group, optimizer)}
+    settings: Settings = {"optimizer": algorithm(optimizer)} | _held_arguments(optimizer)
+    settings |= hyperparameters(group, optimizer)
     # Schedulers overwrite these two, and keep the originals.
     lr = group.get("initial_lr", group.get("lr"))
     # timm leaves layer decay in `lr_scale`, for its schedulers to apply.
     settings["lr"] = None if lr is None else float(lr) * group.get("lr_scale", 1)
     settings["weight_decay"] = group.get("initial_weight_decay", group.get("weight_decay", 0.0))
-    if "planned" in group:
-        settings |= {key: group["planned"][key] for key in TIMED_KEYS}
+    settings |= {key: group.get("planned", {}).get(key) for key in TIMED_KEYS}
     return settings
+
+
+def _held_arguments(optimizer: Optimizer) -> Settings:
+    """Arguments that the class keeps on itself instead of in its groups."""
+    names = signature_of(type(optimizer))[0].keys() - BACKEND_KEYS - {"set_grad_none"}
+    held = {name: vars(optimizer).get(name) for name in sorted(names)}
+    return {name: value for name, value in held.items() if isinstance(value, int | float | str)}
 
 
 def _sample(target: Target) -> Optimizer:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hydra_optim.config.schema import Duration, OptimConfig, Schedule
+from hydra_optim.config.schema import Duration, OptimConfig, Schedule, stated
 from hydra_optim.planning.stacking import MAIN, Hit, Outcome
 
 
@@ -76,7 +76,7 @@ class GroupPlan:
                 "lr": self.lr,
                 "weight_decay": self.weight_decay,
                 "lr_mult": self.lr_mult,
-                "schedule": self.schedule and dataclasses.asdict(self.schedule),
+                "schedule": stated(self.schedule),
                 "freeze_until": self.freeze_until,
                 "freeze_from": self.freeze_from,
             },

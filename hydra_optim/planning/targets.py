@@ -70,14 +70,14 @@ class Target:
         return _convert(name, value, parameter, key)
 
     def build(self, groups: list[dict[str, Any]], **overrides: Any) -> Optimizer:
-        # Only nested nodes pass through OmegaConf, which would turn tuples into lists.
-        nodes = {name: value for name, value in self.arguments.items() if _is_node(value)}
-        others = {name: value for name, value in self.arguments.items() if name not in nodes}
+        # The factory and plain values stay out of OmegaConf, which would look a class up again by
+        # its name, and turn tuples into lists.
         try:
-            factory = instantiate(
-                {"_target_": self.factory, **nodes}, _partial_=True, _convert_="all"
-            )
-            optimizer = factory(groups, **(others | overrides))
+            arguments = {
+                name: instantiate(value, _convert_="all") if _is_node(value) else value
+                for name, value in self.arguments.items()
+            }
+            optimizer = self.factory(groups, **(arguments | overrides))
         except ConfigError:
             raise
         except (TypeError, ValueError, RuntimeError, InstantiationException) as error:
@@ -149,6 +149,8 @@ def signature_of(factory: Callable[..., Any]) -> tuple[dict[str, inspect.Paramet
             parameters = list(inspect.signature(layer).parameters.values())
         except (TypeError, ValueError):
             continue
+        if "defaults" in (parameter.name for parameter in parameters):
+            break  # a base like torch's own, which is never given the subclass's arguments
         for parameter in parameters[1:]:
             if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 named.setdefault(parameter.name, parameter)

@@ -11,7 +11,7 @@ from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import TIMED_KEYS, Schedule
 from hydra_optim.planning.targets import Target, locate, signature_of
-from hydra_optim.schedules.scheduler import CONSTANT, Scheduler
+from hydra_optim.schedules.scheduler import CONSTANT, Scheduler, set_lr
 
 _MOMENTUM_KEYS = ("momentum", "betas")
 
@@ -59,13 +59,13 @@ class ForeignScheduler(Scheduler):
             groups.append({"params": [torch.empty(0)], "lr": peak, **momentum})
         shared = {key: None for key in _MOMENTUM_KEYS if key in self.optimizer.defaults}
         self._stand_in = _StandIn(groups, shared)
-        self._inner: Any = _build(self._node, "schedule", self._stand_in, self.total_steps)
+        self._inner: Any = _build(self._node, "schedule", self._stand_in, self._total_steps)
         self._stand_in.step()  # torch warns of a scheduler that steps first
 
     def _advance(self, steps: int = 1) -> None:
         for _ in range(steps):
             super()._advance()
-            if self.last_epoch <= self.total_steps and not self._takes_metrics():
+            if self.last_epoch <= self._total_steps and not self._takes_metrics():
                 self._inner.step()
 
     def _observe(self, metric: float) -> None:
@@ -78,7 +78,7 @@ class ForeignScheduler(Scheduler):
         for group, twin, peak in zip(
             groups, self._stand_in.param_groups, self.base_lrs, strict=False
         ):
-            group.update(initial_lr=peak, lr=twin["lr"])
+            set_lr(group, twin["lr"], peak)
             if "max_momentum" in twin or getattr(self._inner, "cycle_momentum", False):
                 group.update({key: twin[key] for key in _MOMENTUM_KEYS if key in twin})
 
@@ -110,7 +110,7 @@ def _build(node: dict[str, Any], key: str, optimizer: Optimizer, total_steps: in
     if "total_steps" in target.signature and "epochs" not in arguments:
         arguments.setdefault("total_steps", total_steps)
     if len({group.get("initial_lr", group["lr"]) for group in optimizer.param_groups}) > 1:
-        for name in ("max_lr", "base_lr"):
+        for name in ("max_lr", "base_lr", "swa_lr"):
             if isinstance(arguments.get(name), int | float):
                 count = len(optimizer.param_groups)
                 fix = f"one value would erase the ratios between groups. Give a list of {count}."

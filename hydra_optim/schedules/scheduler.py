@@ -13,6 +13,7 @@ from hydra_optim.config.errors import ConfigError, warn
 from hydra_optim.config.parsing import mistake, parse
 from hydra_optim.config.schema import Schedule, in_steps
 from hydra_optim.optimizers.attachment import attached
+from hydra_optim.optimizers.saved_state import SCHEDULED_STEP
 from hydra_optim.optimizers.watchdog import Watchdog
 from hydra_optim.schedules import shapes
 from hydra_optim.schedules.timeline import Timeline, check_fits, doubts, parts
@@ -49,8 +50,9 @@ class Scheduler(LRScheduler):
     ) -> None:
         # LRScheduler.__init__ would take peaks from the groups, where a load may have lowered them.
         self.optimizer = optimizer
-        self.total_steps = total_steps
+        self._total_steps = total_steps
         self.last_epoch = 0
+        self._step_count = 1  # accelerate counts in this
         self._schedule = schedule
         self._metrics: list[tuple[int, float]] = []
         self._timelines: dict[str, Timeline] = {}
@@ -64,7 +66,7 @@ class Scheduler(LRScheduler):
         self._warn_of_idle_settings()
         self._apply()
         for watchdog in attached(optimizer, Watchdog):
-            watchdog.scheduler_built()
+            watchdog.scheduler_built(self._apply)
 
     @property
     def metric_modes(self) -> set[str]:
@@ -86,7 +88,7 @@ class Scheduler(LRScheduler):
             self._advance()
             for watchdog in attached(self.optimizer, Watchdog):
                 watchdog.scheduler_stepped()
-            if self.last_epoch == self.total_steps + 1 and self.needs_metric and not self._metrics:
+            if self.last_epoch == self._total_steps + 1 and self.needs_metric and not self._metrics:
                 warn("schedule.kind=plateau was given no metric. Call scheduler.step(metric).")
         elif self.needs_metric:
             self._observe(float(metric))
@@ -102,7 +104,8 @@ class Scheduler(LRScheduler):
         return self.get_last_lr()
 
     def get_last_lr(self) -> list[Any]:
-        return [group["lr"] for group in self.optimizer.param_groups]
+        lrs = (group["lr"] for group in self.optimizer.param_groups)
+        return [lr.clone() if isinstance(lr, Tensor) else lr for lr in lrs]
 
     def state_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, "last_epoch": self.last_epoch, "metrics": list(self._metrics)}
@@ -131,8 +134,8 @@ class Scheduler(LRScheduler):
             if (floor := line.schedule.min_lr) and floor >= max(peaks):
                 warn(f"{line.key}.min_lr={floor:g} is not below any lr, so nothing will decay.")
         for group, track in zip(self.optimizer.param_groups, self._tracks, strict=True):
-            if track.trains and track.trains[0] >= min(track.trains[1], self.total_steps):
-                warn(f"Group {group['name']!r} is frozen for all {self.total_steps} steps.")
+            if track.trains and track.trains[0] >= min(track.trains[1], self._total_steps):
+                warn(f"Group {group['name']!r} is frozen for all {self._total_steps} steps.")
 
     def _restart(self) -> None:
         self.last_epoch, self._metrics = 0, []
@@ -154,6 +157,8 @@ class Scheduler(LRScheduler):
         groups = self.optimizer.param_groups
         self._tracks += [self._track(group) for group in groups[len(self._tracks) :]]
         self._set_lrs(groups)
+        for group in groups:
+            group[SCHEDULED_STEP] = self.last_epoch
         if self._decay is not None:
             moment, drop = self._decay.at(self.last_epoch)
             for group, track in zip(groups, self._tracks, strict=True):
@@ -171,18 +176,14 @@ class Scheduler(LRScheduler):
             moment, drop = moments[track.timeline]
             frozen = track.trains is not None and group["frozen"]
             lr = 0.0 if frozen else shapes.value(moment, track.peak, track.multiplier, drop)
-            group["initial_lr"] = track.peak
-            if isinstance(group["lr"], Tensor):  # captured graphs read it in place
-                group["lr"].fill_(lr)
-            else:
-                group["lr"] = lr
+            set_lr(group, lr, track.peak)
 
     def _track(self, group: Mapping[str, Any]) -> _Track:
         planned = group.get("planned") or {
             "lr": group.get("initial_lr", group["lr"]),
             "weight_decay": group.get("initial_weight_decay", group.get("weight_decay", 0.0)),
         }
-        name, total = group.get("name"), self.total_steps
+        name, total = group.get("name"), self._total_steps
         until, since = planned.get("freeze_until"), planned.get("freeze_from")
         start = 0 if until is None else math.ceil(in_steps(until, total))
         end = math.inf if since is None else math.ceil(in_steps(since, total))
@@ -215,3 +216,12 @@ class Scheduler(LRScheduler):
             timeline=identity,
             trains=None if until is None and since is None else (start, end),
         )
+
+
+def set_lr(group: dict[str, Any], lr: float, peak: float) -> None:
+    group["initial_lr"] = peak
+    lr *= group.get("lr_scale", 1)  # timm's layer decay, in an optimizer that it built
+    if isinstance(group["lr"], Tensor):  # captured graphs read it in place
+        group["lr"].fill_(lr)
+    else:
+        group["lr"] = lr

@@ -75,13 +75,15 @@ def value(moment: Moment, peak: float, multiplier: float = 1.0, drop: float = 1.
     if schedule.min_lr is None:
         floor = (schedule.end_ratio or 0.0) * peak
     else:
-        if schedule.mult_above_min and multiplier:
-            peak = min(schedule.min_lr, peak / multiplier) * (1 - multiplier) + peak
+        if schedule.mult_above_min:
+            base = peak / multiplier if multiplier else math.inf
+            peak += min(schedule.min_lr, base) * (1 - multiplier)
         floor = min(schedule.min_lr, peak)
     drop *= moment.drop
     if moment.warmth is not None:
         start = floor if schedule.start_ratio is None else schedule.start_ratio * peak
         return (start + (peak - start) * moment.warmth) * drop
     if moment.height == 1:
-        return peak if drop == 1 else max(peak * drop, floor)
+        # A floor above the peak, as a rising weight decay has, is a ceiling.
+        return min(peak * drop, floor) if floor > peak else max(peak * drop, floor)
     return floor + (peak - floor) * moment.height

@@ -61,5 +61,11 @@ def doubts(schedule: Schedule, length: int, key: str) -> Iterator[str]:
         yield f"{key}.warmup={schedule.warmup} outlasts its {length} steps: no peak is reached."
     if schedule.cycles > length:
         yield f"{key}.cycles={schedule.cycles} is more than its {length} steps."
+    cycle = math.ceil(length / schedule.cycles)
+    if (
+        schedule.stages
+        and sum(in_steps(stage.steps, cycle) for stage in schedule.stages) <= cycle - 1
+    ):
+        yield f"{key}.stages end before its {cycle} steps do; their last value will hold."
     if late := [m for m in schedule.milestones or () if in_steps(m, length) > length]:
         yield f"{key}.milestones has {late}, beyond its {length} steps. They count steps."

@@ -45,12 +45,23 @@ def test_fused_is_chosen_when_it_is_safe_and_left_open(overrides, fused):
     assert {group["fused"] for group in build(*overrides)[1].param_groups} == {fused}
 
 
-def test_a_gradient_in_another_layout_is_read_right():
-    model = model_of({"w": [2, 2]})
+@pytest.mark.parametrize(
+    "gradient",
+    [torch.arange(4.0).view(2, 2).t(), torch.arange(128.0)[::2], torch.ones(1).expand(64)],
+)
+def test_a_gradient_in_another_layout_is_read_right(gradient):
+    model = model_of({"w": gradient.shape})
     optimizer = hydra_optim.build_optimizer(model, {"optimizer": SGD})
-    model.w.grad = torch.tensor([[1.0, 2.0], [3.0, 4.0]]).t()
+    model.w.grad = gradient
     optimizer.step()
-    assert model.w.flatten().tolist() == pytest.approx([0.9, 0.7, 0.8, 0.6])
+    torch.testing.assert_close(model.w.detach(), 1 - 0.1 * gradient)
+
+
+def test_an_added_parameter_need_not_belong_to_the_model():
+    model, optimizer = build()
+    optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))], "name": "loss"})
+    train(model, optimizer, [0])
+    assert optimizer.param_groups[-1]["param_names"] == ["loss.0"]
 
 
 def test_norm_gains_do_not_decay():
@@ -125,6 +136,10 @@ def test_sharded_tensors_train_as_plain_ones(mesh, name, whole):
     train(twin, reference, range(3))
     model = Net()
     fully_shard(model if whole else model.hidden, mesh=mesh)
+    if name == "lamb" and not whole:
+        with pytest.raises(ConfigError, match="Lamb cannot work on sharded"):
+            build(*overrides, model=model)
+        return
     train(*build(*overrides, model=model), range(3))
     found = {k: getattr(v, "full_tensor", v.detach)() for k, v in weights(model).items()}
     torch.testing.assert_close(found, weights(twin))

@@ -15,6 +15,7 @@ from tests.helpers import (
     loss_at,
     model_of,
     train,
+    unit_step,
     weights,
 )
 
@@ -100,3 +101,10 @@ def test_a_gpu_skips_a_step_without_waiting_and_warns_later(name):
     twin, reference = build(*overrides, model=Net().cuda())
     train(twin, reference, range(3))
     assert_identical(model, twin)
+
+
+def test_clipping_by_value_mends_gradients_whose_norm_overflows():
+    model = model_of({"w": [4]})
+    optimizer = hydra_optim.build_optimizer(model, {"optimizer": SGD, "grad_clip": {"value": 1}})
+    unit_step(model, optimizer, gradient=3e38)
+    assert model.w.tolist() == pytest.approx([0.9] * 4)

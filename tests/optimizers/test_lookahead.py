@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import timm.optim
 import torch
@@ -41,6 +43,18 @@ def test_first_sync_equals_timm():
     ours = Lookahead(torch.optim.AdamW(model.parameters()), 3, 0.3, "first_sync")
     train(model, ours, range(10))
     train(twin, timm.optim.Lookahead(torch.optim.AdamW(twin.parameters()), 0.3, 3), range(10))
+    torch.testing.assert_close(weights(model), weights(twin))
+
+
+def test_a_checkpoint_of_timms_lookahead_goes_on():
+    twin = Net()
+    theirs = timm.optim.Lookahead(torch.optim.AdamW(twin.parameters()), 0.5, 3)
+    train(twin, theirs, range(4))
+    model = copy.deepcopy(twin)
+    ours = Lookahead(torch.optim.AdamW(model.parameters()), 3, 0.5, "first_sync")
+    ours.load_state_dict(theirs.state_dict())
+    train(model, ours, range(4, 8))
+    train(twin, theirs, range(4, 8))
     torch.testing.assert_close(weights(model), weights(twin))
 
 

@@ -7,6 +7,7 @@ from tests.helpers import (
     Net,
     assert_identical,
     build,
+    distributed_round_trip,
     leaves_unchanged,
     model_of,
     through_a_file,
@@ -175,3 +176,66 @@ def test_an_unfused_checkpoint_leaves_the_optimizer_fused():
     _, optimizer = build(model=Net())
     optimizer.load_state_dict(plain.state_dict())
     assert all(group["fused"] for group in optimizer.param_groups)
+
+
+@pytest.mark.parametrize(
+    "old",
+    [
+        {"schedule": {"kind": "linear"}},
+        {"schedule": {"_target_": "torch.optim.lr_scheduler.OneCycleLR", "max_lr": 1}},
+        {"weight_decay_schedule": {"kind": "linear", "end_ratio": 10}},
+    ],
+)
+def test_values_that_an_old_schedule_set_do_not_outlive_it(old):
+    model, new = Net(), {"optimizer": {**ADAM, "weight_decay": 0.04}}
+    optimizer = hydra_optim.build_optimizer(model, new | old)
+    train(model, optimizer, range(3), hydra_optim.build_scheduler(optimizer, old, 10))
+    resumed = hydra_optim.build_optimizer(model, new)
+    with pytest.warns(OptimWarning, match="schedule from"):
+        resumed.load_state_dict(optimizer.state_dict())
+    [group] = resumed.param_groups
+    assert (group["lr"], group["weight_decay"], group["betas"]) == (0.1, 0.04, (0.9, 0.999))
+
+
+def test_changes_to_lookahead_and_clipping_are_listed():
+    with pytest.warns(OptimWarning, match=r"lookahead from .*3.* to .*30.*grad_clip from"):
+        loaded(saved_by(None, lookahead={"k": 3}, grad_clip={"norm": 9}), lookahead={"k": 30})
+
+
+@pytest.mark.parametrize(
+    ("preset", "change"),
+    [("adamw", "amsgrad=true"), ("rmsprop", "centered=true"), ("adafactor", "betas=[0.9,0.99]")],
+)
+def test_an_option_that_needs_more_state_starts_it_again(preset, change):
+    model, optimizer = build(f"optimizer={preset}")
+    train(model, optimizer, range(2))
+    (model, resumed), (twin, fresh) = (
+        build(f"optimizer={preset}", f"++optimizer.{change}") for _ in range(2)
+    )
+    with pytest.warns(OptimWarning, match="starts again"):
+        resumed.load_state_dict(optimizer.state_dict())
+    train(model, resumed, [0])
+    train(twin, fresh, [0])
+    assert_identical(model, twin)
+
+
+def test_merged_groups_keep_the_furthest_step_count():
+    late = ("optimizer=lamb", "group=none", "+group.late={select:{name:stem},freeze_until:3}")
+    model, optimizer = build(*late)
+    train(model, optimizer, range(5), hydra_optim.build_scheduler(optimizer, {}, 5))
+    _, resumed = build(*late[:2])
+    with pytest.warns(OptimWarning, match="freeze_until from 3"):
+        resumed.load_state_dict(optimizer.state_dict())
+    assert [group["step"] for group in resumed.param_groups] == [5]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_regrouped_distributed_checkpoint_keeps_every_moment(tmp_path):
+    source = build("group=none", "+group.slow={select:{name:stem},lr_mult:0.1}")
+    train(*source, range(2))
+    model, optimizer = build("group=none", "+group.slow={select:{name:'*.bias'},lr_mult:0.1}")
+    with pytest.warns(OptimWarning, match="another plan"):
+        distributed_round_trip(tmp_path, source, (model, optimizer))
+    for ours, theirs in zip(model.parameters(), source[0].parameters(), strict=True):
+        assert_identical(optimizer.state[ours], source[1].state[theirs])
+    assert [group["lr"] for group in optimizer.param_groups] == [1e-3, 1e-4]

@@ -235,3 +235,50 @@ def test_lbfgs_gets_its_closure_and_is_refused_where_it_cannot():
     assert model.w.item() == pytest.approx(3)
     with pytest.raises(ConfigError, match="evaluates the model itself"):
         hydra_optim.build_optimizer(model, {**cfg, "grad_clip": {"norm": 1}})
+
+
+def test_the_very_class_or_function_given_is_used():
+    class Local(optim.SGD):
+        pass
+
+    assert type(hydra_optim.build_optimizer(Net(), {"optimizer": Local})) is Local
+    factory = functools.wraps(optim.Adam, updated=())(lambda groups, **_: Local(groups))
+    assert type(hydra_optim.build_optimizer(Net(), {"optimizer": factory})) is Local
+
+
+def test_a_target_that_wraps_another_is_clipped_once():
+    class Outer(optim.Optimizer):
+        def __init__(self, params, lr=0.1):
+            self.optimizer = optim.SGD(params, lr)
+            super().__init__(self.optimizer.param_groups, self.optimizer.defaults)
+
+        def step(self, closure=None):
+            return self.optimizer.step(closure)
+
+    model = model_of({"w": [4]})
+    unit_step(
+        model, hydra_optim.build_optimizer(model, {"optimizer": Outer, "grad_clip": {"norm": 1}})
+    )
+    assert model.w.tolist() == pytest.approx([0.95] * 4)
+
+
+def test_a_wrapper_with_its_own_state_format_works_alone():
+    node = {"_target_": "timm.optim.create_optimizer_v2", "opt": "lookahead_momentum", "lr": 0.1}
+    model = model_of({"w": [1]})
+    with pytest.warns(hydra_optim.OptimWarning, match="by position"):
+        unit_step(model, hydra_optim.build_optimizer(model, {"optimizer": node}))
+    assert model.w.item() == pytest.approx(0.9)
+    with pytest.raises(ConfigError, match="cannot go with grad_clip"):
+        hydra_optim.build_optimizer(model, {"optimizer": node, "grad_clip": {"norm": 1}})
+
+
+def test_arguments_that_a_class_takes_as_keywords_reach_it():
+    low_rank = {"select": {"name": "hidden.weight"}, "options": {"rank": 2}}
+    cfg = {
+        "optimizer": {"_target_": pytorch_optimizer.GaLore, "scale": 0.5},
+        "group": {"low": low_rank},
+    }
+    groups = hydra_optim.build_optimizer(Net(), cfg).param_groups
+    assert [(group["scale"], group.get("rank")) for group in groups] == [(0.5, None), (0.5, 2)]
+    with pytest.warns(hydra_optim.OptimWarning, match="turns lr"):
+        hydra_optim.build_optimizer(Net(), {"optimizer": pytorch_optimizer.GrokFastAdamW})

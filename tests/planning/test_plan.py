@@ -90,3 +90,16 @@ def test_a_plan_equals_the_optimizer_built_from_it(name):
     assert resolve(model, cfg).diff(optimizer) == []
     cfg.optimizer.lr *= 2
     assert len(resolve(model, cfg).diff(optimizer)) == 8
+
+
+def test_diff_sees_timed_freezes_and_arguments_outside_the_groups():
+    model = model_of({"w": [2]})
+    late = {
+        "optimizer": torch.optim.AdamW,
+        "group": {"late": {"select": "all", "freeze_until": 20}},
+    }
+    found = resolve(model, late).diff(torch.optim.AdamW(model.parameters()))
+    assert found == ["w: freeze_until 20 here, None there"]
+    other = timm.optim.Adahessian(model.parameters(), n_samples=4)
+    found = resolve(model, {"optimizer": timm.optim.Adahessian}).diff(other)
+    assert found == ["w: n_samples 1 here, 4 there"]

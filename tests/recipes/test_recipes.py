@@ -45,7 +45,8 @@ def test_a_recipe_gives_the_published_numbers(case):
     assert found.keys() == case["expected"].keys()
     for name, expected in case["expected"].items():
         for key, value in expected.items():
-            assert found[name][key] == pytest.approx(value, rel=1e-9, abs=0), (name, key)
+            close = pytest.approx(value, rel=1e-9, abs=0) if isinstance(value, float) else value
+            assert found[name][key] == close, (name, key)
     if "schedule" in case:
         scheduler = build_scheduler(optimizer, {"schedule": case["schedule"]}, case["total_steps"])
         for step in range(case["total_steps"]):

@@ -290,6 +290,11 @@ def test_what_cannot_work_is_refused(schedule, rule, message):
         ({"kind": "cosine", "cycles": 50}, {}, "cycles=50"),
         ({"kind": "cosine", "min_lr": 5}, {}, "nothing will decay"),
         ({"kind": "multistep", "milestones": [5, 30]}, {}, r"\[30\], beyond"),
+        (
+            {"kind": "stages", "stages": {"steps": 4, "schedule": {"kind": "linear"}}},
+            {},
+            "end before",
+        ),
         (None, {"freeze_until": 500}, "frozen for all 10"),
         (None, {"freeze_from": 0}, "frozen for all 10"),
     ],
@@ -316,3 +321,36 @@ def test_the_preview_needs_only_the_plan():
     plan = resolve(model_of({"a": [1], "b": [1]}), cfg)
     expected = {"default": [1, 0.75, 0.5, 0.25], "b": [1, 0.75, 0, 0]}
     assert preview_schedule(plan, cfg, 4) == ([0, 1, 2, 3], expected)
+
+
+def test_a_longer_run_follows_its_scheduler_and_a_forgotten_one_warns():
+    cfg = {"schedule": {"kind": "linear"}, "group": rule_for_b(freeze_from=0.5)}
+    model, old, old_scheduler = built(4, **cfg)
+    for _ in range(4):
+        unit_step(model, old)
+        old_scheduler.step()
+    _, optimizer, scheduler = built(16, model, **cfg)
+    scheduler.load_state_dict(old_scheduler.state_dict())
+    optimizer.load_state_dict(old.state_dict())
+    assert scheduler.get_last_lr() == [0.75, 0.75]
+    unit_step(model, optimizer)
+
+    _, optimizer, scheduler = built(16, model, **cfg)
+    optimizer.load_state_dict(old.state_dict())
+    with pytest.warns(OptimWarning, match="saved at step 4.*at step 0"):
+        unit_step(model, optimizer)
+
+
+def test_a_hand_built_optimizer_keeps_its_tensor_lr_and_timms_layer_decay():
+    lr, (a, b) = torch.tensor(1.0), model_of({"a": [1], "b": [1]}).parameters()
+    optimizer = torch.optim.SGD([{"params": [a], "lr": lr}, {"params": [b], "lr_scale": 0.5}], 1)
+    scheduler = build_scheduler(optimizer, {"schedule": {"kind": "linear"}}, 4)
+    before = scheduler.get_last_lr()
+    scheduler.step()
+    assert (before, lr, optimizer.param_groups[1]["lr"]) == ([1, 0.5], 0.75, 0.375)
+
+
+def test_milestones_can_raise_weight_decay_up_to_a_ceiling():
+    schedule = {"kind": "multistep", "milestones": [1, 2], "gamma": 2, "end_ratio": 3}
+    found = curves(3, key="weight_decay", weight_decay_schedule=schedule)
+    assert found == [pytest.approx([0.04, 0.08, 0.12])]

@@ -1,0 +1,75 @@
+"""Decides what carries over from a saved group into a live one: the config's settings win."""
+
+from typing import Any
+
+from hydra_optim.optimizers.saved_state import LOOKAHEAD_STEP, UNSTARTED, Group
+from hydra_optim.planning.comparing import changed_settings
+from hydra_optim.planning.targets import BACKEND_KEYS
+
+_NEVER_CARRIED = {"params", "param_names", "param_shapes", "name", "planned", UNSTARTED}
+_SCHEDULED = ("lr", "betas", "momentum")  # torch's cyclic schedulers move all three
+_DERIVED_FROM = {
+    "lr": ("lr", "initial_lr", "max_lr", "min_lr"),
+    "weight_decay": ("weight_decay", "initial_weight_decay"),
+    "weight_decay_schedule": ("weight_decay", "initial_weight_decay"),
+    "schedule": _SCHEDULED,
+    "the run's schedule": _SCHEDULED,
+    "freeze_until": ("lr", "frozen"),
+    "freeze_from": ("lr", "frozen"),
+}
+_OPTIONS_WITH_STATE = ("amsgrad", "centered", "momentum", "beta1")
+
+
+def state_carries(group: Group, saved: Group) -> bool:
+    """Whether the optimizer of `group` can go on from state that was saved under `saved`."""
+    if "lr" not in saved:
+        return True  # a regrouped distributed load leaves some groups without their settings
+    if "planned" not in group or "planned" not in saved:
+        return all(
+            (key in group) == (key in saved) for key in ("betas", "momentum", "alpha", "rho")
+        )
+    now, then = _configured(group), _configured(saved)
+    algorithms = {now["algorithm"], then["algorithm"]}
+    grown = any(now.get(key) and not then.get(key, True) for key in _OPTIONS_WITH_STATE)
+    return not grown and (len(algorithms) == 1 or algorithms == {"Adam", "AdamW"})
+
+
+def describe_changes(group: Group, saved: Group) -> list[str]:
+    if "lr" not in saved:
+        return ["Changed group"]
+    now, then = _configured(group), _configured(saved)
+    changes = [f"Changed {k} from {then[k]} to {now[k]}" for k in _changed_keys(group, saved)]
+    if (LOOKAHEAD_STEP in group) != (LOOKAHEAD_STEP in saved):
+        changes.append(f"Lookahead is now {'on' if LOOKAHEAD_STEP in group else 'off'}")
+    return changes
+
+
+def carried(group: Group, sources: list[Group], config_wins: bool) -> Group:
+    """`group` with the running values of its members' saved groups, such as a scheduled lr."""
+    merged = {key: value * 0 if key == "step" else value for key, value in group.items()}
+    if LOOKAHEAD_STEP in group:
+        merged[LOOKAHEAD_STEP] = max((saved.get(LOOKAHEAD_STEP, 0) for saved in sources), default=0)
+    if not sources:
+        return merged
+    # A group has one step count; where members differ, that of the furthest is the safest.
+    donor = max(sources, key=lambda saved: float(saved.get("step", 0)))
+    kept = {*_NEVER_CARRIED, *BACKEND_KEYS, LOOKAHEAD_STEP}
+    for key in _changed_keys(group, donor) if config_wins else ():
+        kept.update(_DERIVED_FROM.get(key, (key,)))
+    return merged | {key: value for key, value in donor.items() if key not in kept}
+
+
+def _configured(group: Group) -> dict[str, Any]:
+    """A group's settings before any schedule touched them."""
+    if "planned" not in group:
+        return {**group, "lr": group.get("initial_lr", group.get("lr"))}
+    planned = dict(group["planned"])
+    run = {"the run's schedule" if k == "schedule" else k: v for k, v in planned["run"].items()}
+    own = ("algorithm", "lr", "weight_decay", "schedule", "freeze_until", "freeze_from")
+    return {**{key: planned[key] for key in own}, **planned["options"], **run}
+
+
+def _changed_keys(group: Group, saved: Group) -> list[str]:
+    if "planned" not in group:
+        return []  # not built from a config, so the checkpoint's settings apply, as in torch
+    return changed_settings(_configured(group), _configured(saved))
