@@ -49,7 +49,7 @@ def test_names_stay_text():
 
 
 def test_a_plan_is_plain_data_and_needs_no_weights():
-    cfg = compose(SLOW, "grad_clip.norm_type=inf")
+    cfg = compose(SLOW, "grad_clip.norm=1", "grad_clip.norm_type=inf")
     with torch.device("meta"):
         plan = resolve(Net(), cfg)
     data = json.loads(json.dumps(plan.to_dict(), allow_nan=False))
