@@ -1,7 +1,9 @@
 import pytest
 
+from tests.training.helpers import skip_slow_parts
+
 
 @pytest.fixture
 def no_curves(monkeypatch):
-    """Drawing curves.png takes longer than a toy run does."""
-    monkeypatch.setattr("hydra_optim.training.job.plot_curves", lambda folder: None)
+    """For runs whose plots no one looks at."""
+    skip_slow_parts(monkeypatch)

@@ -22,6 +22,12 @@ def train(folder, *overrides):
     return json.loads((folder / "result.json").read_text(encoding="utf-8"))
 
 
+def skip_slow_parts(monkeypatch):
+    """Two things take longer than a toy run: curves.png, and a first composition for hydra.mode."""
+    monkeypatch.setattr("hydra_optim.training.job.plot_curves", lambda folder: None)
+    monkeypatch.setattr("hydra._internal.hydra.Hydra.get_mode", lambda *_, **__: None)
+
+
 def refusal(capsys, *arguments):
     """What a command line that must fail says: one line, and no traceback."""
     capsys.readouterr()

@@ -14,12 +14,14 @@ from tests.training.toys import BODY, TOY, after_step, contents, last_checkpoint
 
 
 @pytest.fixture(autouse=True)
-def in_tmp_path(tmp_path, monkeypatch):
+def in_tmp_path(tmp_path, monkeypatch, no_curves):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
 
 
-def test_the_main_job_learns_the_digits(tmp_path, capsys):
+def test_the_main_job_learns_the_digits(tmp_path, capsys, monkeypatch):
+    monkeypatch.undo()  # nothing is skipped here
+    monkeypatch.chdir(tmp_path)
     main(["optimizer=adamw", "group=vision_lowlr", "trainer.device=cpu"])
 
     [folder] = tmp_path.glob("outputs/*/*")

@@ -11,7 +11,7 @@ import pytest
 from hydra_optim.training import sharding
 from hydra_optim.training.app import main
 from hydra_optim.training.reports.results import read_result
-from tests.training.helpers import torchrun
+from tests.training.helpers import skip_slow_parts, torchrun
 from tests.training.toys import NOISY, STATEFUL, TOY, after_step, assert_same_run, interrupt
 
 pytestmark = pytest.mark.usefixtures("no_curves")
@@ -28,7 +28,7 @@ def on_each_rank(root):
 
     def run(name, *overrides, stop_at=None):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("hydra_optim.training.job.plot_curves", lambda folder: None)
+            skip_slow_parts(patch)
             if stop_at and rank == "1":
                 after_step(patch, stop_at, lambda trainer: signal.raise_signal(signal.SIGTERM))
             try:
@@ -58,8 +58,10 @@ def on_each_rank(root):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
-    main([*RUN, f"hydra.run.dir={root}/one"])
-    interrupt(root / "one-stopped", 2, *RUN)
+    with pytest.MonkeyPatch.context() as patch:
+        skip_slow_parts(patch)
+        main([*RUN, f"hydra.run.dir={root}/one"])
+        interrupt(root / "one-stopped", 2, *RUN)
 
     done = torchrun(2, "-m", "tests.training.test_distributed", str(root))
     (root / "stdout").write_text(done.stdout)
