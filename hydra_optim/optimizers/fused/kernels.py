@@ -65,7 +65,7 @@ def can_fuse(params: Iterable[Tensor], kind: Kind) -> bool:
 
 def _can_fuse(tensor: Tensor, kind: Kind) -> bool:
     if kind == "sgd" and tensor.is_cpu and tensor.dtype in HALF:
-        return False  # Some supported versions of torch silently leave these unchanged.
+        return False  # Before 2.14, torch silently leaves these unchanged (pytorch#191763).
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
         and (tensor.is_cpu or tensor.is_cuda)
@@ -81,8 +81,9 @@ def total_norm(tensors: Sequence[Tensor], norm_type: float) -> Tensor:
         return torch.zeros(())
     device = tensors[0].device
     parts = []
-    for alike in _by_kind([_summed(tensor) for tensor in tensors]):
-        each = norms([local(tensor) for tensor in alike], norm_type)
+    for alike in _by_kind(map(_summed, tensors)):
+        plain = [local(tensor) for tensor in alike] if is_sharded(alike[0]) else _joined(alike)
+        each = norms(plain, norm_type)
         parts.append(across_shards(each, alike[0], norm_type).to(device))
     total: Tensor = torch.linalg.vector_norm(
         torch.cat(parts) if len(parts) > 1 else parts[0], norm_type
@@ -98,6 +99,15 @@ def norms(tensors: list[Tensor], norm_type: float) -> Tensor:
     if norm_type == math.inf:  # An empty shard has no largest element.
         tensors = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in tensors]
     return torch.stack(torch._foreach_norm(tensors, norm_type, dtype=dtype))
+
+
+def _joined(tensors: list[Tensor]) -> list[Tensor]:
+    """The same elements in fewer tensors. A bias costs less to copy than to take the norm of."""
+    short: list[Tensor] = []
+    rest: list[Tensor] = []
+    for tensor in tensors:
+        (short if tensor.ndim == 1 and tensor.numel() <= _ROW else rest).append(tensor)
+    return [*rest, torch.cat(short)] if len(short) > 1 else tensors
 
 
 def _row_norms(tensor: Tensor, norm_type: float, dtype: torch.dtype) -> Tensor:
@@ -234,18 +244,94 @@ def adam_(
     )
 
 
-class Workspace:
-    """The operations that need memory of their own, which is kept from step to step."""
+def add_scaled_(tensors: list[Tensor], others: list[Tensor], factors: Tensor) -> None:
+    """`tensors[i] += factors[i] * others[i]`"""
+    dtype = tensors[0].dtype
+    if _on_host(tensors[0]):
+        one = tensors[0].new_ones(())
+        for tensor, other, factor in zip(tensors, others, factors.tolist(), strict=True):
+            if dtype in HALF:  # `alpha` would be rounded to half precision.
+                tensor.addcmul_(other, one, value=factor)
+            else:
+                tensor.add_(other, alpha=factor)
+    elif dtype == torch.float16:  # See `scale_`.
+        wide = [factor.expand_as(tensor) for factor, tensor in zip(factors, tensors, strict=True)]
+        torch._foreach_addcmul_(tensors, others, wide)
+    else:
+        torch._foreach_addcmul_(tensors, others, factors.to(dtype).unbind())
 
-    SMALL = 1 << 14
-    """Up to this many elements, a tensor costs a GPU less than the launch that handles it."""
+
+def momentum_step_(
+    params: list[Tensor],
+    grads: list[Tensor],
+    moments: list[Tensor],
+    rates: Tensor,
+    *,
+    beta: float,
+    weight: float,
+    decay: float,
+    grad_scale: Tensor | None,
+    found_inf: Tensor | None,
+) -> None:
+    """`moment = beta * moment + weight * grad / grad_scale`, then
+    `param -= decay * param + rate * moment`; or nothing at all, if `found_inf`.
+    """
+
+    def sgd_(part: slice, lr: float) -> None:
+        torch._fused_sgd_(
+            params[part],
+            grads[part],
+            moments[part],
+            weight_decay=0.0,
+            momentum=beta,
+            lr=lr,
+            dampening=1 - weight,
+            nesterov=False,
+            maximize=False,
+            is_first_step=False,
+            grad_scale=grad_scale,
+            found_inf=found_inf,
+        )
+
+    fusable = beta > 0 and _can_fuse(moments[0], "sgd")
+    if found_inf is not None and (_on_host(params[0]) or not fusable):
+        if found_inf:  # A GPU is waited for only with `beta` 0.
+            return
+        found_inf = None
+    if fusable and _on_host(params[0]):
+        for index, rate in enumerate(rates.tolist()):
+            if decay:
+                params[index].mul_(1 - decay)  # Also fetches it into the cache.
+            sgd_(slice(index, index + 1), rate)
+        return
+
+    if fusable and (grad_scale is not None or found_inf is not None):
+        sgd_(slice(None), 0.0)
+    else:
+        if grad_scale is not None:
+            scale_(grads, grad_scale.reciprocal())
+        if weight == 1 - beta:
+            torch._foreach_lerp_(moments, grads, weight)
+        else:
+            multiply_(moments, beta)
+            add_(moments, grads, weight)
+    if found_inf is not None:
+        rates = rates.masked_fill(found_inf != 0, 0.0)
+        if decay:
+            scale_(params, 1 - decay * (1 - found_inf.to(rates.dtype)))
+    elif decay:
+        multiply_(params, 1 - decay)
+    add_scaled_(params, moments, -rates)
+
+
+class Scratch:
+    """Memory for a temporary result. On the CPU it is kept from step to step."""
 
     def __init__(self) -> None:
-        self._scratch = torch.empty(0, dtype=torch.uint8)
-        self._spreads: dict[int, tuple[object, Tensor, Tensor, list[Tensor]]] = {}
+        self._bytes = torch.empty(0, dtype=torch.uint8)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Workspace, ()  # A copy starts empty.
+        return Scratch, ()  # A copy starts empty.
 
     def scaled(self, tensors: list[Tensor], factor: float) -> list[Tensor]:
         """`factor` times each tensor, in its own dense layout. Valid until the next call."""
@@ -253,124 +339,16 @@ class Workspace:
             return list(torch._foreach_mul(tensors, factor))
         # Fresh memory would cost a page fault for every 4 kB, and never be in the cache.
         size = sum(tensor.nbytes for tensor in tensors)
-        if self._scratch.numel() < size:
-            del self._scratch  # First, so that the two never exist together.
-            self._scratch = torch.empty(size, dtype=torch.uint8, device=tensors[0].device)
-        scratch = self._scratch[:size].view(tensors[0].dtype)
+        if self._bytes.numel() < size:
+            del self._bytes  # First, so that the two never exist together.
+            self._bytes = torch.empty(size, dtype=torch.uint8, device=tensors[0].device)
+        scratch = self._bytes[:size].view(tensors[0].dtype)
         results, start = [], 0
         for tensor in tensors:
             result = scratch.as_strided(tensor.shape, tensor.stride(), start)
             results.append(torch.mul(tensor, factor, out=result))
             start += tensor.numel()
         return results
-
-    def add_scaled_(self, tensors: list[Tensor], others: list[Tensor], factors: Tensor) -> None:
-        """`tensors[i] += factors[i] * others[i]`"""
-        if _on_host(tensors[0]):
-            if tensors[0].dtype in HALF:  # `alpha` would be rounded to half precision.
-                one = tensors[0].new_ones(())
-                for tensor, other, factor in zip(tensors, others, factors.tolist(), strict=True):
-                    tensor.addcmul_(other, one, value=factor)
-            else:
-                for tensor, other, factor in zip(tensors, others, factors.tolist(), strict=True):
-                    tensor.add_(other, alpha=factor)
-            return
-        # No multi-tensor kernel reads one factor a tensor from the device. Large tensors are worth
-        # a launch each. For the small ones we write the factor out once for every element.
-        if tensors[0].dtype == torch.float16:  # See `scale_`.
-            wide = [factor.expand_as(t) for factor, t in zip(factors, tensors, strict=True)]
-            torch._foreach_addcmul_(tensors, others, wide)
-            return
-        factors = factors.to(tensors[0].dtype)
-        small = [index for index, tensor in enumerate(tensors) if tensor.numel() <= self.SMALL]
-        if large := sorted(set(range(len(tensors))).difference(small)):
-            columns = (tensors, others, factors.unbind())
-            torch._foreach_addcmul_(*([column[index] for index in large] for column in columns))
-        if small:
-            targets = [tensors[index] for index in small]
-            spread = self._spread(factors, small, targets)
-            torch._foreach_addcmul_(targets, [others[index] for index in small], spread)
-
-    def _spread(self, factors: Tensor, indices: list[int], likes: list[Tensor]) -> list[Tensor]:
-        """For each index, a tensor laid out as its `like` and filled with that factor."""
-        layout = (kind_of(factors), indices, [(like.shape, like.stride()) for like in likes])
-        known = self._spreads.get(id(likes[0]))
-        if known is None or known[0] != layout:
-            sizes = [like.numel() for like in likes]
-            source = torch.tensor(indices, dtype=torch.int32).repeat_interleave(torch.tensor(sizes))
-            flat = factors.new_empty(len(source))
-            views = [
-                part.as_strided(like.shape, like.stride())
-                for part, like in zip(flat.split(sizes), likes, strict=True)
-            ]
-            known = (layout, source.to(flat.device, non_blocking=True), flat, views)
-            self._spreads[id(likes[0])] = known
-        _, source, flat, views = known
-        torch.index_select(factors, 0, source, out=flat)
-        return views
-
-    def momentum_step_(
-        self,
-        params: list[Tensor],
-        grads: list[Tensor],
-        moments: list[Tensor],
-        rates: Tensor,
-        *,
-        beta: float,
-        weight: float,
-        decay: float,
-        grad_scale: Tensor | None,
-        found_inf: Tensor | None,
-    ) -> None:
-        """`moment = beta * moment + weight * grad / grad_scale`, then
-        `param -= decay * param + rate * moment`; or nothing at all, if `found_inf`.
-        """
-
-        def sgd_(part: slice, lr: float) -> None:
-            torch._fused_sgd_(
-                params[part],
-                grads[part],
-                moments[part],
-                weight_decay=0.0,
-                momentum=beta,
-                lr=lr,
-                dampening=1 - weight,
-                nesterov=False,
-                maximize=False,
-                is_first_step=False,
-                grad_scale=grad_scale,
-                found_inf=found_inf,
-            )
-
-        fusable = beta > 0 and _can_fuse(moments[0], "sgd")
-        if found_inf is not None and (_on_host(params[0]) or not fusable):
-            if found_inf:  # A GPU is waited for only with `beta` 0.
-                return
-            found_inf = None
-        if fusable and _on_host(params[0]):
-            for index, rate in enumerate(rates.tolist()):
-                if decay:
-                    params[index].mul_(1 - decay)  # Also fetches it into the cache.
-                sgd_(slice(index, index + 1), rate)
-            return
-
-        if fusable and (grad_scale is not None or found_inf is not None):
-            sgd_(slice(None), 0.0)
-        else:
-            if grad_scale is not None:
-                scale_(grads, grad_scale.reciprocal())
-            if weight == 1 - beta:
-                torch._foreach_lerp_(moments, grads, weight)
-            else:
-                multiply_(moments, beta)
-                add_(moments, grads, weight)
-        if found_inf is not None:
-            rates = rates.masked_fill(found_inf != 0, 0.0)
-            if decay:
-                scale_(params, 1 - decay * (1 - found_inf.to(rates.dtype)))
-        elif decay:
-            multiply_(params, 1 - decay)
-        self.add_scaled_(params, moments, -rates)
 
 
 def _summed(grad: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from hydra_optim.optimizers.fused.arguments import check_group
 from hydra_optim.optimizers.fused.base import Batch, FusedOptimizer, Group
 
 CPU_BATCH = 1 << 20
-"""Elements that LAMB takes through all its passes together on the CPU, while they are in the cache."""
+"""Elements that LAMB takes through all its passes together on the CPU, to reuse the cache."""
 GPU_BATCH = 1 << 26
 """Elements that LAMB updates together on a GPU, and so the size of its scratch."""
 
@@ -34,10 +34,6 @@ class _Native(FusedOptimizer):
     def add_param_group(self, param_group: Group) -> None:
         check_group(param_group, self.settings)
         super().add_param_group(param_group)
-
-    @cached_property
-    def workspace(self) -> kernels.Workspace:
-        return kernels.Workspace()
 
     def _advance(self, batch: Batch, found_inf: Tensor | None) -> Tensor:
         """Count this step, unless it is skipped, and return the counts."""
@@ -63,40 +59,40 @@ class NativeLamb(_Native):
         averaged = all(group["grad_averaging"] for group in self.param_groups)
         return averaged and self.settings["adam_w_mode"]
 
+    @cached_property
+    def _scratch(self) -> kernels.Scratch:
+        return kernels.Scratch()
+
     def update(self, batches: list[Batch]) -> None:
         divisor = self._divisor(batches)
         if divisor is not None and not self.takes_grad_scale:
             kernels.scale_([grad for batch in batches for grad in batch.grads], 1 / divisor)
             divisor = None
-        largest = max(param.numel() for batch in batches for param in batch.owners)
         for batch in batches:
-            self._update(batch, _beside(divisor, batch), _beside(self.found_inf, batch), largest)
+            self._update(batch, _beside(divisor, batch), _beside(self.found_inf, batch))
 
     def _divisor(self, batches: list[Batch]) -> Tensor | None:
         """What the gradients are to be divided by, for the caller's clipping and then ours."""
         limit = self.settings["max_grad_norm"]
         if limit is None:
             return self.grad_scale
-        device = batches[0].params[0].device
-        each = torch.cat([batch.norms(batch.grads).to(device) for batch in batches])
-        excess: Tensor = torch.linalg.vector_norm(each) / limit
+        grads: list[Any] = [param.grad for batch in batches for param in batch.owners]
+        excess = kernels.total_norm(grads, 2) / limit
         divisor = excess.clamp_(min=1 if self.grad_scale is None else self.grad_scale.to(excess))
         return None if divisor.is_cpu and divisor == 1 else divisor.float()
 
-    def _update(
-        self, batch: Batch, divisor: Tensor | None, found_inf: Tensor | None, largest: int
-    ) -> None:
+    def _update(self, batch: Batch, divisor: Tensor | None, found_inf: Tensor | None) -> None:
         group = batch.group
         lr, decay = float(group["lr"]), group["weight_decay"]
         self._advance(batch, found_inf)
         if decay == 0 and not self.settings["use_nvlamb"]:
             self._adam(batch, batch.params, lr, divisor, found_inf)
             return
-        for part in _split(batch, min(CPU_BATCH, largest) if batch.params[0].is_cpu else GPU_BATCH):
+        for part in _split(batch):
             if self.settings["adam_w_mode"]:
-                updates = self.workspace.scaled(part.params, decay)
+                updates = self._scratch.scaled(part.params, decay)
             else:
-                updates = self.workspace.scaled(part.params, 0.0)
+                updates = self._scratch.scaled(part.params, 0.0)
                 part.grads = kernels.copies(part.grads)
                 kernels.add_(part.grads, part.params, decay)
             size = part.norms(part.params)
@@ -105,7 +101,7 @@ class NativeLamb(_Native):
             factors = torch.where(size * length == 0, 1.0, size / length).mul_(-lr)
             if found_inf is not None:
                 factors *= 1 - found_inf
-            self.workspace.add_scaled_(part.params, updates, factors)
+            kernels.add_scaled_(part.params, updates, factors)
             del updates  # Before the next part's are made.
 
     def _adam(
@@ -174,13 +170,13 @@ class NativeNovoGrad(_Native):
 
         if self.settings["reg_inside_moment"]:
             kernels.multiply_(moments, beta1)
-            self.workspace.add_scaled_(moments, batch.grads, weight / denominators)
+            kernels.add_scaled_(moments, batch.grads, weight / denominators)
             if decay != 0:
                 kernels.add_(moments, batch.params, weight * decay)
-            self.workspace.add_scaled_(batch.params, moments, -lr / first_bias)
+            kernels.add_scaled_(batch.params, moments, -lr / first_bias)
             return
 
-        self.workspace.momentum_step_(
+        kernels.momentum_step_(
             batch.params,
             batch.grads,
             moments,
@@ -220,12 +216,14 @@ def _beside(scalar: Tensor | None, batch: Batch) -> Tensor | None:
     return None if scalar is None else scalar.to(batch.params[0].device)
 
 
-def _split(batch: Batch, limit: int) -> Iterator[Batch]:
-    """Runs of at most `limit` elements, or of one tensor. Every rank finds the same runs."""
-    start, size = 0, 0
-    for index, param in enumerate(batch.owners):
-        if size + param.numel() > limit and index > start:
+def _split(batch: Batch) -> Iterator[Batch]:
+    """Runs that fit the scratch, or of one tensor. Every rank finds the same runs."""
+    sizes = [param.numel() for param in batch.owners]
+    limit = min(CPU_BATCH, max(sizes)) if batch.params[0].is_cpu else GPU_BATCH
+    start, total = 0, 0
+    for index, size in enumerate(sizes):
+        if total + size > limit and index > start:
             yield batch.select(range(start, index))
-            start, size = index, 0
-        size += param.numel()
-    yield batch.select(range(start, len(batch.owners)))
+            start, total = index, 0
+        total += size
+    yield batch.select(range(start, len(sizes)))

@@ -1,6 +1,7 @@
 """What every back end does as torch's optimizers do, where apex's own classes do not."""
 
 import copy
+import functools
 import io
 import pickle
 
@@ -21,6 +22,7 @@ from tests.optimizers.fused.helpers import (
     make_params,
 )
 
+compose = functools.cache(hydra_optim.compose)
 each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
 PRESETS = ["fusedadam", "fusedadamw", "fusedsgd", "fusedmomentum", "fusedlamb", "fusednovograd"]
 
@@ -133,7 +135,7 @@ def test_a_copy_trains_on_alone(backend, algorithm, clone, built):
 
 def build(preset, backend, *overrides, dtype=torch.float32):
     model = torch.nn.ParameterList(make_params(backend.device, dtype))
-    cfg = hydra_optim.compose(
+    cfg = compose(
         f"optimizer={preset}", f"optimizer.backend={backend.name}", "optimizer.lr=0.05", *overrides
     )
     return list(model), hydra_optim.build_optimizer(model, cfg)
@@ -224,7 +226,7 @@ def test_a_distributed_checkpoint_resumes_the_unbroken_run(backend, algorithm, s
 def test_a_timed_freeze_leaves_weights_and_counts_alone(backend, preset):
     rule = "+group.late.select.name=0", "+group.late.freeze_until=2"
     params, optimizer = build(preset, backend, *rule)
-    cfg = hydra_optim.compose(f"optimizer={preset}", *rule)
+    cfg = compose(f"optimizer={preset}", *rule)
     scheduler, start = hydra_optim.build_scheduler(optimizer, cfg, total_steps=9), params[0].clone()
     for step in range(3):
         assert torch.equal(params[0], start)

@@ -43,6 +43,8 @@ def assorted(device):
         base.half(),
         base.double(),
         base[0, 0, 0, 0].clone(),
+        base[0, 0, 0].clone(),
+        base.flatten()[::7].clone(),
         base.new_zeros(0, 3),
     ]
 

@@ -66,7 +66,8 @@ def test_other_precisions(backend, algorithm, dtype, tolerance):
     if backend.name == "apex" and (algorithm, dtype) != ("adam", torch.bfloat16):
         dtype, tolerance = torch.float16, 0.005  # The only other one that it takes.
     # Unclipped, since the square of a clipped gradient is below fp16's range.
-    run = Run(algorithm, backend, dtype, **({"max_grad_norm": None} if algorithm == "lamb" else {}))
+    options = {"max_grad_norm": None} if (algorithm, dtype) == ("lamb", torch.float16) else {}
+    run = Run(algorithm, backend, dtype, **options)
     for step in (1, 3, 5):
         run.step(step)
     run.check(tolerance)
