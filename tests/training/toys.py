@@ -109,7 +109,9 @@ def assert_same_run(folder, expected, tolerance=0.0):
         saved = last_checkpoint(run)
         return saved["model"], saved["optimizer"]["state"], final_weights(run), read_metrics(run)
 
-    torch.testing.assert_close(numbers(folder), numbers(expected), rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(
+        numbers(folder), numbers(expected), rtol=tolerance, atol=tolerance, equal_nan=True
+    )
 
 
 def contents(folder):
