@@ -30,6 +30,9 @@ def kernel_arguments(target: Target, groups: list[dict[str, Any]], sparse: bool)
 class FusedGuard(Attachment):
     """Gives a fused kernel the inputs that it takes for granted."""
 
+    def __init__(self) -> None:
+        self._checked: dict[int, list[tuple[int, ...]]] = {}
+
     def attach(self, optimizer: Optimizer) -> None:
         super().attach(optimizer)
         # GradScaler then unscales, and skips, before step() is called. That keeps a skipped step
@@ -38,24 +41,31 @@ class FusedGuard(Attachment):
 
     def before_update(self) -> None:
         state = self.optimizer.state
-        for group in self.optimizer.param_groups:
+        is_sgd = isinstance(self.optimizer, torch.optim.SGD)
+        for index, group in enumerate(self.optimizer.param_groups):
             if not group.get("fused"):
                 continue
+            weights = [weight for weight in group["params"] if weight.grad is not None]
             # The SGD kernel wants momentum for all of a group or for none. Without dampening,
             # zeros give the first step's usual result.
-            seed = isinstance(self.optimizer, torch.optim.SGD) and group["momentum"]
-            for parameter in group["params"]:
-                if (gradient := parameter.grad) is None or gradient.is_sparse:
-                    continue
-                if seed and not group["dampening"] and "momentum_buffer" not in state[parameter]:
-                    state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-                if parameter.ndim:
-                    _match_layout(parameter, gradient, state.get(parameter, {}))
+            if is_sgd and group["momentum"] and not group["dampening"]:
+                for weight in weights:
+                    if "momentum_buffer" not in state[weight]:
+                        state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+            # A GPU's step waits on Python, so the usual case must be quick.
+            strides = [weight.stride() for weight in weights]
+            unchanged = len(weights) == len(group["params"]) and strides == self._checked.get(index)
+            if not unchanged or strides != [weight.grad.stride() for weight in weights]:
+                for weight in weights:
+                    _match_layout(weight, state.get(weight, {}))
+                self._checked[index] = strides
 
 
-def _match_layout(parameter: Tensor, gradient: Tensor, entry: dict[str, Any]) -> None:
+def _match_layout(parameter: Tensor, entry: dict[str, Any]) -> None:
     """The CPU kernels walk raw memory, so another layout gives wrong numbers and no error."""
-    strides = parameter.stride()
+    strides, gradient = parameter.stride(), parameter.grad
+    if gradient is None or gradient.is_sparse:
+        return
     if gradient.stride() != strides:
         parameter.grad = torch.empty_like(parameter).copy_(gradient)
     moment = entry.get("exp_avg", entry.get("momentum_buffer"))

@@ -96,10 +96,13 @@ class Naming(Attachment):
                 entries.setdefault(index, optimizer.state[parameter])
         generators = [group.pop("generator", None) for group in state_dict["param_groups"]]
         type(optimizer).load_state_dict(optimizer, state_dict)
+        keeps_fp32 = algorithm(optimizer) == "timm.Adafactor"  # whatever the parameters' dtype
         for index, parameter in enumerate(parameters):
             for key, value in entries.get(index, {}).items():
                 if _is_spoilt_by_torch(key, value, parameter):
                     optimizer.state[parameter][key] = value
+                elif keeps_fp32 and isinstance(value, Tensor) and value.ndim:
+                    optimizer.state[parameter][key] = value.to(parameter.device)
         device, _, random_state = (generators[0] or "").partition(":")
         if device == parameters[0].device.type:
             generator = torch.Generator(parameters[0].device)

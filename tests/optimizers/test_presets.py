@@ -108,6 +108,7 @@ def test_a_preset_resumes_bit_for_bit(name, how, tmp_path):
     train(model, optimizer, range(2, 5))
     train(twin, resumed, range(2, 5))
     assert_identical(model, twin)
+    assert_identical(optimizer.state_dict()["state"], resumed.state_dict()["state"])
 
 
 @pytest.mark.parametrize("name", [*presets("optimizer"), "lookahead_adamw"])
