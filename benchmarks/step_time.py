@@ -14,6 +14,7 @@ import platform
 import random
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -82,8 +83,25 @@ class Bench:
             self._now()
         return sum(event.self_device_time_total for event in trace.key_averages()) / 1e3 / period
 
+    def breakdown(self, step: Callable[[], None], steps: int) -> str:
+        """Each operator's share of a step: of the GPU's busy time, or of the time on the CPU."""
+        activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * self.on_gpu
+        spent: Counter[str] = Counter()
+        for _ in range(steps):
+            self.restore()
+            with profile(activities=activities) as trace:
+                step()
+                self._now()
+            for event in trace.key_averages():
+                if event.device_type.name == "CPU":
+                    name = event.key if event.key.startswith("aten::") else "Python"
+                    own = event.self_device_time_total if self.on_gpu else event.self_cpu_time_total
+                    spent[name.removeprefix("aten::")] += own
+        return ", ".join(f"{name} {own / spent.total():.0%}" for name, own in spent.most_common(6))
+
     def extra_megabytes(self, contender: Contender, period: int) -> float:
         """The most that a step holds beyond the optimizer's state, kept scratch included."""
+        gc.collect()  # Or an earlier contender's state might be freed while we count.
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
             step, optimizer = self.stepper(contender)
             self.milliseconds(step, period)
@@ -109,10 +127,7 @@ def _tensors(tree: object) -> Iterator[torch.Tensor]:
 
 def measure(bench: Bench, job: Job, rounds: int) -> list[dict]:
     entrants = contenders(job, bench.model)
-    memory = {}
-    for name, contender in entrants.items():
-        gc.collect()
-        memory[name] = bench.extra_megabytes(contender, job.period)
+    memory = {name: bench.extra_megabytes(c, job.period) for name, c in entrants.items()}
     steps = {FLOOR: bench.floor()} | {name: bench.stepper(c)[0] for name, c in entrants.items()}
 
     times: dict[str, list[float]] = {name: [] for name in steps}
@@ -128,6 +143,7 @@ def measure(bench: Bench, job: Job, rounds: int) -> list[dict]:
     return [
         {
             "contender": name,
+            "profile": bench.breakdown(step, 2 * job.period) if name == OURS else None,
             "ms": quartiles(times[name]),
             "of_fused": ratio(name, BASELINE),
             "faster_than_timm": ratio(TIMM, name),
@@ -163,7 +179,8 @@ def table(rows: list[dict]) -> str:
     keys = [key for key in COLUMNS if any(row[key] is not None for row in rows)]
     lines = [["job", "contender", *(COLUMNS[key] for key in keys)], ["---"] * (len(keys) + 2)]
     lines += [[row["job"], row["contender"], *(cell(row, key) for key in keys)] for row in rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    profiles = [f"- {row['job']}: {row['profile']}" for row in rows if row["profile"]]
+    return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", *profiles])
 
 
 def plot(results: dict[str, list[dict]], title: str, path: Path) -> None:
@@ -201,6 +218,7 @@ def main() -> None:
     if args.rounds < 2:
         parser.error("--rounds must be at least 2")
 
+    gc.freeze()  # Collections then skip what the imports made.
     cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else cpu
     title = f"{hardware}, torch {torch.__version__}, fp32, {args.rounds} rounds"
