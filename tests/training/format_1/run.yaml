@@ -13,7 +13,6 @@ overrides:
 - trainer.eval_every=4
 - trainer.checkpoint_every=4
 - +model.dropout=0.2
-- +model.batch_norm=true
 - +data.noise=0.1
 - +group.body.select.name=body
 - +group.body.lr_mult=0.5
@@ -66,7 +65,6 @@ config:
   model:
     _target_: tests.training.toys.Net
     dropout: 0.2
-    batch_norm: true
     width: 4
   data:
     _target_: tests.training.toys.blobs
