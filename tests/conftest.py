@@ -1,5 +1,13 @@
+import os
+
 import pytest
 import torch
+
+
+def pytest_configure():
+    # The models are tiny, and subprocesses must round as this process does.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(items):

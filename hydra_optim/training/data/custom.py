@@ -2,7 +2,7 @@
 
 import operator
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from PIL import Image
 from torch import Tensor
@@ -17,6 +17,9 @@ from hydra_optim.training.nodes import Target
 @dataclass(kw_only=True)
 class Custom(LabelledSource, UnsplitSource):
     """The fields are the trainer's. All other keys of the node are the target's."""
+
+    if TYPE_CHECKING:  # not a field, or the config could set it
+        _target: Target
 
     @classmethod
     def from_node(cls, node: dict[str, Any]) -> Self:
