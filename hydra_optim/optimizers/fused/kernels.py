@@ -65,7 +65,7 @@ def can_fuse(params: Iterable[Tensor], kind: Kind) -> bool:
 
 def _can_fuse(tensor: Tensor, kind: Kind) -> bool:
     if kind == "sgd" and tensor.is_cpu and tensor.dtype in HALF:
-        return False  # Before 2.14, torch silently leaves these unchanged (pytorch#191763).
+        return False  # Before 2.14, torch silently leaves these unchanged.
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
         and (tensor.is_cpu or tensor.is_cuda)
