@@ -17,11 +17,11 @@ from hydra_optim.config.schema import (
 )
 
 if TYPE_CHECKING:
-    from hydra_optim.optimizers.building import build_optimizer, freeze
+    from hydra_optim.optimizers.build import build_optimizer, freeze
     from hydra_optim.optimizers.lookahead import Lookahead
     from hydra_optim.planning.plan import Plan
-    from hydra_optim.planning.resolving import resolve
-    from hydra_optim.schedules.building import build_scheduler
+    from hydra_optim.planning.resolve import resolve
+    from hydra_optim.schedules.build import build_scheduler
 
 __all__ = [
     "ConfigError",
@@ -46,10 +46,10 @@ __all__ = [
 _LAZY = {
     "Lookahead": "optimizers.lookahead",
     "Plan": "planning.plan",
-    "build_optimizer": "optimizers.building",
-    "build_scheduler": "schedules.building",
-    "freeze": "optimizers.building",
-    "resolve": "planning.resolving",
+    "build_optimizer": "optimizers.build",
+    "build_scheduler": "schedules.build",
+    "freeze": "optimizers.build",
+    "resolve": "planning.resolve",
 }
 
 

@@ -54,3 +54,8 @@ def some(names: Iterable[str], limit: int = 3) -> str:
 def nearest(word: str, choices: Iterable[str]) -> list[str]:
     """The three choices most like `word`, however unlike it they are."""
     return difflib.get_close_matches(word, list(choices), n=3, cutoff=0)
+
+
+def first_line(error: BaseException) -> str:
+    """Enough of another library's error to quote in ours."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

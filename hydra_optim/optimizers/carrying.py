@@ -3,7 +3,7 @@
 from typing import Any
 
 from hydra_optim.optimizers.saved_state import LOOKAHEAD_STEP, UNSTARTED, Group
-from hydra_optim.planning.comparing import changed_settings
+from hydra_optim.planning.diff import changed_settings
 from hydra_optim.planning.targets import BACKEND_KEYS
 
 _NEVER_CARRIED = {"params", "param_names", "param_shapes", "name", "planned", UNSTARTED}

@@ -13,7 +13,7 @@ from hydra_optim.config.schema import TIMED_KEYS, OptimConfig, stated
 from hydra_optim.optimizers.attachment import Attachment
 from hydra_optim.optimizers.named_state import load_by_name
 from hydra_optim.optimizers.saved_state import FORMAT, UNSTARTED, Group, StateDict
-from hydra_optim.planning.comparing import algorithm, hyperparameters
+from hydra_optim.planning.diff import algorithm, hyperparameters
 from hydra_optim.selection.inventory import Inventory
 
 _UNPLANNED = dict.fromkeys(TIMED_KEYS) | {"lr_mult": 1.0}

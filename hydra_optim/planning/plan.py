@@ -11,8 +11,10 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, nearest
 from hydra_optim.config.schema import OptimConfig
-from hydra_optim.planning import comparing, rendering
-from hydra_optim.planning.grouping import GroupPlan, ParameterPlan
+from hydra_optim.planning import diff
+from hydra_optim.planning.explain import explanation
+from hydra_optim.planning.groups import GroupPlan, ParameterPlan
+from hydra_optim.planning.table import table
 from hydra_optim.planning.targets import Target
 
 FORMAT = 1
@@ -52,10 +54,10 @@ class Plan(Mapping[str, ParameterPlan]):
         return {**vars(self), "_tensors": {}}
 
     def __repr__(self) -> str:
-        return rendering.table(self._parameters, self.groups, self._targets, self._config).as_text()
+        return table(self._parameters, self.groups, self._targets, self._config).as_text()
 
     def _repr_html_(self) -> str:
-        return rendering.table(self._parameters, self.groups, self._targets, self._config).as_html()
+        return table(self._parameters, self.groups, self._targets, self._config).as_html()
 
     def explain(self, name: str) -> str:
         """The arithmetic behind a parameter's settings. `name` may be a glob or a module path."""
@@ -73,20 +75,20 @@ class Plan(Mapping[str, ParameterPlan]):
                 f"explain={name!r} matches no parameter. "
                 f"The nearest names: {', '.join(nearest(name, self))}."
             )
-        return "\n\n".join(rendering.explanation(parameter, self._targets) for parameter in found)
+        return "\n\n".join(explanation(parameter, self._targets) for parameter in found)
 
     def diff(self, other: "Plan | Optimizer | Sequence[Optimizer]") -> list[str]:
         """A line for each parameter that `other` trains differently; empty when they agree.
 
         Compares optimizer classes and hyperparameters, not the grouping or the back end.
         """
-        mine = comparing.planned_settings(self.groups, self._targets)
+        mine = diff.planned_settings(self.groups, self._targets)
         if isinstance(other, Plan):
-            theirs = comparing.planned_settings(other.groups, other._targets)
+            theirs = diff.planned_settings(other.groups, other._targets)
         else:
             known = {name: self[name].name for name in (*self, *self._aliases)}
-            theirs = comparing.live_settings(other, self._tensors, known)
-        return comparing.differences(mine, theirs)
+            theirs = diff.live_settings(other, self._tensors, known)
+        return diff.differences(mine, theirs)
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as JSON's types."""

@@ -4,7 +4,7 @@ import torch
 from torch.optim import Optimizer
 
 from hydra_optim.planning.plan import Plan
-from hydra_optim.schedules.building import build_scheduler
+from hydra_optim.schedules.build import build_scheduler
 
 _MOST_POINTS = 1000
 

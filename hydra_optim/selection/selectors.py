@@ -9,15 +9,15 @@ from itertools import compress, count
 
 from hydra_optim.config.errors import ConfigError, some, suggest
 from hydra_optim.config.schema import Selector, block_slice
-from hydra_optim.selection import hints, hooks
-from hydra_optim.selection.anatomy import Anatomy
-from hydra_optim.selection.depth import StackDepths, by_parameter, timm_depths
-from hydra_optim.selection.heads import Heads
+from hydra_optim.selection import model_hooks, suggestions
+from hydra_optim.selection.depth.blocks import Stack, StackFinder
+from hydra_optim.selection.depth.layers_above import StackDepths, by_parameter, timm_depths
 from hydra_optim.selection.inventory import Inventory, slots_of
 from hydra_optim.selection.patterns import glob_test
-from hydra_optim.selection.roles import BUILT_IN, BuiltInRoles, how_to_define
-from hydra_optim.selection.stacks import Stack, StackFinder
-from hydra_optim.selection.towers import Towers
+from hydra_optim.selection.roles.builtin import BUILT_IN, BuiltInRoles, how_to_define
+from hydra_optim.selection.roles.heads import Heads
+from hydra_optim.selection.roles.towers import Towers
+from hydra_optim.selection.structure import Anatomy
 
 MAX_ROLE_CHAIN = 12  # with the deepest nesting in each, still within Python's recursion limit
 
@@ -94,7 +94,7 @@ class Matcher:
         self, attribute: str, key: str
     ) -> list[tuple[str, float, frozenset[int]]]:
         """The model's table for `lr_mult_from_model`: substring, factor and parameters."""
-        return hooks.factors_of(self._inventory, attribute, key)
+        return model_hooks.factors_of(self._inventory, attribute, key)
 
     def layers_above(self, indices: Collection[int], key: str) -> dict[int, int]:
         """For `layer_decay`: how many layers lie above each of these parameters."""
@@ -207,10 +207,10 @@ class Matcher:
         return slots_of(block for stack in stacks for block in stack.parts_of(block_slice(text)))
 
     def _by_from_model(self, attribute: str, key: str) -> set[int]:
-        return hooks.listed_by(self._inventory, attribute, key)
+        return model_hooks.listed_by(self._inventory, attribute, key)
 
     def _by_keywords_from_model(self, attribute: str, key: str) -> set[int]:
-        return hooks.keywords_of(self._inventory, attribute, key)
+        return model_hooks.keywords_of(self._inventory, attribute, key)
 
     def _by_role(self, role: str, key: str) -> set[int]:
         if role not in self._role_slots:
@@ -251,23 +251,23 @@ class Matcher:
         if field == "role" and value in self._user_roles:
             return f"roles.{value} matches nothing. {self.why_empty(self._user_roles[value])}"
         if field == "role":
-            tops = hints.nearest_names(self._inventory, "")
+            tops = suggestions.nearest_names(self._inventory, "")
             return (
                 f"Nothing in this model was recognised as {value!r}. {how_to_define(value)} {tops}"
             )
         if field in ("name", "contains", "module") and len(parts := re.split("[,|]", value)) > 1:
             return f"For several patterns, write a list: [{', '.join(map(str.strip, parts))}]."
         if field == "module":
-            return hints.nearest_classes(self._inventory, value)
+            return suggestions.nearest_classes(self._inventory, value)
         if field == "blocks":
             stacks = self._stacks
             sizes = (f"{s.home.prefix[:-1] or 'the model'} has {len(s.blocks)}" for s in stacks)
             return f"Blocks count from 0, and {some(sizes)}."
         if field in _MAY_BE_ABSENT:
-            if hooks.nodes_with(self._inventory, value):
+            if model_hooks.nodes_with(self._inventory, value):
                 return f"The model's {value} gives nothing that matches a parameter."
             return f"No module has {value!r}. If it may be absent, set optional: true."
-        hint = hints.nearest_names(self._inventory, value)
+        hint = suggestions.nearest_names(self._inventory, value)
         if field == "name" and self._by_contains(value, field):
             return f"{hint} A name is matched from its start; for a substring, use contains."
         if field == "contains" and "*" in value:

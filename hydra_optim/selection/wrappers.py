@@ -5,7 +5,7 @@ import re
 from torch import nn
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.selection.classes import lineage, per_class
+from hydra_optim.selection.class_names import lineage, per_class
 
 # A wrapper's package and class, and what it calls the module inside.
 _WRAPPED_CHILD = {

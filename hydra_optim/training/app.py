@@ -17,13 +17,13 @@ from omegaconf import DictConfig, OmegaConf
 from hydra_optim.config.composition import require_presets
 from hydra_optim.config.errors import ConfigError, OptimWarning
 from hydra_optim.config.overrides import quoted
-from hydra_optim.training.command_line import prepare, settings_among
+from hydra_optim.training.cli.arguments import prepare, settings_among
+from hydra_optim.training.cli.launch import launch
 from hydra_optim.training.errors import RunError, describe
-from hydra_optim.training.folder import RunFolder
-from hydra_optim.training.launching import launch
 from hydra_optim.training.reports.console import printable
+from hydra_optim.training.runs.folder import RunFolder
+from hydra_optim.training.runs.sweeps import summarised
 from hydra_optim.training.settings import ACTIONS, read_settings
-from hydra_optim.training.sweep import summarised
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -74,11 +74,11 @@ def _run(cfg: DictConfig, folder: Path, overrides: list[str]) -> dict[str, Any]:
 
     # These import torch, which takes seconds: longer than a typo should wait for its answer.
     if settings.dry_run or settings.explain is not None:
-        from hydra_optim.training.dry_run import dry_run
+        from hydra_optim.training.cli.dry_run import dry_run
 
         dry_run(cfg, settings, folder)
         return {}
-    from hydra_optim.training.job import Job
+    from hydra_optim.training.runs.job import Job
 
     return Job(cfg, settings, folder, overrides).run()
 

@@ -6,16 +6,16 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from hydra_optim.training.batches import training_batches, validation_batches
-from hydra_optim.training.checkpoints import save_checkpoint, save_tensors
-from hydra_optim.training.folder import RunFolder
+from hydra_optim.training.data.batches import training_batches, validation_batches
 from hydra_optim.training.randomness import mix, random_state, seed_all, set_random_state
 from hydra_optim.training.reports.console import progress
 from hydra_optim.training.reports.metrics import MetricsLog
 from hydra_optim.training.reports.results import Status
+from hydra_optim.training.runs.checkpoints import save_checkpoint, save_tensors
+from hydra_optim.training.runs.folder import RunFolder
+from hydra_optim.training.runs.signals import DeferredSignals
 from hydra_optim.training.settings import Settings
-from hydra_optim.training.signals import DeferredSignals
-from hydra_optim.training.task import Batch
+from hydra_optim.training.tasks.task import Batch
 from hydra_optim.training.trainer import Trainer
 
 _SHOWN = ("val_loss", "val_accuracy")

@@ -21,7 +21,7 @@ from hydra_optim.training import sharding
 from hydra_optim.training.diagnostics import StepProbe
 from hydra_optim.training.ranks import Ranks
 from hydra_optim.training.settings import TrainerSettings
-from hydra_optim.training.task import Batch, Task
+from hydra_optim.training.tasks.task import Batch, Task
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from hydra_optim import ConfigError
-from hydra_optim.selection.roles import BUILT_IN
+from hydra_optim.selection.roles.builtin import BUILT_IN
 from tests.selection.helpers import (
     Block,
     Parts,

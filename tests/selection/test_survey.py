@@ -8,7 +8,7 @@ import transformers
 from benchmarks import survey, survey_timm, survey_transformers
 from benchmarks.survey_checks import Verdict, judge
 from hydra_optim import ConfigError
-from hydra_optim.selection.roles import BuiltInRoles
+from hydra_optim.selection.roles.builtin import BuiltInRoles
 from hydra_optim.selection.selectors import Matcher
 from tests.selection.helpers import selected, under
 

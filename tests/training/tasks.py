@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from PIL import Image
 
 from hydra_optim.training.data import read_source
-from hydra_optim.training.task import build_task
+from hydra_optim.training.tasks.task import build_task
 
 CONF = Path(__file__).parents[2] / "conf"
 COLOURS = {"red": (200, 0, 0), "green": (0, 200, 0), "blue": (0, 0, 200)}

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from hydra_optim import ConfigError
-from hydra_optim.training.batches import shuffled
+from hydra_optim.training.data.batches import shuffled
 from hydra_optim.training.reports.metrics import read_metrics
 from hydra_optim.training.reports.results import read_result
 from tests.training.helpers import refusal

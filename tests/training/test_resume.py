@@ -76,7 +76,7 @@ def test_runs_killed_at_random_moments_resume_bit_for_bit(tmp_path):
     """KILLS=20 in the environment kills twenty."""
     context = multiprocessing.get_context("forkserver")  # imports torch once for all the runs
     context.set_forkserver_preload(
-        ["hydra_optim.training.app", "hydra_optim.training.job", "torch._dynamo"]
+        ["hydra_optim.training.app", "hydra_optim.training.runs.job", "torch._dynamo"]
     )
     run = [*TOY, *NOISY, *STATEFUL, "trainer.max_steps=40", "trainer.checkpoint_every=1"]
     main([*run, f"hydra.run.dir={tmp_path / 'unbroken'}"])
@@ -270,7 +270,7 @@ def test_a_job_that_failed_at_its_start_is_recorded_and_gives_up_its_folder(tmp_
 
 
 def test_two_processes_cannot_train_in_one_folder(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("hydra_optim.training.folder.LOCK_WAIT", 0)
+    monkeypatch.setattr("hydra_optim.training.runs.folder.LOCK_WAIT", 0)
     interrupt(tmp_path, 5)
     with FileLock(tmp_path / ".lock"):
         assert "Another process is training" in refusal(capsys, f"resume={tmp_path}")

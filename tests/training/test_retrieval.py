@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
-from hydra_optim.training import retrieval
-from hydra_optim.training.retrieval import contrastive_loss, score_retrieval
+from hydra_optim.training.tasks import retrieval
+from hydra_optim.training.tasks.retrieval import contrastive_loss, score_retrieval
 
 
 def test_distinct_pairs_give_clips_loss():

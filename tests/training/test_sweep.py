@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
-from hydra_optim.training.sweep import summarised
+from hydra_optim.training.runs.sweeps import summarised
 from tests.training import toy_sweep_app
 
 

@@ -7,8 +7,8 @@ from hydra_optim.training.data.custom import Custom
 from hydra_optim.training.data.digits import Digits
 from hydra_optim.training.data.folder import ImageFolder
 from hydra_optim.training.data.source import Source
-from hydra_optim.training.data.standard import Torchvision
-from hydra_optim.training.nodes import read_node
+from hydra_optim.training.data.torchvision_sets import Torchvision
+from hydra_optim.training.kind_or_target import read_node
 
 KINDS: dict[str, type[Source]] = {
     "digits": Digits,

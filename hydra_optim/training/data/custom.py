@@ -11,7 +11,7 @@ from torch.utils.data import Subset
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import parse
 from hydra_optim.training.data.source import Examples, LabelledSource, Splits, UnsplitSource
-from hydra_optim.training.nodes import Target
+from hydra_optim.training.kind_or_target import Target
 
 
 @dataclass(kw_only=True)

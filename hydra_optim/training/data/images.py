@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from hydra_optim.config.errors import ConfigError
-from hydra_optim.training.nodes import first_line
+from hydra_optim.config.errors import ConfigError, first_line
 
 
 @dataclass

@@ -2,10 +2,10 @@
 
 from omegaconf import DictConfig
 
+from hydra_optim.training.kind_or_target import Target, read_node
 from hydra_optim.training.models.blueprint import Blueprint, Custom
 from hydra_optim.training.models.image import Timm
 from hydra_optim.training.models.towers import PretrainedTowers, SmallTowers
-from hydra_optim.training.nodes import Target, read_node
 
 KINDS: dict[str, type[Blueprint]] = {
     "two_tower": SmallTowers,

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch import nn
 
 from hydra_optim.config.errors import ConfigError
+from hydra_optim.training.kind_or_target import Target
 from hydra_optim.training.models.preprocessing import TINY, Preprocessing
-from hydra_optim.training.nodes import Target
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,9 @@ import timm
 import torch
 from torch import nn
 
-from hydra_optim.config.errors import ConfigError, suggest
+from hydra_optim.config.errors import ConfigError, first_line, suggest
 from hydra_optim.training.models.blueprint import Blueprint, Needs
 from hydra_optim.training.models.preprocessing import TINY, Preprocessing
-from hydra_optim.training.nodes import first_line
 
 
 @dataclass

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from hydra_optim.config.errors import ConfigError
-from hydra_optim.training.nodes import first_line
+from hydra_optim.config.errors import ConfigError, first_line
 
 Tokens = dict[str, Tensor]
 

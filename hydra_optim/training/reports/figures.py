@@ -10,8 +10,8 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from hydra_optim.training.files import replacing
 from hydra_optim.training.reports.console import printable
+from hydra_optim.training.runs.atomic_files import replacing
 
 _STYLE = {
     "text.parse_math": False,  # a `$` in a name is a dollar sign

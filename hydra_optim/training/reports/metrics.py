@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.training.files import replacing
-from hydra_optim.training.reports.cells import csv_bytes
+from hydra_optim.training.reports.spreadsheet_csv import csv_bytes
+from hydra_optim.training.runs.atomic_files import replacing
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter

@@ -10,8 +10,8 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.patches import Rectangle
 
-from hydra_optim.training.reports.cells import as_number
 from hydra_optim.training.reports.figures import figure, label, label_log_axis
+from hydra_optim.training.reports.spreadsheet_csv import as_number
 from hydra_optim.training.reports.summary import Setting, Summary, shorten
 
 _METRIC = "validation accuracy"

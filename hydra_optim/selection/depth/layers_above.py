@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from hydra_optim.config.errors import ConfigError, some
-from hydra_optim.selection.anatomy import Anatomy
-from hydra_optim.selection.heads import is_named_head
-from hydra_optim.selection.hooks import nodes_with
+from hydra_optim.selection.depth.blocks import Stack
+from hydra_optim.selection.depth.forward_order import in_running_order
 from hydra_optim.selection.inventory import Inventory, Node
-from hydra_optim.selection.kinds import Kind
-from hydra_optim.selection.order import in_running_order
+from hydra_optim.selection.model_hooks import nodes_with
 from hydra_optim.selection.patterns import vocabulary, words
-from hydra_optim.selection.stacks import Stack
+from hydra_optim.selection.roles.heads import is_named_head
+from hydra_optim.selection.roles.layer_kinds import Kind
+from hydra_optim.selection.structure import Anatomy
 
 _FIRST = vocabulary("emb embed embeds embedding embeddings embedder stem patch")
 _LAST = vocabulary("final last pooler logit")

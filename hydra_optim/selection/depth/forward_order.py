@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from torch import nn
 
-from hydra_optim.selection.classes import per_class
+from hydra_optim.selection.class_names import per_class
 from hydra_optim.selection.inventory import Node
 
 

@@ -9,7 +9,7 @@ import torch
 
 from hydra_optim.config.errors import warn
 from hydra_optim.training.errors import RunError
-from hydra_optim.training.files import replacing
+from hydra_optim.training.runs.atomic_files import replacing
 
 FORMAT = 1
 

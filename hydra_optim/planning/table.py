@@ -1,4 +1,4 @@
-"""A plan for people: the table, and one parameter's arithmetic."""
+"""A plan as a table, for a terminal or a notebook."""
 
 import html
 import math
@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from rich.cells import cell_len
 
 from hydra_optim.config.schema import Duration, OptimConfig
-from hydra_optim.planning.grouping import GroupPlan, ParameterPlan
-from hydra_optim.planning.stacking import Outcome, Product
+from hydra_optim.planning.groups import GroupPlan, ParameterPlan
+from hydra_optim.planning.rules import Outcome
 from hydra_optim.planning.targets import Target
 
 _NUMERIC = ("tensors", "params", "lr", "decay")
@@ -26,9 +26,9 @@ class Table:
     def as_text(self) -> str:
         columns = self._columns()
         rows = [{column: column for column in columns}, *self.rows]
-        cells = [[_printable(row[column]) for column in columns] for row in rows]
+        cells = [[printable(row[column]) for column in columns] for row in rows]
         widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-        lines = [_printable(self.title)]
+        lines = [printable(self.title)]
         for row in cells:
             padded = []
             for column, text, width in zip(columns, row, widths, strict=True):
@@ -66,9 +66,9 @@ def table(
             "optimizer": targets[group.optimizer].name if group and len(targets) > 1 else "",
             "tensors": str(len(names)),
             "params": f"{size(names):,}",
-            "lr": _number(group.lr) if group else "-",
-            "decay": _number(group.weight_decay) if group else "-",
-            "also": ", ".join(_extras(group)) if group else "",
+            "lr": brief(group.lr) if group else "-",
+            "decay": brief(group.weight_decay) if group else "-",
+            "also": ", ".join(extras(group)) if group else "",
             "rules": ", ".join(rules) or "-",
             "for example": ", ".join(dict.fromkeys((names[0], names[-1]))),
         }
@@ -89,51 +89,26 @@ def table(
     )
 
 
-def explanation(parameter: ParameterPlan, targets: Mapping[str, Target]) -> str:
-    outcome = parameter._outcome
-    ties = f", tied to {', '.join(parameter.aliases)}" if parameter.aliases else ""
-    lines = [
-        f"{parameter.name} {list(parameter.shape)}{ties}",
-        f"  rules: {', '.join(outcome.rules) or 'none'}",
-    ]
-    if outcome.lr is None or outcome.weight_decay is None:
-        freezer = outcome.winners.get("freeze")
-        lines.append(f"  frozen by group.{freezer}" if freezer else "  frozen: it came that way")
-    else:
-        lines.append(f"  optimizer: {outcome.optimizer} ({targets[outcome.optimizer].name})")
-        lines += _arithmetic("lr", outcome.lr) + _arithmetic("weight_decay", outcome.weight_decay)
-        lines += [f"  {extra}" for extra in _extras(outcome, outcome.winners)]
-    return "\n".join(map(_printable, lines))
-
-
-def _arithmetic(setting: str, product: Product) -> list[str]:
-    return [
-        f"  {setting} = {_number(product.value)}",
-        f"      {_number(product.base):<10} {product.source}",
-        *(f"    × {_number(f.value):<10} group.{f.rule}: {f.reason}" for f in product.factors),
-    ]
-
-
-def _extras(settings: GroupPlan | Outcome, winners: Mapping[str, str] | None = None) -> list[str]:
-    extras = {f"options.{name}": f"{name}={value}" for name, value in settings.options.items()}
+def extras(settings: GroupPlan | Outcome, winners: Mapping[str, str] | None = None) -> list[str]:
+    found = {f"options.{name}": f"{name}={value}" for name, value in settings.options.items()}
     if settings.schedule is not None:
-        extras["schedule"] = f"{settings.schedule.kind} schedule"
+        found["schedule"] = f"{settings.schedule.kind} schedule"
     if settings.freeze_until is not None:
-        extras["freeze_until"] = f"frozen until {_moment(settings.freeze_until)}"
+        found["freeze_until"] = f"frozen until {_moment(settings.freeze_until)}"
     if settings.freeze_from is not None:
-        extras["freeze_from"] = f"frozen from {_moment(settings.freeze_from)}"
-    return [f"{text} (group.{winners[key]})" if winners else text for key, text in extras.items()]
+        found["freeze_from"] = f"frozen from {_moment(settings.freeze_from)}"
+    return [f"{text} (group.{winners[key]})" if winners else text for key, text in found.items()]
 
 
 def _moment(duration: Duration) -> str:
     return f"step {duration}" if isinstance(duration, int) else f"{float(duration) * 100:g}%"
 
 
-def _number(value: float | None) -> str:
+def brief(value: float | None) -> str:
     return "auto" if value is None else f"{value:.4g}"
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Control characters would be obeyed by a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 

@@ -11,10 +11,10 @@ from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import OptimConfig, Rule, Selector
 from hydra_optim.config.validation import read_config
-from hydra_optim.planning.auditing import audit_roles, audit_rules
-from hydra_optim.planning.grouping import ParameterPlan, group_parameters
+from hydra_optim.planning.audit import audit_roles, audit_rules
+from hydra_optim.planning.groups import ParameterPlan, group_parameters
 from hydra_optim.planning.plan import Plan
-from hydra_optim.planning.stacking import MAIN, Hit, Outcome, stack
+from hydra_optim.planning.rules import MAIN, Hit, Outcome, stack
 from hydra_optim.planning.targets import read_target
 from hydra_optim.selection.inventory import Inventory
 from hydra_optim.selection.selectors import Matcher

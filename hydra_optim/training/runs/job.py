@@ -10,10 +10,7 @@ from omegaconf import DictConfig
 
 from hydra_optim.config.errors import some
 from hydra_optim.config.parsing import mistake, plain
-from hydra_optim.training.checkpoints import latest_checkpoint, load_checkpoint
 from hydra_optim.training.errors import describe
-from hydra_optim.training.files import replacing
-from hydra_optim.training.folder import Record, RunFolder
 from hydra_optim.training.loop import Loop, Position
 from hydra_optim.training.randomness import seed_all
 from hydra_optim.training.ranks import Ranks
@@ -21,8 +18,11 @@ from hydra_optim.training.reports.console import printable, show
 from hydra_optim.training.reports.metrics import MetricsLog, read_metrics, require_tensorboard
 from hydra_optim.training.reports.plots import plot_curves
 from hydra_optim.training.reports.results import Status, read_result, write_result
+from hydra_optim.training.runs.atomic_files import replacing
+from hydra_optim.training.runs.checkpoints import latest_checkpoint, load_checkpoint
+from hydra_optim.training.runs.folder import Record, RunFolder
 from hydra_optim.training.settings import Settings
-from hydra_optim.training.task import build_task
+from hydra_optim.training.tasks.task import build_task
 from hydra_optim.training.trainer import Trainer
 
 

@@ -2,17 +2,17 @@
 
 from functools import cached_property
 
-from hydra_optim.selection.anatomy import (
+from hydra_optim.selection.class_names import lineage
+from hydra_optim.selection.inventory import Node, slots_of
+from hydra_optim.selection.patterns import vocabulary, words
+from hydra_optim.selection.roles.layer_kinds import Kind
+from hydra_optim.selection.structure import (
     Anatomy,
     Modality,
     declared_inputs,
     is_timm_model,
     is_transformers_model,
 )
-from hydra_optim.selection.classes import lineage
-from hydra_optim.selection.inventory import Node, slots_of
-from hydra_optim.selection.kinds import Kind
-from hydra_optim.selection.patterns import vocabulary, words
 
 _NAMED = {
     Modality.VISION: vocabulary("vision visual image img video"),

@@ -9,7 +9,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig
 
-from hydra_optim.config.errors import ConfigError, suggest
+from hydra_optim.config.errors import ConfigError, first_line, suggest
 from hydra_optim.config.parsing import child, mistake, parse, plain
 
 T = TypeVar("T")
@@ -74,8 +74,3 @@ class Target:
         if not callable(target):
             raise ConfigError(f"{self} cannot be called. {fix}")
         return target
-
-
-def first_line(error: BaseException) -> str:
-    """Enough of another library's error to quote in ours."""
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

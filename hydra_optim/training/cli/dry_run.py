@@ -9,7 +9,7 @@ from hydra_optim.schedules.preview import preview_schedule
 from hydra_optim.training.reports.console import show
 from hydra_optim.training.reports.plots import plot_schedule
 from hydra_optim.training.settings import Settings
-from hydra_optim.training.task import outline_model
+from hydra_optim.training.tasks.task import outline_model
 
 
 def dry_run(cfg: DictConfig, settings: Settings, folder: Path) -> None:

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.selection.anatomy import Anatomy, Modality
-from hydra_optim.selection.heads import Heads
-from hydra_optim.selection.hooks import keywords_of, listed_by
 from hydra_optim.selection.inventory import slots_of
-from hydra_optim.selection.kinds import Kind
-from hydra_optim.selection.towers import Towers
+from hydra_optim.selection.model_hooks import keywords_of, listed_by
+from hydra_optim.selection.roles.heads import Heads
+from hydra_optim.selection.roles.layer_kinds import Kind
+from hydra_optim.selection.roles.towers import Towers
+from hydra_optim.selection.structure import Anatomy, Modality
 
 BUILT_IN = (
     "adapter",

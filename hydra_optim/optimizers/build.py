@@ -23,9 +23,9 @@ from hydra_optim.optimizers.pausing import TimedFreeze
 from hydra_optim.optimizers.placeholders import Placeholders
 from hydra_optim.optimizers.watchdog import Watchdog
 from hydra_optim.optimizers.wrapper import needs_closure
-from hydra_optim.planning.grouping import GroupPlan
+from hydra_optim.planning.groups import GroupPlan
 from hydra_optim.planning.plan import Plan
-from hydra_optim.planning.resolving import resolve
+from hydra_optim.planning.resolve import resolve
 from hydra_optim.planning.targets import GROUP_ONLY_OPTIONS, Target
 
 # These take norms or products over a whole tensor; on a shard they fail or are silently off.

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import TIMED_KEYS
-from hydra_optim.planning.grouping import GroupPlan
+from hydra_optim.planning.groups import GroupPlan
 from hydra_optim.planning.targets import BACKEND_KEYS, Target, signature_of
 
 Settings = dict[str, Any]

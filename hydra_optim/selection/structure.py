@@ -5,10 +5,10 @@ import inspect
 from functools import cached_property
 from itertools import accumulate
 
-from hydra_optim.selection.classes import lineage, per_class
+from hydra_optim.selection.class_names import lineage, per_class
 from hydra_optim.selection.inventory import Inventory, Node, slots_of
-from hydra_optim.selection.kinds import Kind, adapter_slots, kind_of
 from hydra_optim.selection.patterns import vocabulary
+from hydra_optim.selection.roles.layer_kinds import Kind, adapter_slots, kind_of
 
 _WEIGHTS = (Kind.MATRIX, Kind.PIXEL_INPUT, Kind.OTHER)
 

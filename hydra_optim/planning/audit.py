@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from hydra_optim.config.errors import some
 from hydra_optim.config.schema import OptimConfig, Rule, Selector
-from hydra_optim.planning.stacking import Outcome, assignments
-from hydra_optim.selection.roles import BUILT_IN
+from hydra_optim.planning.rules import Outcome, assignments
+from hydra_optim.selection.roles.builtin import BUILT_IN
 
 
 def audit_rules(rules: Mapping[str, Rule], outcomes: Iterable[Outcome]) -> list[str]:

@@ -3,17 +3,17 @@
 from torch import nn
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.selection.anatomy import (
+from hydra_optim.selection.depth.forward_order import in_running_order
+from hydra_optim.selection.inventory import Node, slots_of
+from hydra_optim.selection.patterns import vocabulary, words
+from hydra_optim.selection.roles.towers import Towers
+from hydra_optim.selection.structure import (
     Anatomy,
     is_library_model,
     is_timm_model,
     is_transformers_model,
     listed_in_timm_cfg,
 )
-from hydra_optim.selection.inventory import Node, slots_of
-from hydra_optim.selection.order import in_running_order
-from hydra_optim.selection.patterns import vocabulary, words
-from hydra_optim.selection.towers import Towers
 
 _HEAD = vocabulary("head heads classifier classifiers predictor logits unembed unembedding")
 _DETECTION_HEADS = ("class_embed", "bbox_embed")

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from hydra_optim.selection.anatomy import Anatomy, is_library_model
-from hydra_optim.selection.heads import is_named_head
+from hydra_optim.selection.depth.forward_order import in_running_order
 from hydra_optim.selection.inventory import Node
-from hydra_optim.selection.order import in_running_order
 from hydra_optim.selection.patterns import vocabulary, words
+from hydra_optim.selection.roles.heads import is_named_head
+from hydra_optim.selection.structure import Anatomy, is_library_model
 
 # Lists under these names hold alternatives or accessories, not steps in depth.
 _BESIDE = vocabulary(

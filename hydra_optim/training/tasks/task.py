@@ -13,15 +13,14 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import Dataset
 
-from hydra_optim.config.errors import ConfigError
+from hydra_optim.config.errors import ConfigError, first_line
 from hydra_optim.training.data import read_source
 from hydra_optim.training.data.images import ImageArrays, as_rgb
 from hydra_optim.training.data.source import Examples, Source, Splits
 from hydra_optim.training.models import read_blueprint
 from hydra_optim.training.models.blueprint import Needs
 from hydra_optim.training.models.preprocessing import Preprocessing
-from hydra_optim.training.nodes import first_line
-from hydra_optim.training.retrieval import contrastive_loss, score_retrieval
+from hydra_optim.training.tasks.retrieval import contrastive_loss, score_retrieval
 
 Batch = dict[str, Tensor]
 Item = tuple[Tensor, Any]

@@ -12,11 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torchvision import datasets
 
-from hydra_optim.config.errors import ConfigError, suggest
+from hydra_optim.config.errors import ConfigError, first_line, suggest
 from hydra_optim.training.data.custom import describe_splits
 from hydra_optim.training.data.images import ImageArrays
 from hydra_optim.training.data.source import Examples, LabelledSource, Splits, user_path
-from hydra_optim.training.nodes import first_line
 
 IDX_DATASETS = ("MNIST", "FashionMNIST", "KMNIST")
 TINY_DATASETS = dict.fromkeys((*IDX_DATASETS, "USPS", "SVHN", "CIFAR10"), 10) | {"CIFAR100": 100}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hydra_optim.config.schema import Duration, OptimConfig, Schedule, stated
-from hydra_optim.planning.stacking import MAIN, Hit, Outcome
+from hydra_optim.planning.rules import MAIN, Hit, Outcome
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from hydra_optim.config.errors import ConfigError
 from hydra_optim.training.randomness import mix, seed_all
 from hydra_optim.training.ranks import Ranks
 from hydra_optim.training.settings import Settings
-from hydra_optim.training.task import Batch, Task
+from hydra_optim.training.tasks.task import Batch, Task
 
 Stream = Generator[Batch, None, None]
 

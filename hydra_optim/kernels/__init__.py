@@ -1,0 +1,1 @@
+"""Passes over lists of tensors."""

@@ -1,0 +1,1 @@
+"""Blocks, and how deep each parameter lies."""

@@ -1,0 +1,1 @@
+"""Towers, heads and kinds of layer, found from structure."""

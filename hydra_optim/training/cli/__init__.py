@@ -1,0 +1,1 @@
+"""From the command line to a job. Nothing here imports torch until it is needed."""

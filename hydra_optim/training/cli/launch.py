@@ -1,0 +1,68 @@
+"""Runs Hydra so that errors come back as exceptions, and a mistake leaves no folder behind."""
+
+import shutil
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, ClassVar
+
+import hydra
+from hydra.core.utils import JobReturn, JobStatus, env_override
+from hydra.errors import HydraException
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig
+from yaml import YAMLError
+
+from hydra_optim.config.overrides import explain_composition_error
+
+
+def launch(job: Callable[[DictConfig], object], arguments: list[str]) -> None:
+    own_arguments, failure = sys.argv, None
+    sys.argv = [sys.argv[0], *arguments]  # Hydra takes them from nowhere else
+    LaunchHooks.new_folders = []
+    try:
+        with env_override({"HYDRA_FULL_ERROR": "1"}):  # or Hydra prints errors itself, and exits
+            hydra.main("pkg://hydra_optim.conf", "config", version_base="1.3")(job)()
+    except (HydraException, YAMLError) as error:
+        raise explain_composition_error(error) from error
+    except _JobFailed as carrier:
+        failure = carrier.args[0]
+    finally:
+        sys.argv = own_arguments
+        _remove_if_unused(LaunchHooks.new_folders)
+    if failure:
+        raise failure
+
+
+class LaunchHooks(Callback):
+    new_folders: ClassVar[list[Path]]
+    """What Hydra is about to create, innermost first."""
+
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        LaunchHooks.new_folders = _missing(config.hydra.run.dir)
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        LaunchHooks.new_folders = _missing(config.hydra.sweep.dir)
+
+    def on_run_end(self, config: DictConfig, **kwargs: Any) -> None:
+        outcome: JobReturn = kwargs["job_return"]
+        if outcome.status == JobStatus.FAILED:
+            raise _JobFailed(outcome._return_value)  # the public property prints a line of its own
+
+
+class _JobFailed(BaseException):
+    """Carries a job's error past Hydra, which turns a callback's `Exception` into a warning."""
+
+
+def _missing(folder: object) -> list[Path]:
+    path = Path(str(folder)).resolve()
+    return [each for each in (path, *path.parents) if not each.exists()]
+
+
+def _remove_if_unused(folders: list[Path]) -> None:
+    if folders and all(p.is_dir() or p.name == "multirun.yaml" for p in folders[0].rglob("*")):
+        with suppress(OSError):  # a parent may by now hold someone else's run
+            shutil.rmtree(folders[0])
+            for parent in folders[1:]:
+                parent.rmdir()

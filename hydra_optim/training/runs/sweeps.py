@@ -1,0 +1,139 @@
+"""Turn a Hydra multirun into a summary, under any launcher and any sweeper.
+
+Hydra hands no results to `on_multirun_end`, and skips it once a job has raised. So each job leaves
+a record in the sweep's folder, from whichever process runs it, and `summarised` reads them back.
+"""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig, ListConfig, OmegaConf
+
+from hydra_optim.training.errors import describe
+from hydra_optim.training.reports.console import show
+from hydra_optim.training.reports.results import read_result
+from hydra_optim.training.reports.summary import Job, Summary
+from hydra_optim.training.runs.atomic_files import replacing
+
+_RECORDS = ".jobs"
+_started_sweep: ContextVar[Path | None] = ContextVar("started_sweep", default=None)
+
+
+@contextmanager
+def summarised() -> Iterator[None]:
+    """Wrap a Hydra app: if it ran a sweep, summarise that, even when it was cut short."""
+    token = _started_sweep.set(None)
+    try:
+        yield
+    finally:
+        folder = _started_sweep.get()
+        _started_sweep.reset(token)
+        jobs = _read_jobs(folder) if folder else []
+        if folder and jobs:
+            _report(Summary(jobs), folder)
+    if any(job.status in ("failed", "interrupted") for job in jobs):
+        raise SystemExit(1)
+
+
+class RecordJobs(Callback):
+    """Records each job of a sweep, and keeps one job's failure from ending the others."""
+
+    def __init__(self) -> None:
+        # Launchers pickle this object after `on_multirun_start`, so their workers know the folder.
+        self._folder: Path | None = None
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        _aim_search(config.hydra)
+        if config.get("dry_run") or config.get("explain"):
+            return
+        self._folder = Path(config.hydra.sweep.dir).absolute()
+        # An earlier sweep in this folder may have had other jobs.
+        shutil.rmtree(self._folder / _RECORDS, ignore_errors=True)
+        _started_sweep.set(self._folder)
+
+    def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
+        self._record(config, {"status": "interrupted"})  # stands if the job never comes back
+
+    def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
+        if self._folder is None:
+            return
+        outcome = job_return._return_value  # the public property raises what the job raised
+        if job_return.status is JobStatus.FAILED:
+            # Not from result.json: a job that was refused its folder leaves another job's there.
+            result = {"status": "failed", "error": describe(outcome)}
+            show(f"job {config.hydra.job.num} failed: {result['error']}")
+        else:
+            result = read_result(Path(config.hydra.runtime.output_dir)) or {"status": "no result"}
+        self._record(config, result)
+        if result["status"] != "finished":
+            job_return.status = JobStatus.COMPLETED
+            job_return.return_value = _NoMetric(result["status"])
+
+    def _record(self, config: DictConfig, result: dict[str, Any]) -> None:
+        if self._folder is None:
+            return
+        hydra = config.hydra
+        job = Job(hydra.job.num, hydra.runtime.output_dir, _by_key(hydra.overrides.task), result)
+        (self._folder / _RECORDS).mkdir(parents=True, exist_ok=True)
+        with replacing(self._folder / _RECORDS / f"{job.number}.json") as file:
+            file.write(json.dumps(asdict(job)).encode())
+
+
+@dataclass(frozen=True)
+class _NoMetric:
+    """What an unfinished job returns. A grid ignores it; a search counts the trial as failed."""
+
+    status: str
+
+    def __float__(self) -> float:
+        raise RuntimeError(f"the job has no metric ({self.status})")
+
+
+def _aim_search(hydra: DictConfig) -> None:
+    """Left alone, Optuna would look for the lowest accuracy and give up at the first failure.
+
+    No config file can say this for one sweeper only: the others refuse keys that they don't know.
+    """
+    given = _by_key(hydra.overrides.hydra)
+    for key, value in {"direction": "maximize", "max_failure_rate": 1.0}.items():
+        if key in hydra.sweeper and f"hydra.sweeper.{key}" not in given:
+            hydra.sweeper[key] = value
+
+
+def _by_key(overrides: ListConfig) -> dict[str, str]:
+    """Overrides as key and value, without Hydra's `+` and quotes."""
+    texts = OmegaConf.to_container(overrides, resolve=False)
+    assert isinstance(texts, list)
+    values = {}
+    for override in OverridesParser.create().parse_overrides(texts):
+        value = override.value()
+        if override.is_delete():
+            value = "(removed)"
+        elif not isinstance(value, str):
+            value = override.get_value_element_as_str()
+        values[override.get_key_element().lstrip("+~")] = value
+    return values
+
+
+def _read_jobs(folder: Path) -> list[Job]:
+    jobs = (Job(**json.loads(path.read_bytes())) for path in (folder / _RECORDS).glob("*.json"))
+    return sorted(jobs, key=lambda job: job.number)
+
+
+def _report(summary: Summary, folder: Path) -> None:
+    from hydra_optim.training.reports.summary_plot import plot_summary  # matplotlib is slow to load
+
+    show(f"\n{summary.table()}\n")
+    with replacing(folder / "summary.csv") as file:
+        file.write(summary.csv())
+    plot_summary(summary, folder / "summary.png")
+    show(f"Wrote summary.csv and summary.png in {folder}")
