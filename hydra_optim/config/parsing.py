@@ -20,7 +20,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from hydra_optim.config import advice
 from hydra_optim.config.errors import ConfigError, suggest
-from hydra_optim.config.schema import MAX_NESTING, Duration, Selector
+from hydra_optim.config.schema import MAX_NESTING, MAX_REPEATED, BareIndex, Duration, Selector
 
 T = TypeVar("T")
 
@@ -41,22 +41,59 @@ def parse(cls: type[T], value: object, key: str) -> T:
     return cast(T, _convert(cls, plain(value, key), key, {}))
 
 
-def plain(value: Any, key: str, depth: int = 0) -> Any:
+def plain(value: Any, key: str) -> Any:
     """A copy made of dicts and lists alone, with interpolations resolved."""
-    if depth > MAX_NESTING:
-        raise ConfigError(f"{key[:60]}...: nested over {MAX_NESTING} levels deep. Flatten it.")
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = "all" if isinstance(value, Selector) and value == Selector() else vars(value)
-    if isinstance(value, Mapping):
-        copy = {
-            str(name): plain(child(value, name, key), _join(key, name), depth + 1) for name in value
-        }
+    return _Copier().copy(value, key, 0)
+
+
+class _Copier:
+    """Reads a container once, however many aliases lead to it, and counts what they stand for."""
+
+    def __init__(self) -> None:
+        self._copies: dict[tuple[int, int], tuple[object, object, int]] = {}
+        self._values = 0
+        self._repeated = 0
+
+    def copy(self, value: Any, key: str, depth: int) -> Any:
+        if depth > MAX_NESTING:
+            raise ConfigError(f"{key[:60]}...: nested over {MAX_NESTING} levels deep. Flatten it.")
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            value = "all" if isinstance(value, Selector) and value == Selector() else vars(value)
+        self._values += 1
+        if not isinstance(value, Mapping | list | tuple | ListConfig):
+            return value
+        if (id(value), depth) in self._copies:
+            _, copy, size = self._copies[id(value), depth]
+            self._count_again(size, key)
+            return _unshared(copy)
+        before = self._values
+        copy = self._contents(value, key, depth + 1)
+        # The original is kept, or another object could take its id.
+        self._copies[id(value), depth] = value, copy, self._values - before
+        return copy
+
+    def _contents(self, value: Any, key: str, depth: int) -> dict[str, Any] | list[Any]:
+        if not isinstance(value, Mapping):
+            indices = range(len(value))
+            return [self.copy(child(value, i, key), f"{key}.{i}", depth) for i in indices]
+        copy = {str(n): self.copy(child(value, n, key), _join(key, n), depth) for n in value}
         _refuse_decimal_comma(copy, key)
         return copy
-    if isinstance(value, list | tuple | ListConfig):
-        indices = range(len(value))
-        return [plain(child(value, i, key), f"{key}.{i}", depth + 1) for i in indices]
-    return value
+
+    def _count_again(self, size: int, key: str) -> None:
+        self._values += size
+        self._repeated += size
+        if self._repeated > MAX_REPEATED:
+            raise ConfigError(
+                f"{key[:60]}...: aliases or interpolations repeat over {MAX_REPEATED:,} values. "
+                "Name a selector once under roles, and refer to it with role."
+            )
+
+
+def _unshared(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _unshared(item) for name, item in value.items()}
+    return [_unshared(item) for item in value] if isinstance(value, list) else value
 
 
 def child(container: Any, name: Any, key: str) -> Any:
@@ -176,10 +213,12 @@ def _selector(value: object, key: str) -> Selector:
         return Selector()
     if not isinstance(value, dict):
         raise mistake(key, value, advice.not_a_selector(value))
-    _refuse_base_60(value.get("blocks"), f"{key}.blocks")
     selector: Selector = _dataclass(Selector, value, key)
     if selector == Selector():
         raise mistake(key, value, "this selector is empty. Write 'all' to select everything.")
+    if selector.blocks:
+        given = value["blocks"] if isinstance(value["blocks"], list) else [value["blocks"]]
+        selector.blocks = [BareIndex(b) if isinstance(b, int) else str(b) for b in given]
     return selector
 
 
@@ -189,15 +228,6 @@ def _refuse_decimal_comma(mapping: dict[str, Any], key: str) -> None:
         if type(whole) is int and value is None and decimals[:1].isdigit():
             fix = f"inside braces, a comma ends the value. {advice.DECIMAL_POINT}"
             raise mistake(_join(key, name), whole, fix)
-
-
-def _refuse_base_60(blocks: object, key: str) -> None:
-    """YAML 1.1 reads an unquoted `1:3` as 63, which in a deep model is another block."""
-    for index in blocks if isinstance(blocks, list) else [blocks]:
-        if isinstance(index, int) and 0 < index // 60 < index % 60:
-            written = f"{index // 60}:{index % 60}"
-            fix = f"YAML reads {written} as this number. Quote it: '{written}', or '{index}'."
-            raise mistake(key, index, fix)
 
 
 def _duration(value: object, key: str) -> int | float:

@@ -12,6 +12,8 @@ from typing import Any
 
 MAX_RULES = 1000
 MAX_NESTING = 32
+MAX_REPEATED = 100_000
+"""How many values a config's aliases and interpolations may stand for."""
 
 Duration = int | float | str
 """A number of steps (`500`), or a share of the run (`0.05`, `"5%"`)."""
@@ -140,6 +142,8 @@ class Rule:
     """A trainable parameter that matches is an error. Implies `optional`."""
     optional: bool = False
     """The rule may match nothing, and warns of nothing."""
+    stacks: list[list[str]] | None = None
+    """For `layer_decay`: module paths in the order of depth. An inner list runs side by side."""
 
 
 @dataclass
@@ -184,6 +188,16 @@ class OptimConfig:
     """A `Schedule`, or a node whose `_target_` is a torch scheduler."""
     weight_decay_schedule: Schedule | None = None
     """How weight decay moves over the run; needs an `end_ratio`."""
+
+
+class BareIndex(str):
+    """An entry of `Selector.blocks` that came as a number, which YAML may have made of a slice."""
+
+    @property
+    def as_slice(self) -> str | None:
+        """YAML 1.1 reads an unquoted `1:3` in base 60, as 63."""
+        start, stop = divmod(int(self), 60)
+        return f"{start}:{stop}" if 0 < start < stop else None
 
 
 def block_slice(text: str) -> slice:

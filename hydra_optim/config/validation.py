@@ -146,6 +146,8 @@ def _check_rule(rule: Rule, name: str) -> None:
             raise mistake(
                 f"{key}.options.{setting}", rule.options[setting], f"write it as {key}.{setting}."
             )
+    if rule.stacks is not None:
+        _check_stacks(rule.stacks, rule, key)
     if rule == Rule(rule.select, rule.exclude):
         raise ConfigError(
             f"{key} selects parameters but does nothing to them. Give it an effect, such as "
@@ -161,6 +163,14 @@ def _check_rule(rule: Rule, name: str) -> None:
         rule.optimizer = _optimizer_node(rule.optimizer, f"{key}.optimizer")
     if rule.schedule is not None:
         _check_schedule(rule.schedule, f"{key}.schedule")
+
+
+def _check_stacks(stacks: list[list[str]], rule: Rule, key: str) -> None:
+    if rule.layer_decay is None:
+        raise mistake(f"{key}.stacks", stacks, f"has no effect without {key}.layer_decay.")
+    if not stacks or not all(paths and all(paths) for paths in stacks):
+        fix = "is empty. List module paths from input to output, or remove the key."
+        raise mistake(f"{key}.stacks", stacks, fix)
 
 
 def _check_selector(selector: Selector | None, key: str) -> None:

@@ -83,6 +83,7 @@ def _match_rules(inventory: Inventory, config: OptimConfig) -> tuple[list[list[H
                 raise ConfigError(
                     f"{key}={describe(selector)} matches nothing. {matcher.why_empty(selector)}"
                 )
+            doubts.extend(match.doubts)
             doubts.extend(f"{key}: {pattern} matches nothing." for pattern in match.dead)
             doubts.extend(
                 f"{key} also reaches {some(missed)}, which is tied to a parameter that it names. "
@@ -103,7 +104,7 @@ def _match_rules(inventory: Inventory, config: OptimConfig) -> tuple[list[list[H
                 )
         for index, hit in _hits(name, rule, selected, matcher).items():
             hits[index].append(hit)
-    return hits, doubts
+    return hits, list(dict.fromkeys(doubts))
 
 
 def _hits(name: str, rule: Rule, selected: Collection[int], matcher: Matcher) -> dict[int, Hit]:

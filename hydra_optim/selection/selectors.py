@@ -8,8 +8,8 @@ from functools import cached_property, reduce
 from itertools import compress, count
 
 from hydra_optim.config.errors import ConfigError, some, suggest
-from hydra_optim.config.schema import Selector, block_slice
-from hydra_optim.selection import model_hooks, suggestions
+from hydra_optim.config.schema import BareIndex, Selector, block_slice
+from hydra_optim.selection import model_hooks, regex_search, suggestions
 from hydra_optim.selection.depth.blocks import Stack, StackFinder
 from hydra_optim.selection.depth.layers_above import StackDepths, by_parameter, timm_depths
 from hydra_optim.selection.inventory import Inventory, slots_of
@@ -17,7 +17,7 @@ from hydra_optim.selection.patterns import glob_test
 from hydra_optim.selection.roles.builtin import BUILT_IN, BuiltInRoles, how_to_define
 from hydra_optim.selection.roles.heads import Heads
 from hydra_optim.selection.roles.towers import Towers
-from hydra_optim.selection.structure import Anatomy
+from hydra_optim.selection.structure import Structure
 
 MAX_ROLE_CHAIN = 12  # with the deepest nesting in each, still within Python's recursion limit
 
@@ -44,6 +44,8 @@ class Match:
     """Alternatives in a list that match nothing."""
     partial_ties: dict[int, list[str]]
     """For a tied tensor that was reached by only some of its names, the other names."""
+    doubts: list[str]
+    """What had to be assumed, each with the config that would settle it."""
 
 
 class Matcher:
@@ -52,17 +54,21 @@ class Matcher:
     def __init__(self, inventory: Inventory, roles: Mapping[str, Selector]) -> None:
         self._inventory = inventory
         self._user_roles = roles
-        self._anatomy = Anatomy(inventory)
-        self._towers = Towers(self._anatomy)
-        self._built_in = BuiltInRoles(self._anatomy, self._towers, self._by_role)
+        self._structure = Structure(inventory)
+        self._towers = Towers(self._structure)
+        self._built_in = BuiltInRoles(self._structure, self._towers, self._by_role)
         self._role_slots: dict[str, set[int]] = {}
         self._dead_in_role: dict[str, list[str]] = {}
         self._open_roles: list[str] = []
+        self._regex_slots: dict[str, set[int]] = {}
+        self._doubts: list[str] = []  # of the question that is being answered
+        self._doubts_in_role: dict[str, list[str]] = {}
         for role in roles:
             self._by_role(role, "roles")
 
     def match(self, selector: Selector, key: str) -> Match:
         dead: list[str] = []
+        self._doubts = []
         slots = self._select(selector, key, dead)
         names = self._inventory.names
         partial_ties = {
@@ -70,7 +76,8 @@ class Matcher:
             for index, tie in self._inventory.ties.items()
             if not tie.isdisjoint(slots) and not tie <= slots
         }
-        return Match(self._inventory.indices(slots), list(dict.fromkeys(dead)), partial_ties)
+        indices = self._inventory.indices(slots)
+        return Match(indices, list(dict.fromkeys(dead)), partial_ties, self._doubts)
 
     def why_empty(self, selector: Selector) -> str:
         """Why the selector matches nothing, and what would."""
@@ -101,15 +108,15 @@ class Matcher:
         above = timm_depths(self._inventory, key)
         if len(above) < len(self._inventory.slots):
             embeddings, head = self._by_role("embedding", key), self._by_role("head", key)
-            around = StackDepths(self._anatomy, self._stacks, self._towers.all, embeddings, head)
+            around = StackDepths(self._structure, self._stacks, self._towers.all, embeddings, head)
             above = around.above | above
-        return by_parameter(self._anatomy, self._towers.all, above, indices, key)
+        return by_parameter(self._structure, self._towers.all, above, indices, key)
 
     @cached_property
     def _stacks(self) -> list[Stack]:
         # The built-in head, since a user's may itself be defined by blocks.
-        head = Heads(self._anatomy, self._towers).slots()
-        return StackFinder(self._anatomy, self._towers.all, head).stacks()
+        head = Heads(self._structure, self._towers).slots()
+        return StackFinder(self._structure, self._towers.all, head).stacks()
 
     def _select(self, selector: Selector, key: str, dead: list[str]) -> set[int]:
         slots = self._included(selector, key, dead)
@@ -120,6 +127,7 @@ class Matcher:
 
     def _included(self, selector: Selector, key: str, dead: list[str]) -> set[int]:
         conditions = []
+        self._doubt_base_60(selector.blocks or [], f"{key}.blocks")
         for field, values in _lists(selector):
             found = [self._by(field, value, f"{key}.{field}") for value in values]
             conditions.append(set().union(*found))
@@ -184,7 +192,9 @@ class Matcher:
         return {slot for slot, name in enumerate(self._inventory.names) if text in name}
 
     def _by_regex(self, pattern: str, key: str) -> set[int]:
-        return self._named(re.compile(pattern).search)
+        if pattern not in self._regex_slots:
+            self._regex_slots[pattern] = regex_search.matching(pattern, self._inventory.names, key)
+        return self._regex_slots[pattern]
 
     def _by_module(self, name: str, key: str) -> set[int]:
         if "." in name:
@@ -206,6 +216,23 @@ class Matcher:
             )
         return slots_of(block for stack in stacks for block in stack.parts_of(block_slice(text)))
 
+    def _doubt_base_60(self, entries: list[str], key: str) -> None:
+        """The last block, or one of a run of neighbours, is surely meant as a number."""
+        for entry in entries:
+            if not (isinstance(entry, BareIndex) and (written := entry.as_slice)):
+                continue
+            index, sizes = int(entry), [len(stack.blocks) for stack in self._stacks]
+            if index >= max(sizes, default=0):
+                raise ConfigError(
+                    f"{key}={index}: the model has no such block. YAML reads {written} as this "
+                    f"number; for the slice, quote it: '{written}'."
+                )
+            if index + 1 not in sizes and {str(index - 1), str(index + 1)}.isdisjoint(entries):
+                self._doubts.append(
+                    f"{key}={index} is taken as block {index}, but YAML also reads {written} as "
+                    f"this number. Quote what you mean: '{index}' or '{written}'."
+                )
+
     def _by_from_model(self, attribute: str, key: str) -> set[int]:
         return model_hooks.listed_by(self._inventory, attribute, key)
 
@@ -216,6 +243,7 @@ class Matcher:
         if role not in self._role_slots:
             self._check_role(role, key)
             self._open_roles.append(role)
+            outer, self._doubts = self._doubts, []
             try:
                 if role in self._user_roles:
                     dead: list[str] = []
@@ -225,7 +253,9 @@ class Matcher:
                     slots = getattr(self._built_in, role)(key)
             finally:
                 self._open_roles.pop()
+                self._doubts_in_role[role], self._doubts = list(dict.fromkeys(self._doubts)), outer
             self._role_slots[role] = slots
+        self._doubts += self._doubts_in_role[role]
         return self._role_slots[role]
 
     def _check_role(self, role: str, key: str) -> None:

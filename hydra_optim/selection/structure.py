@@ -28,7 +28,7 @@ _INPUTS = {
 }
 
 
-class Anatomy:
+class Structure:
     """The kind of each slot, and quick counts of them under any node."""
 
     def __init__(self, inventory: Inventory) -> None:

@@ -10,7 +10,7 @@ from hydra_optim.selection.depth.forward_order import in_running_order
 from hydra_optim.selection.inventory import Node
 from hydra_optim.selection.patterns import vocabulary, words
 from hydra_optim.selection.roles.heads import is_named_head
-from hydra_optim.selection.structure import Anatomy, is_library_model
+from hydra_optim.selection.structure import Structure, is_library_model
 
 # Lists under these names hold alternatives or accessories, not steps in depth.
 _BESIDE = vocabulary(
@@ -51,14 +51,14 @@ class Stack:
 
 
 class StackFinder:
-    def __init__(self, anatomy: Anatomy, towers: set[Node], head: set[int]) -> None:
-        self._anatomy = anatomy
+    def __init__(self, structure: Structure, towers: set[Node], head: set[int]) -> None:
+        self._structure = structure
         self._towers = towers
         self._head = head
 
     def stacks(self) -> list[Stack]:
         """Every stack of the model, in the model's order."""
-        root = self._anatomy.inventory.root
+        root = self._structure.inventory.root
         found = [stack for node in self._towers - {root} for stack in self._best_in(node)]
         # Beside real towers, a few plain layers are a connector.
         bar = max((stack.grade for stack in found), default=_Grade.LAYERS)
@@ -78,7 +78,7 @@ class StackFinder:
         parts = [
             child
             for child in node.children
-            if child.children or self._anatomy.weights_in(child)
+            if child.children or self._structure.weights_in(child)
             if not (child in self._towers or words(child.name) & _BESIDE or is_named_head(child))
         ]
         series = _numbered_series(parts)
@@ -90,7 +90,7 @@ class StackFinder:
         return _best(found)
 
     def _from_series(self, home: Node, members: list[Node]) -> list[Stack]:
-        weights_in = self._anatomy.weights_in
+        weights_in = self._structure.weights_in
         is_list = isinstance(home.module, nn.ModuleList)
         blocks = [m for m in members if m.children and weights_in(m) > 1 and not _lists_layers(m)]
         if not blocks:
@@ -112,7 +112,7 @@ class StackFinder:
         return [Stack(home, [[block] for block in blocks], grade, repeats=False)]
 
     def _grade(self, block: Node) -> _Grade:
-        is_full = self._anatomy.weights_in(block) > 3 or self._anatomy.has_norm(block)
+        is_full = self._structure.weights_in(block) > 3 or self._structure.has_norm(block)
         return _Grade.BLOCKS if is_full else _Grade.PLAIN_BLOCKS
 
     def _as_stages(self, members: list[Node]) -> list[list[Node]]:
@@ -139,11 +139,11 @@ class StackFinder:
             if stack.home.parent is stage and stack.home.name == "blocks":
                 return stack.blocks
         blocks = [block for stack in stacks for block in stack.blocks]
-        weights_in = self._anatomy.weights_in
+        weights_in = self._structure.weights_in
         return blocks if 2 * sum(map(weights_in, blocks)) > weights_in(stage) else []
 
     def _alike(self, nodes: list[Node]) -> bool:
-        slots, adapters = self._anatomy.inventory.slots, self._anatomy.adapters
+        slots, adapters = self._structure.inventory.slots, self._structure.adapters
         shapes = {
             tuple(slots[slot].parameter.shape for slot in node.span if slot not in adapters)
             for node in nodes

@@ -11,7 +11,7 @@ from hydra_optim.selection.model_hooks import nodes_with
 from hydra_optim.selection.patterns import vocabulary, words
 from hydra_optim.selection.roles.heads import is_named_head
 from hydra_optim.selection.roles.layer_kinds import Kind
-from hydra_optim.selection.structure import Anatomy
+from hydra_optim.selection.structure import Structure
 
 _FIRST = vocabulary("emb embed embeds embedding embeddings embedder stem patch")
 _LAST = vocabulary("final last pooler logit")
@@ -19,16 +19,20 @@ _MOST_WEIGHTS_WITHOUT_DEPTH = 4  # a tower this shallow may simply stay at the f
 
 
 def by_parameter(
-    anatomy: Anatomy, towers: set[Node], above: dict[int, int], indices: Collection[int], key: str
+    structure: Structure,
+    towers: set[Node],
+    above: dict[int, int],
+    indices: Collection[int],
+    key: str,
 ) -> dict[int, int]:
     """From depths by slot to depths by parameter, refusing where decay would do nothing."""
-    inventory = anatomy.inventory
+    inventory = structure.inventory
     placed: dict[int, int] = {}
     for slot, layers in above.items():
         index = inventory.slots[slot].parameter.index
         placed[index] = max(layers, placed.get(index, 0))  # a tied head is an embedding
     selected = frozenset(indices)
-    deep_towers = (t for t in towers if anatomy.weights_in(t) > _MOST_WEIGHTS_WITHOUT_DEPTH)
+    deep_towers = (t for t in towers if structure.weights_in(t) > _MOST_WEIGHTS_WITHOUT_DEPTH)
     for part in (selected, *(selected & inventory.indices(tower.span) for tower in deep_towers)):
         if part and placed.keys().isdisjoint(part):
             names = some(inventory.parameters[index].name for index in sorted(part))
@@ -80,18 +84,18 @@ class StackDepths:
 
     def __init__(
         self,
-        anatomy: Anatomy,
+        structure: Structure,
         stacks: list[Stack],
         towers: set[Node],
         embeddings: set[int],
         head: set[int],
     ) -> None:
-        self._inventory = anatomy.inventory
+        self._inventory = structure.inventory
         self._towers = towers
         self._head = head
         self._embeddings = embeddings
-        self._pixels = anatomy.slots(Kind.PIXEL_INPUT)
-        self._weights_in = anatomy.weights_in
+        self._pixels = structure.slots(Kind.PIXEL_INPUT)
+        self._weights_in = structure.weights_in
         self.above: dict[int, int] = {}
         reachable: dict[Node, list[Stack]] = {}
         for stack in stacks:

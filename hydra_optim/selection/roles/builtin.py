@@ -8,7 +8,7 @@ from hydra_optim.selection.model_hooks import keywords_of, listed_by
 from hydra_optim.selection.roles.heads import Heads
 from hydra_optim.selection.roles.layer_kinds import Kind
 from hydra_optim.selection.roles.towers import Towers
-from hydra_optim.selection.structure import Anatomy, Modality
+from hydra_optim.selection.structure import Modality, Structure
 
 BUILT_IN = (
     "adapter",
@@ -34,31 +34,31 @@ class BuiltInRoles:
     """
 
     def __init__(
-        self, anatomy: Anatomy, towers: Towers, role: Callable[[str, str], set[int]]
+        self, structure: Structure, towers: Towers, role: Callable[[str, str], set[int]]
     ) -> None:
-        self._inventory = anatomy.inventory
-        self._anatomy = anatomy
+        self._inventory = structure.inventory
+        self._structure = structure
         self._towers = towers
         self._role = role
 
     def bias(self, key: str) -> set[int]:
         slots = self._inventory.slots
         of_norms = {
-            s for s in self._anatomy.slots(Kind.NORM) if slots[s].attribute in ("bias", "beta")
+            s for s in self._structure.slots(Kind.NORM) if slots[s].attribute in ("bias", "beta")
         }
-        return self._anatomy.slots(Kind.BIAS) | of_norms
+        return self._structure.slots(Kind.BIAS) | of_norms
 
     def norm(self, key: str) -> set[int]:
-        return self._anatomy.slots(Kind.NORM)
+        return self._structure.slots(Kind.NORM)
 
     def embedding(self, key: str) -> set[int]:
-        return self._anatomy.slots(Kind.LOOKUP, Kind.POSITION, Kind.POSITION_BIAS)
+        return self._structure.slots(Kind.LOOKUP, Kind.POSITION, Kind.POSITION_BIAS)
 
     def adapter(self, key: str) -> set[int]:
-        return self._anatomy.adapters
+        return self._structure.adapters
 
     def head(self, key: str) -> set[int]:
-        return Heads(self._anatomy, self._towers).slots()
+        return Heads(self._structure, self._towers).slots()
 
     def no_decay(self, key: str) -> set[int]:
         inventory = self._inventory
@@ -66,7 +66,7 @@ class BuiltInRoles:
             inventory.where(lambda slot: len(slot.parameter.shape) < 2)
             | self._role("bias", key)
             | self._role("norm", key)
-            | self._anatomy.slots(Kind.GAIN, Kind.POSITION, Kind.POSITION_BIAS)
+            | self._structure.slots(Kind.GAIN, Kind.POSITION, Kind.POSITION_BIAS)
             | listed_by(inventory, "no_weight_decay", key)
             | keywords_of(inventory, "no_weight_decay_keywords", key)
         )
@@ -74,7 +74,7 @@ class BuiltInRoles:
     def hidden_matrix(self, key: str) -> set[int]:
         others = set().union(*(self._role(r, key) for r in ("embedding", "head", "norm", "bias")))
         with_ties = self._inventory.with_ties
-        return with_ties(self._anatomy.slots(Kind.MATRIX)) - with_ties(others)
+        return with_ties(self._structure.slots(Kind.MATRIX)) - with_ties(others)
 
     def vision(self, key: str) -> set[int]:
         return self._tower(Modality.VISION, key)

@@ -8,7 +8,7 @@ from hydra_optim.selection.inventory import Node, slots_of
 from hydra_optim.selection.patterns import vocabulary, words
 from hydra_optim.selection.roles.towers import Towers
 from hydra_optim.selection.structure import (
-    Anatomy,
+    Structure,
     is_library_model,
     is_timm_model,
     is_transformers_model,
@@ -35,9 +35,9 @@ class Heads:
     So the unused classifier of a backbone is not the head of the model built around it.
     """
 
-    def __init__(self, anatomy: Anatomy, towers: Towers) -> None:
-        self._anatomy = anatomy
-        self._inventory = anatomy.inventory
+    def __init__(self, structure: Structure, towers: Towers) -> None:
+        self._structure = structure
+        self._inventory = structure.inventory
         self._towers = towers.all if towers.is_multimodal else set()
 
     def slots(self) -> set[int]:
@@ -117,7 +117,7 @@ class Heads:
         return slots_of(found)
 
     def _with_weights(self, node: Node) -> list[Node]:
-        return [part for part in in_running_order(node) if self._anatomy.weights_in(part)]
+        return [part for part in in_running_order(node) if self._structure.weights_in(part)]
 
 
 def _declared(node: Node, accessor: str) -> set[int]:

@@ -7,8 +7,8 @@ from hydra_optim.selection.inventory import Node, slots_of
 from hydra_optim.selection.patterns import vocabulary, words
 from hydra_optim.selection.roles.layer_kinds import Kind
 from hydra_optim.selection.structure import (
-    Anatomy,
     Modality,
+    Structure,
     declared_inputs,
     is_timm_model,
     is_transformers_model,
@@ -33,10 +33,10 @@ _JOINT = vocabulary("logit temperature temp connector projector fusion")
 class Towers:
     """Evidence, best first: a tower's name, a library model's inputs, then the input layers."""
 
-    def __init__(self, anatomy: Anatomy) -> None:
-        self._anatomy = anatomy
-        self._inventory = anatomy.inventory
-        self._root = anatomy.inventory.root
+    def __init__(self, structure: Structure) -> None:
+        self._structure = structure
+        self._inventory = structure.inventory
+        self._root = structure.inventory.root
 
     @cached_property
     def nodes(self) -> dict[Modality, list[Node]]:
@@ -46,7 +46,7 @@ class Towers:
             if kind not in found:
                 if towers := self._around(layers, kind):
                     found[kind] = towers
-            elif self._anatomy.slots(_INPUT_LAYER[kind]).isdisjoint(slots_of(found[kind])):
+            elif self._structure.slots(_INPUT_LAYER[kind]).isdisjoint(slots_of(found[kind])):
                 # `text_encoder` may be only the blocks, with its embedding beside it.
                 found[kind] += _widest(layers, [node for node, _, _ in self._claims])
         if Modality.TEXT in found and Modality.VISION not in found:
@@ -94,7 +94,7 @@ class Towers:
     def _backbone_of(self, tower: Node) -> list[Node]:
         """DETR takes only images, yet what people call its vision tower is the backbone."""
         backbones = [] if _named_for(tower) else _backbones(tower)
-        pixels = self._anatomy.slots(Kind.PIXEL_INPUT).intersection(tower.span)
+        pixels = self._structure.slots(Kind.PIXEL_INPUT).intersection(tower.span)
         holds_input = not pixels or not pixels.isdisjoint(slots_of(backbones))
         return backbones if backbones and holds_input else [tower]
 
@@ -124,7 +124,7 @@ class Towers:
         claimed = slots_of(node for node, _, _ in self._claims)
 
         def owners(kind: Modality) -> list[Node]:
-            slots = self._anatomy.slots(_INPUT_LAYER[kind]) - claimed - self._anatomy.adapters
+            slots = self._structure.slots(_INPUT_LAYER[kind]) - claimed - self._structure.adapters
             layers = (self._inventory.slots[slot].owner for slot in sorted(slots))
             return [layer for layer in layers if _may_read(layer, kind)]
 
@@ -132,7 +132,9 @@ class Towers:
         tokens = [node for node in owners(Modality.TEXT) if not words(node.name) & _NOT_VOCABULARY]
         if others := pixels + [node for node, _, _ in self._claims]:
             # Beside another modality, a lone table may as well hold labels or camera ids.
-            deep = {node for node in _widest(tokens, others) if self._anatomy.weights_in(node) > 1}
+            deep = {
+                node for node in _widest(tokens, others) if self._structure.weights_in(node) > 1
+            }
             tokens = [
                 node
                 for node in tokens
@@ -150,7 +152,7 @@ class Towers:
         towers = _widest(layers, others)
         if not others:
             return towers
-        return [tower for tower in towers if self._anatomy.weights_in(tower) > 1]
+        return [tower for tower in towers if self._structure.weights_in(tower) > 1]
 
     def _loose_text(self) -> set[int] | None:
         """open_clip's layout: the text model is what lies beside the other towers."""
