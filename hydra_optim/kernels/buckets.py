@@ -1,0 +1,129 @@
+"""Lists of tensors of any layout, seen as a few flat vectors.
+
+So the reference launches a few operators for many small tensors, and needs little memory for a
+large one.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hydra_optim.kernels.rounding import HALF, mix, round_stochastically
+from hydra_optim.kernels.work import PLAIN, Column, Work, on_device
+
+CPU_BUCKET = 1 << 17
+"""Elements in a bucket on the CPU, where its temporaries should stay in the cache."""
+GPU_BUCKET = 1 << 22
+"""Elements in a bucket on other devices, where it should be worth the launches."""
+
+
+class Piece(NamedTuple):
+    """A run of one row's elements, in row-major order."""
+
+    row: int
+    start: int
+    tensors: dict[Column, Tensor]
+
+
+class Bucket:
+    """Pieces of successive rows, which have the same dtypes."""
+
+    def __init__(self, work: Work, pieces: list[Piece]) -> None:
+        self.work, self.pieces = work, pieces
+        self.rows = slice(pieces[0].row, pieces[-1].row + 1)
+        self.sizes = [piece.tensors[Column.PARAM].numel() for piece in pieces]
+        param = pieces[0].tensors[Column.PARAM]
+        self.device, self.dtype = param.device, torch.promote_types(param.dtype, torch.float32)
+
+    def __contains__(self, column: Column) -> bool:
+        return column in self.work.columns
+
+    def load(self, column: Column) -> Tensor:
+        """A column's elements, in fp32 or wider. They may be its very memory."""
+        flat = [piece.tensors[column].reshape(-1) for piece in self.pieces]
+        return (torch.cat(flat) if len(flat) > 1 else flat[0]).to(self.dtype)
+
+    def store(self, column: Column, values: Tensor) -> Tensor:
+        """Round and write a column's elements, unless the step is skipped. Returns them rounded."""
+        targets = [piece.tensors[column] for piece in self.pieces]
+        dtype, extras = targets[0].dtype, self.work.extras
+        if extras.skip is not None:
+            skip = on_device(extras.skip, self.device) != 0
+            values = torch.where(skip, self.load(column), values)
+        if extras.rounding and dtype in HALF:
+            values = round_stochastically(values.float(), dtype, self._words, column)
+        values = values.to(dtype)
+        parts = zip(values.split(self.sizes), targets, strict=True)
+        torch._foreach_copy_(targets, [part.view(target.shape) for part, target in parts])
+        return values
+
+    def spread(self, each_row: Tensor) -> Tensor:
+        """For each element, its row's entry in a vector."""
+        return self._spread(each_row[self.rows])
+
+    def norms(self, values: Tensor, order: float = 2) -> Tensor:
+        """The norm of each piece of `values`."""
+        parts = values.split(self.sizes)
+        if values.is_cpu and order == 2:  # There torch's sum is accurate, and its norm is not.
+            return torch.stack([part.square().sum() for part in parts]).sqrt_()
+        return torch.stack(torch._foreach_norm(parts, order))
+
+    def _spread(self, each_piece: Tensor) -> Tensor:
+        return each_piece if len(self.pieces) == 1 else each_piece.index_select(0, self._owners)
+
+    @cached_property
+    def _owners(self) -> Tensor:
+        sizes = on_device(torch.tensor(self.sizes, dtype=torch.int32), self.device)
+        return torch.repeat_interleave(sizes, output_size=sum(self.sizes))
+
+    @cached_property
+    def _words(self) -> Tensor:
+        places = np.cumsum(self.sizes) - self.sizes
+        shifts = self.work.counters[self.rows] + [piece.start for piece in self.pieces] - places
+        counters = torch.arange(sum(self.sizes), dtype=torch.int32, device=self.device)
+        counters += self._spread(on_device(torch.from_numpy(shifts.astype(np.int32)), self.device))
+        words: Tensor = mix(counters)
+        return words
+
+
+def buckets(work: Work) -> Iterator[Bucket]:
+    """Every element once, in order."""
+    limit = CPU_BUCKET if work.params[0].is_cpu else GPU_BUCKET
+    pieces: list[Piece] = []
+    memories: set[int] = set()
+    size, expected = 0, None
+    for piece in _pieces(work, limit):
+        param = piece.tensors[Column.PARAM]
+        dtypes: Hashable = tuple(tensor.dtype for tensor in piece.tensors.values())
+        # Weights that share memory take their updates one after the other, as they do in torch.
+        memory = param.untyped_storage().data_ptr() if type(param) in PLAIN else 0
+        fits = size + param.numel() <= limit and memory not in memories
+        if pieces and not (fits and (piece.row, dtypes) == expected):
+            yield Bucket(work, pieces)
+            pieces, memories, size = [], set(), 0
+        pieces.append(piece)
+        memories.add(memory)
+        size, expected = size + param.numel(), (piece.row + 1, dtypes)
+    if pieces:
+        yield Bucket(work, pieces)
+
+
+def _pieces(work: Work, limit: int) -> Iterator[Piece]:
+    for row, tensors in enumerate(zip(*work.columns.values(), strict=True)):
+        start = 0
+        for parts in zip(*(_cut(tensor.to_dense(), limit) for tensor in tensors), strict=True):
+            yield Piece(row, start, dict(zip(work.columns, parts, strict=True)))
+            start += parts[0].numel()
+
+
+def _cut(tensor: Tensor, limit: int) -> Sequence[Tensor]:
+    """Views of at most `limit` elements, none of them empty."""
+    if tensor.numel() <= limit:
+        return [tensor] if tensor.numel() else []
+    if slices := limit // (tensor.numel() // len(tensor)):
+        return list(tensor.split(slices))
+    return [view for inner in tensor for view in _cut(inner, limit)]

@@ -1,0 +1,159 @@
+"""Every pass in plain torch, for any device, dtype and layout. C and Triton compute the same."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from hydra_optim.kernels.buckets import Bucket, buckets
+from hydra_optim.kernels.work import PLAIN, Column, Formula, Pass, Work, on_device
+
+PARAM, MOMENT, SQUARE, MAX_SQUARE, GRAD, SLOW, AVERAGE = Column
+
+
+def adam(bucket: Bucket, f: Formula) -> None:
+    """Kingma and Ba 2015, arXiv:1412.6980; Loshchilov and Hutter 2019, arXiv:1711.05101."""
+    param = bucket.load(PARAM)
+    moment, square = _adam_moments(bucket, f, param)
+    bucket.store(MOMENT, moment)
+    bucket.store(SQUARE, square)
+    if MAX_SQUARE in bucket:
+        square = square.maximum(bucket.load(MAX_SQUARE))
+        bucket.store(MAX_SQUARE, square)
+    direction = _adam_direction(bucket, f, moment, square)
+    finish(bucket, (param * (1 - f.lr * f.decay)).sub_(direction, alpha=f.lr))
+
+
+def sgd(bucket: Bucket, f: Formula) -> None:
+    param = bucket.load(PARAM)
+    grad = _with_decay(_gradient(bucket, f), param, f.l2)
+    if MOMENT in bucket:
+        moment = _first_moment(bucket, f, grad)
+        if (steps := bucket.work.steps) is not None:
+            moment = torch.where(bucket.spread(steps == 1), grad, moment)
+        grad = grad.add(moment, alpha=f.beta1) if f.nesterov else moment
+        bucket.store(MOMENT, moment)
+    finish(bucket, param.sub(grad, alpha=f.lr))
+
+
+def lamb_moments(bucket: Bucket, f: Formula) -> list[Tensor]:
+    """Update the moments, and give the norms of the weights and of their update."""
+    param = bucket.load(PARAM)
+    moment, square = _adam_moments(bucket, f, param)
+    bucket.store(MOMENT, moment)
+    bucket.store(SQUARE, square)
+    return [bucket.norms(param), bucket.norms(_lamb_update(bucket, f, param))]
+
+
+def lamb_weights(bucket: Bucket, f: Formula, trust: Tensor) -> None:
+    """The update is computed again from the moments, so that it needs no memory in between."""
+    param = bucket.load(PARAM)
+    finish(bucket, param.addcmul(_lamb_update(bucket, f, param), trust, value=-f.lr))
+
+
+def novograd(bucket: Bucket, f: Formula, inverse_norm: Tensor) -> None:
+    param, grad = bucket.load(PARAM), _gradient(bucket, f)
+    if f.normalize_first:
+        grad = _with_decay(grad * inverse_norm, param, f.l2)
+    moment = _first_moment(bucket, f, grad)
+    bucket.store(MOMENT, moment)
+    rate = f.lr / _bias(bucket, f.log_betas[0]) * (1 if f.normalize_first else inverse_norm)
+    finish(bucket, (param * (1 - f.lr * f.decay)).addcmul_(moment, rate, value=-1))
+
+
+def finish(bucket: Bucket, updated: Tensor | None) -> None:
+    """Sync with Lookahead's slow weights, store the weights, and average what was stored."""
+    extras = bucket.work.extras
+    param = bucket.load(PARAM) if updated is None else updated
+    if SLOW in bucket:
+        param = bucket.store(PARAM, bucket.load(SLOW).lerp(param, extras.alpha))
+        bucket.store(SLOW, param.to(bucket.dtype))
+    elif updated is not None:
+        param = bucket.store(PARAM, param)
+    if AVERAGE in bucket:
+        average = bucket.load(AVERAGE).lerp(param.to(bucket.dtype), extras.average_weight)
+        bucket.store(AVERAGE, average)
+
+
+def _gradient(bucket: Bucket, f: Formula) -> Tensor:
+    grad, divisor = bucket.load(GRAD), bucket.work.extras.divisor
+    if divisor is not None:
+        grad = grad / on_device(divisor, bucket.device, bucket.dtype)
+    return -grad if f.sign < 0 else grad
+
+
+def _with_decay(values: Tensor, param: Tensor, decay: float) -> Tensor:
+    return values.add(param, alpha=decay) if decay else values
+
+
+def _first_moment(bucket: Bucket, f: Formula, grad: Tensor) -> Tensor:
+    return (bucket.load(MOMENT) * f.beta1).add_(grad, alpha=f.grad_weight)
+
+
+def _adam_moments(bucket: Bucket, f: Formula, param: Tensor) -> tuple[Tensor, Tensor]:
+    grad = _with_decay(_gradient(bucket, f), param, f.l2)
+    square = (bucket.load(SQUARE) * f.beta2).addcmul_(grad, grad, value=1 - f.beta2)
+    return _first_moment(bucket, f, grad), square
+
+
+def _adam_direction(bucket: Bucket, f: Formula, moment: Tensor, square: Tensor) -> Tensor:
+    bias1, bias2 = (_bias(bucket, log_beta) for log_beta in f.log_betas)
+    return (moment / bias1).div_((square / bias2).sqrt_().add_(f.eps))
+
+
+def _lamb_update(bucket: Bucket, f: Formula, param: Tensor) -> Tensor:
+    direction = _adam_direction(bucket, f, bucket.load(MOMENT), bucket.load(SQUARE))
+    return _with_decay(direction, param, f.decay)
+
+
+def _bias(bucket: Bucket, log_beta: float) -> Tensor:
+    """`1 - beta ** step`"""
+    assert bucket.work.steps is not None
+    return bucket.spread((bucket.work.steps.to(bucket.dtype) * log_beta).expm1_().neg_())
+
+
+class Reference:
+    """Runs these functions on each bucket."""
+
+    def __init__(self, work: Work) -> None:
+        self.work = work
+        for column, tensors in work.columns.items():
+            for param, tensor in zip(work.params, tensors, strict=True):
+                _check(column, tensor, param.shape, work.params[0].device)
+
+    @torch.no_grad()
+    def run(self, kind: Pass, factors: Tensor | None = None) -> Tensor:
+        params, f = self.work.params, self.work.formula
+        if not params:
+            return torch.zeros(kind.norm_count, 0)
+        wide = any(param.dtype == torch.float64 for param in params)
+        dtype = torch.float64 if wide else torch.float32
+        norms = torch.zeros(kind.norm_count, len(params), dtype=dtype, device=params[0].device)
+        for bucket in buckets(self.work):
+            so_far = norms[:, bucket.rows]
+            if kind == Pass.NORM:
+                so_far += bucket.norms(bucket.load(PARAM)).square()
+            elif kind == Pass.MAX_NORM:
+                so_far.copy_(so_far.maximum(bucket.norms(bucket.load(PARAM), math.inf)))
+            elif kind == Pass.LAMB_MOMENTS:
+                so_far += torch.stack(lamb_moments(bucket, f)).square()
+            elif kind == Pass.FINISH:
+                finish(bucket, None)
+            elif factors is None:
+                {Pass.ADAM: adam, Pass.SGD: sgd}[kind](bucket, f)
+            else:
+                update = {Pass.LAMB_WEIGHTS: lamb_weights, Pass.NOVOGRAD: novograd}[kind]
+                update(bucket, f, bucket.spread(factors.to(bucket.dtype)))
+        return norms if kind == Pass.MAX_NORM else norms.sqrt_()
+
+
+def _check(column: Column, tensor: Tensor, shape: torch.Size, device: torch.device) -> None:
+    if tensor.shape != shape or tensor.device != device or not tensor.is_floating_point():
+        raise ValueError(
+            f"A kernel needs a real floating-point {column.name.lower()} of shape {tuple(shape)} "
+            f"on {device}, but got {tensor.dtype} of shape {tuple(tensor.shape)} "
+            f"on {tensor.device}."
+        )
+    plain = type(tensor) in PLAIN and tensor.layout == torch.strided
+    if plain and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError(f"A kernel got a {column.name.lower()} whose memory has been freed.")

@@ -1,0 +1,276 @@
+"""The passes of `reference`, in Triton. Each program takes one chunk of one row of the table."""
+
+# Triton reads annotations as its own types, so these functions cannot have Python's.
+# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators, allow-incomplete-defs
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from hydra_optim.kernels import rounding, table
+from hydra_optim.kernels.work import Column, Pass
+
+PARAM, MOMENT, SQUARE, MAX_SQUARE, GRAD, SLOW, AVERAGE = (tl.constexpr(c.value) for c in Column)
+NORM, MAX_NORM, LAMB_MOMENTS, LAMB_WEIGHTS, ADAM, SGD, NOVOGRAD, FINISH = (
+    tl.constexpr(kind.value) for kind in Pass
+)
+ABSENT, FP32, BF16, FP16 = map(tl.constexpr, table.FORMATS.values())
+SIZE, COUNTER, CHANNELS, PLACES, FIRST_CHUNK, WIDTH = map(
+    tl.constexpr,
+    (table.SIZE, table.COUNTER, table.CHANNELS, table.PLACES, table.FIRST_CHUNK, table.WIDTH),
+)
+MULTIPLIER = tl.constexpr(rounding.MULTIPLIER)
+SMALLEST_NORMAL_FP16 = tl.constexpr(2.0**-14)
+
+
+class Numbers(NamedTuple):
+    lr: float
+    sign: float
+    l2: float
+    decay: float
+    keep: float
+    eps: float
+    beta1: float
+    grad_weight: float
+    beta2: float
+    square_weight: float
+    log_beta1: float
+    log_beta2: float
+    alpha: float
+    average_weight: float
+
+
+@triton.jit
+def run_chunk(
+    rows,
+    owners,
+    partials,
+    steps,
+    factors,
+    divisor,
+    skip,
+    f,
+    KIND: tl.constexpr,
+    FORMATS: tl.constexpr,
+    STOCHASTIC: tl.constexpr,
+    NESTEROV: tl.constexpr,
+    NORMALIZE_FIRST: tl.constexpr,
+    CHUNK: tl.constexpr,
+):
+    if skip is not None:  # noqa: SIM102 (one test is made by the compiler, and one by the device)
+        if tl.load(skip) != 0:
+            return
+    owner = tl.load(owners + tl.program_id(0))
+    row = rows + owner * WIDTH
+    start = (tl.program_id(0) - tl.load(row + FIRST_CHUNK)) * CHUNK
+    left = tl.load(row + SIZE) - start
+    step = 0.0 if steps is None else tl.load(steps + owner)
+    factor = 1.0 if factors is None else tl.load(factors + owner)
+    scale = f.sign if divisor is None else f.sign / tl.load(divisor)
+    words = _words(row, start, CHUNK) if STOCHASTIC else None
+
+    # Vector loads need a full chunk, at addresses that are known to be aligned.
+    misaligned = tl.load(row + PARAM) % 16
+    for column in tl.static_range(MOMENT, SIZE):
+        misaligned |= tl.load(row + column) % 16
+    lanes = tl.arange(0, CHUNK)
+    if (left >= CHUNK) & (misaligned == 0):
+        _run(
+            row, start, lanes, None, words, partials, step, factor, scale, f,
+            KIND, FORMATS, NESTEROV, NORMALIZE_FIRST,
+        )  # fmt: skip
+    else:
+        _run(
+            row, start, lanes, lanes < left, words, partials, step, factor, scale, f,
+            KIND, FORMATS, NESTEROV, NORMALIZE_FIRST,
+        )  # fmt: skip
+
+
+@triton.jit
+def _run(
+    row, start, lanes, mask, words, partials, step, factor, scale, f,
+    KIND: tl.constexpr, FORMATS: tl.constexpr,
+    NESTEROV: tl.constexpr, NORMALIZE_FIRST: tl.constexpr,
+):  # fmt: skip
+    at = row, start, lanes
+    param = _load(at, mask, PARAM, FORMATS)
+    if KIND == NORM:
+        tl.store(partials + tl.program_id(0), tl.sum(param * param))
+    elif KIND == MAX_NORM:
+        tl.store(partials + tl.program_id(0), _largest(param))
+    elif KIND == FINISH:
+        _finish(at, mask, words, param, f, FORMATS, UPDATED=False)
+    elif KIND == LAMB_WEIGHTS:
+        moment, square = _load(at, mask, MOMENT, FORMATS), _load(at, mask, SQUARE, FORMATS)
+        update = _with_decay(_adam_direction(moment, square, step, f), param, f.decay)
+        _finish(at, mask, words, param - f.lr * factor * update, f, FORMATS, UPDATED=True)
+    else:
+        grad = _load(at, mask, GRAD, FORMATS) * scale
+        if NORMALIZE_FIRST:
+            grad *= factor
+        grad = _with_decay(grad, param, f.l2)
+        if FORMATS[MOMENT] != ABSENT:
+            moment = f.beta1 * _load(at, mask, MOMENT, FORMATS) + f.grad_weight * grad
+            if KIND == SGD:
+                moment = tl.where(step == 1, grad, moment)
+        if FORMATS[SQUARE] != ABSENT:
+            square = f.beta2 * _load(at, mask, SQUARE, FORMATS) + f.square_weight * grad * grad
+            stored_square = _store(at, mask, words, square, SQUARE, FORMATS)
+        if FORMATS[MOMENT] != ABSENT:
+            stored_moment = _store(at, mask, words, moment, MOMENT, FORMATS)
+        if FORMATS[MAX_SQUARE] != ABSENT:
+            most = _load(at, mask, MAX_SQUARE, FORMATS)
+            square = tl.maximum(square, most, propagate_nan=tl.PropagateNan.ALL)
+            _store(at, mask, words, square, MAX_SQUARE, FORMATS)
+
+        if KIND == LAMB_MOMENTS:
+            direction = _adam_direction(stored_moment, stored_square, step, f)
+            update = _with_decay(direction, param, f.decay)
+            if mask is not None:  # With eps 0, the lanes past the end have 0 / 0.
+                update = tl.where(mask, update, 0.0)
+            tl.store(partials + tl.program_id(0), tl.sum(param * param))
+            tl.store(partials + tl.num_programs(0) + tl.program_id(0), tl.sum(update * update))
+        else:
+            if KIND == ADAM:
+                direction = _adam_direction(moment, square, step, f)
+            elif KIND == NOVOGRAD:
+                rate = (1.0 if NORMALIZE_FIRST else factor) / _bias(step, f.log_beta1)
+                direction = rate * moment
+            elif FORMATS[MOMENT] == ABSENT:
+                direction = grad
+            else:
+                direction = grad + f.beta1 * moment if NESTEROV else moment
+            _finish(at, mask, words, f.keep * param - f.lr * direction, f, FORMATS, UPDATED=True)
+
+
+@triton.jit
+def _finish(at, mask, words, param, f, FORMATS: tl.constexpr, UPDATED: tl.constexpr):
+    if FORMATS[SLOW] != ABSENT:
+        param = _lerp(_load(at, mask, SLOW, FORMATS), param, f.alpha)
+        param = _store(at, mask, words, param, PARAM, FORMATS)
+        _store(at, mask, None, param, SLOW, FORMATS)
+    elif UPDATED:
+        param = _store(at, mask, words, param, PARAM, FORMATS)
+    if FORMATS[AVERAGE] != ABSENT:
+        average = _lerp(_load(at, mask, AVERAGE, FORMATS), param, f.average_weight)
+        _store(at, mask, None, average, AVERAGE, FORMATS)
+
+
+@triton.jit(do_not_specialize=["chunk_count"])
+def gather_norms(rows, partials, norms, chunk_count, KIND: tl.constexpr, CHUNK: tl.constexpr):
+    """Combine the results of one row's chunks, in a fixed order."""
+    row, which = rows + tl.program_id(0) * WIDTH, tl.program_id(1)
+    first = partials + which * chunk_count + tl.load(row + FIRST_CHUNK)
+    count = tl.cdiv(tl.load(row + SIZE), CHUNK)
+    lanes = tl.arange(0, 1024).to(tl.int64)
+    results = tl.zeros([1024], tl.float32)
+    while tl.min(lanes) < count:
+        more = tl.load(first + lanes, mask=lanes < count, other=0.0)
+        if KIND == MAX_NORM:
+            results = tl.maximum(results, more, propagate_nan=tl.PropagateNan.ALL)
+        else:
+            results += more
+        lanes += 1024
+    norm = _largest(results) if KIND == MAX_NORM else tl.sqrt_rn(tl.sum(results))
+    tl.store(norms + which * tl.num_programs(0) + tl.program_id(0), norm)
+
+
+@triton.jit
+def _adam_direction(moment, square, step, f):
+    unbias1, unbias2 = 1 / _bias(step, f.log_beta1), 1 / tl.sqrt_rn(_bias(step, f.log_beta2))
+    return moment * unbias1 / (tl.sqrt_rn(square) * unbias2 + f.eps)
+
+
+@triton.jit
+def _bias(step, log_beta):
+    """`1 - beta ** step`, by its series where the subtraction would cancel."""
+    x = step * log_beta
+    series = -x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4 * (1 + x / 5 * (1 + x / 6)))))
+    return tl.where(x > -0.25, series, 1 - tl.exp(x))
+
+
+@triton.jit
+def _with_decay(values, param, decay):
+    return tl.where(decay != 0, values + decay * param, values)
+
+
+@triton.jit
+def _lerp(start, end, weight):
+    gap = end - start
+    return tl.where(weight < 0.5, start + weight * gap, end - (1 - weight) * gap)
+
+
+@triton.jit
+def _largest(values):
+    """Magnitudes have the order of their bits, with NaN on top."""
+    return tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _words(row, start, CHUNK: tl.constexpr):
+    """Each element's random word, from its index in row-major order. See `rounding`."""
+    lanes = tl.arange(0, CHUNK).to(tl.uint32)
+    index = start.to(tl.uint32) + lanes
+    channels, places = tl.load(row + CHANNELS), tl.load(row + PLACES)
+    if places != 1:
+        pixel = start // channels
+        image, place = (pixel // places).to(tl.uint32), (pixel % places).to(tl.uint32)
+        width, height = channels.to(tl.uint32), places.to(tl.uint32)
+        channel = (start % channels).to(tl.uint32) + lanes
+        below = place + channel // width
+        index = ((image + below // height) * width + channel % width) * height + below % height
+    words = index + tl.load(row + COUNTER).to(tl.uint32)
+    words = (words ^ words >> 16) * 0x7FEB352D
+    words = (words ^ words >> 15) * 0x846CA68B
+    return words ^ words >> 16
+
+
+@triton.jit
+def _pointers(at, mask, COLUMN: tl.constexpr, FORMATS: tl.constexpr):
+    """bf16 is moved as its bits, which we widen and round ourselves."""
+    row, start, lanes = at
+    if FORMATS[COLUMN] == FP32:
+        first = tl.load(row + COLUMN).to(tl.pointer_type(tl.float32)) + start
+    elif FORMATS[COLUMN] == BF16:
+        first = tl.load(row + COLUMN).to(tl.pointer_type(tl.uint16)) + start
+    else:
+        first = tl.load(row + COLUMN).to(tl.pointer_type(tl.float16)) + start
+    if mask is None:
+        first = tl.multiple_of(first, 16)
+    return first + lanes
+
+
+@triton.jit
+def _load(at, mask, COLUMN: tl.constexpr, FORMATS: tl.constexpr):
+    pointers = _pointers(at, mask, COLUMN, FORMATS)
+    values = tl.load(pointers) if mask is None else tl.load(pointers, mask=mask, other=0)
+    return _widen(values)
+
+
+@triton.jit
+def _widen(values):
+    if values.dtype == tl.uint16:
+        values = (values.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return values.to(tl.float32)
+
+
+@triton.jit
+def _store(at, mask, words, values, COLUMN: tl.constexpr, FORMATS: tl.constexpr):
+    """Returns the values as they were rounded."""
+    if words is not None:
+        noise = words * (MULTIPLIER ** (COLUMN + 1) % 2**32)
+    if FORMATS[COLUMN] == BF16:
+        bits = values.to(tl.uint32, bitcast=True)
+        carry = 0x7FFF + (bits >> 16 & 1) if words is None else noise >> 16
+        values = tl.where(values != values, 0x7FC0, bits + carry >> 16).to(tl.uint16)
+    elif FORMATS[COLUMN] == FP16:
+        if words is not None:
+            size = tl.abs(values)
+            lift = tl.where(size < SMALLEST_NORMAL_FP16, SMALLEST_NORMAL_FP16, 0.0)
+            bits = (size + lift).to(tl.uint32, bitcast=True) + (noise >> 19) >> 13 << 13
+            size = bits.to(tl.float32, bitcast=True) - lift
+            values = tl.where(values != values, values, tl.where(values < 0, -size, size))
+        values = values.to(tl.float16)
+    tl.store(_pointers(at, mask, COLUMN, FORMATS), values, mask=mask)
+    return _widen(values)

@@ -1,0 +1,158 @@
+"""What a set of kernels is handed, and what it must do with it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hydra_optim.kernels.rounding import Rounding
+
+PLAIN = frozenset({Tensor, torch.nn.Parameter})
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What happens in the same pass as an update.
+
+    Args:
+        divisor: A scalar that the gradients are divided by as they are read. They are not changed.
+        skip: A scalar. Unless it is 0, nothing is changed, not even `slow` or `averages`.
+        slow: Lookahead's slow weights, on a step that syncs. They move `alpha` of the way to the
+            new weights, which then take their value.
+        averages: These move `average_weight` of the way to the weights as they are finally stored.
+        rounding: For all that is stored in bf16 or fp16. None rounds to the nearest.
+    """
+
+    divisor: Tensor | None = None
+    skip: Tensor | None = None
+    slow: Sequence[Tensor] = ()
+    alpha: float = 0.0
+    averages: Sequence[Tensor] = ()
+    average_weight: float = 0.0
+    rounding: Rounding | None = None
+
+
+class Pass(IntEnum):
+    """One walk over the tensors. Each is a function in `reference`."""
+
+    NORM = 0
+    MAX_NORM = 1
+    LAMB_MOMENTS = 2
+    LAMB_WEIGHTS = 3
+    ADAM = 4
+    SGD = 5
+    NOVOGRAD = 6
+    FINISH = 7
+
+    @property
+    def norm_count(self) -> int:
+        """How many norms it gives for each tensor."""
+        return {Pass.NORM: 1, Pass.MAX_NORM: 1, Pass.LAMB_MOMENTS: 2}.get(self, 0)
+
+
+class Column(IntEnum):
+    """A list of tensors, with one for each parameter. Its number is also its stream of noise."""
+
+    PARAM = 0
+    MOMENT = 1
+    SQUARE = 2
+    MAX_SQUARE = 3
+    GRAD = 4
+    SLOW = 5
+    AVERAGE = 6
+
+
+class Formula(NamedTuple):
+    """The numbers in an update. Each pass reads those that it needs."""
+
+    lr: float = 0.0
+    sign: float = 1.0
+    """-1 to maximize."""
+    l2: float = 0.0
+    """Weight decay that is added to the gradient."""
+    decay: float = 0.0
+    """Weight decay that bypasses the moments."""
+    beta1: float = 0.0
+    grad_weight: float = 1.0
+    """The gradient's weight in the first moment."""
+    beta2: float = 0.0
+    eps: float = 0.0
+    bias_correction: bool = False
+    nesterov: bool = False
+    normalize_first: bool = False
+    """NovoGrad's norm divides the gradient, not the moment."""
+
+    @property
+    def log_betas(self) -> tuple[float, float]:
+        """Each moment is corrected by `-expm1(step * this)`, which is exact also near beta 1."""
+        first, second = (
+            math.log(beta) if beta and self.bias_correction else -math.inf
+            for beta in (self.beta1, self.beta2)
+        )
+        return first, second
+
+
+@dataclass(frozen=True)
+class Work:
+    """The arguments of one step. A row is one parameter's tensor from each column."""
+
+    columns: dict[Column, Sequence[Tensor]]
+    formula: Formula
+    steps: Tensor | None
+    extras: Extras
+
+    @property
+    def params(self) -> Sequence[Tensor]:
+        return self.columns[Column.PARAM]
+
+    @cached_property
+    def counters(self) -> NDArray[np.int32]:
+        """For stochastic rounding, the counter of each row's first element."""
+        assert self.extras.rounding is not None
+        return self.extras.rounding.counters()
+
+    def select(self, rows: Sequence[int], index: Tensor) -> "Work":
+        """Only these rows, which `index` lists on the device."""
+        columns: dict[Column, Sequence[Tensor]] = {
+            column: [tensors[row] for row in rows] for column, tensors in self.columns.items()
+        }
+        if rounding := self.extras.rounding:
+            offsets = [rounding.offsets[row] for row in rows] if rounding.offsets else ()
+            rounding = Rounding([rounding.keys[row] for row in rows], rounding.step, offsets)
+        steps = None if self.steps is None else self.steps[index]
+        return Work(columns, self.formula, steps, replace(self.extras, rounding=rounding))
+
+    def mark_changed(self, kind: Pass) -> None:
+        """Tell autograd what a pass wrote through pointers, as an in-place operator would."""
+        written = []
+        if kind in (Pass.LAMB_MOMENTS, Pass.ADAM, Pass.SGD, Pass.NOVOGRAD):
+            written += [Column.MOMENT, Column.SQUARE, Column.MAX_SQUARE]
+        if not kind.norm_count:
+            written += [Column.SLOW, Column.AVERAGE]
+            if kind != Pass.FINISH or Column.SLOW in self.columns:
+                written.append(Column.PARAM)
+        for column in self.columns.keys() & written:
+            torch.autograd.graph.increment_version(self.columns[column])
+
+
+class Kernels(Protocol):
+    """A set of kernels, made for one `Work`."""
+
+    def run(self, kind: Pass, factors: Tensor | None = None) -> Tensor:
+        """Make a pass, with a factor for each row if it takes one.
+
+        Returns:
+            Norms, in the shape `(kind.norm_count, rows)`.
+        """
+
+
+def on_device(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Move a few numbers, and do not wait for a GPU to take them."""
+    return tensor.to(device, dtype, non_blocking=device.type == "cuda")
