@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from hydra_optim.planning.plan import Plan
     from hydra_optim.planning.resolve import resolve
     from hydra_optim.schedules.build import build_scheduler
+    from hydra_optim.tuning.tune import tune
 
 __all__ = [
     "ConfigError",
@@ -40,9 +41,10 @@ __all__ = [
     "compose",
     "freeze",
     "resolve",
+    "tune",
 ]
 
-# These need torch, which takes seconds to import, so they load on first use.
+# These need torch or numpy, which are slow to import, so they load on first use.
 _LAZY = {
     "Lookahead": "optimizers.lookahead",
     "Plan": "planning.plan",
@@ -50,6 +52,7 @@ _LAZY = {
     "build_scheduler": "schedules.build",
     "freeze": "optimizers.build",
     "resolve": "planning.resolve",
+    "tune": "tuning.tune",
 }
 
 

@@ -1,5 +1,6 @@
 """The command line, for train.py and `hydra-optim`. Nothing here imports torch."""
 
+import math
 import os
 import signal
 import sys
@@ -45,7 +46,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def run_job(cfg: DictConfig) -> float | None:
-    """One job of a sweep, or a single run. Sweepers such as Optuna maximise what it returns."""
+    """One job of a sweep, or a single run. A search maximises the accuracy that it returns."""
     context = HydraConfig.get()
     folder = RunFolder(Path(context.runtime.output_dir))
     in_sweep = context.mode == RunMode.MULTIRUN
@@ -61,7 +62,7 @@ def run_job(cfg: DictConfig) -> float | None:
             f"The loss is not finite after step {result['steps']}. "
             "Try a lower optimizer.lr, a longer schedule.warmup, or grad_clip.norm=1."
         )
-    return result.get("val_accuracy")
+    return math.nan if result.get("status") == "diverged" else result.get("val_accuracy")
 
 
 def _run(cfg: DictConfig, folder: Path, overrides: list[str]) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from hydra_optim.training.reports.figures import figure, label, label_log_axis
 from hydra_optim.training.reports.metrics import Row, read_metrics
+from hydra_optim.tuning.figures import figure, label, label_log_axis
 
 Curve = tuple[Sequence[float], Sequence[float]]
 Styles = dict[str, dict[str, Any]]

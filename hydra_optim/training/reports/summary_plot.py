@@ -10,16 +10,15 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.patches import Rectangle
 
-from hydra_optim.training.reports.figures import figure, label, label_log_axis
 from hydra_optim.training.reports.spreadsheet_csv import as_number
 from hydra_optim.training.reports.summary import Setting, Summary, shorten
+from hydra_optim.tuning.figures import figure, label, label_log_axis, panel_grid
 
 _METRIC = "validation accuracy"
 _COLOURS = colormaps["viridis"]
 _BEST = "tab:red"
 _MOST_TICKS = 12
 _MOST_HEAT_MAPS = 9
-_PANELS_IN_A_ROW = 3
 
 
 def plot_summary(summary: Summary, path: Path) -> None:
@@ -61,15 +60,10 @@ def _title(best: Setting) -> str:
     return f"best: {best.mean:.4f}{spread}\n{where}" if where else f"mean: {best.mean:.4f}{spread}"
 
 
-def _layout(panels: int) -> tuple[int, int]:
-    rows = math.ceil(panels / _PANELS_IN_A_ROW)
-    return rows, math.ceil(panels / rows)
-
-
 def _panels(
     settings: list[Setting], levels: dict[str, list[str]], best: Setting, title: str, path: Path
 ) -> None:
-    rows, columns = _layout(len(levels))
+    rows, columns = panel_grid(len(levels))
     with figure(path, 2.5 + 4 * columns, 0.8 + 3.6 * rows) as drawing:
         drawing.suptitle(title, fontsize=10, wrap=True)
         for index, (key, values) in enumerate(levels.items()):
@@ -155,7 +149,7 @@ def _heat_maps(
         }
     means = [each.mean for each in settings if each.mean is not None] or [0, 1]
     scale = Normalize(min(means) - 1e-4, max(means) + 1e-4)
-    rows, columns = _layout(len(maps))
+    rows, columns = panel_grid(len(maps))
     width = 3 + columns * max(3, 0.75 * len(levels[across]))
     height = 1.2 + rows * (0.8 + max(2, 0.5 * len(levels[up])))
     with figure(path, width, height) as drawing:

@@ -1,5 +1,6 @@
-"""The look that all plots share."""
+"""The look that all plots share, the search's and the trainer's."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,9 +10,6 @@ import matplotlib.style
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
-
-from hydra_optim.training.reports.console import printable
-from hydra_optim.training.runs.atomic_files import replacing
 
 _STYLE = {
     "text.parse_math": False,  # a `$` in a name is a dollar sign
@@ -36,13 +34,26 @@ def figure(path: Path, width: float, height: float) -> Iterator[Figure]:
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         drawing = Figure(figsize=(width, height), dpi=120, layout="constrained")
         yield drawing
-        with replacing(path) as file:
-            drawing.savefig(file, format="png")
+        drawing.savefig(path, format="png")
+
+
+def panel_grid(panels: int) -> tuple[int, int]:
+    """Rows and columns, with at most three panels in a row."""
+    rows = math.ceil(panels / 3)
+    return rows, math.ceil(panels / rows)
+
+
+def legend_below(drawing: Figure, columns: int = 3) -> None:
+    """One legend for what the panels have labelled, with each name once."""
+    pairs = (axes.get_legend_handles_labels() for axes in drawing.axes)
+    entries = {name: mark for pair in pairs for mark, name in zip(*pair, strict=True)}
+    if entries:
+        drawing.legend(entries.values(), entries, loc="outside lower center", ncols=columns)
 
 
 def label(text: str, limit: int = 44) -> str:
     """`text` on one line, without its middle if it is too long: names differ at their ends."""
-    line = " ".join(printable(text).split())
+    line = " ".join(text.split())
     return line if len(line) <= limit else f"{line[: limit // 2]}…{line[1 - limit // 2 :]}"
 
 

@@ -1,0 +1,75 @@
+"""Places in a config of any kind: a DictConfig, a dict or a dataclass."""
+
+import copy
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+from omegaconf import Container, OmegaConf, read_write
+
+from hydra_optim.config.parsing import child
+
+Config = TypeVar("Config")
+Address = tuple[Any, ...]
+"""The keys that lead to a value. A rule's name may hold a dot, so dotted text would not do."""
+
+
+def dotted(address: Address) -> str:
+    return ".".join(map(str, address))
+
+
+def leaves(node: Any, address: Address = ()) -> Iterator[tuple[Address, Any]]:
+    """Every value as written: an app's own interpolations may not be resolvable here."""
+    node = OmegaConf.to_container(node) if isinstance(node, Container) else _as_container(node)
+    if isinstance(node, Mapping | list):
+        for key, value in node.items() if isinstance(node, Mapping) else enumerate(node):
+            yield from leaves(value, (*address, key))
+    else:
+        yield address, node
+
+
+def read(cfg: Any, address: Address) -> Any:
+    for depth, key in enumerate(address):
+        cfg = child(_as_container(cfg), key, dotted(address[:depth]))
+    return cfg
+
+
+def changed(cfg: Config, values: Mapping[Address, float]) -> Config:
+    """A copy of `cfg` with these values."""
+    cfg = copy.deepcopy(cfg)
+    for address, value in values.items():
+        section = _as_container(read(cfg, address[:-1]))
+        with read_write(section) if isinstance(section, Container) else nullcontext():
+            section[address[-1]] = value
+    return cfg
+
+
+def excerpt(cfg: Any, addresses: list[Address]) -> dict[Any, Any]:
+    """The part of `cfg` that holds these values. Hydra cannot merge into a list, so those stay."""
+    values, kept = dict(leaves(cfg)), dict[Any, Any]()
+    for address in addresses:
+        section = kept
+        for depth, key in enumerate(address, start=1):
+            if depth == len(address):
+                section[key] = values[address]
+            elif OmegaConf.is_list(node := read(cfg, address[:depth])) or isinstance(node, list):
+                section[key] = node
+                break
+            else:
+                section = section.setdefault(key, {})
+    return kept
+
+
+def override(address: Address, value: float) -> str:
+    """In Hydra's grammar, where a key with a dot or a space can stand only inside braces."""
+    keys, text = [str(key) for key in address], repr(value)
+    while len(keys) > 1 and not all(re.fullmatch(r"[A-Za-z_][\w-]*|\d+", key) for key in keys):
+        key = re.sub(r"([\\()\[\]{}:=,])", r"\\\1", keys.pop())
+        text = f"{{{key}:{text}}}"
+    return f"{'.'.join(keys)}={text}"
+
+
+def _as_container(node: Any) -> Any:
+    return vars(node) if dataclasses.is_dataclass(node) and not isinstance(node, type) else node

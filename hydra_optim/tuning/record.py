@@ -1,0 +1,122 @@
+"""A search's folder: search.json says which search it is, and trials/ has a file for each run.
+
+Whichever process runs a trial writes its outcome, so a kill loses only the runs in progress.
+"""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from hydra_optim.config.errors import ConfigError, first_line, some
+from hydra_optim.tuning.addresses import dotted, leaves
+from hydra_optim.tuning.search import Search
+from hydra_optim.tuning.space import Axis, Space
+from hydra_optim.tuning.trial import Trial
+
+FORMAT = 1
+LOCK_WAIT = 7  # seconds: the data workers of a killed run hold on to its lock for up to five
+
+
+@dataclass(frozen=True)
+class Record:
+    folder: Path
+
+    @property
+    def exists(self) -> bool:
+        return (self.folder / "search.json").exists()
+
+    @contextmanager
+    def claim(self, search: Search, cfg: Any) -> Iterator[None]:
+        """Start `search` here, or give it the trials that it has had here before."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.folder / ".search.lock")
+        try:
+            lock.acquire(timeout=LOCK_WAIT)
+        except Timeout:
+            raise ConfigError(f"Another process is searching in {self.folder}.") from None
+        try:
+            config = {dotted(key): _stable_text(value) for key, value in leaves(cfg)}
+            if self.exists:
+                self._refuse_another(search, config)
+            elif any(self.folder.glob("trials/*")):
+                raise ConfigError(
+                    f"{self.folder} has trials but no search.json. Use another folder."
+                )
+            else:
+                axes = [asdict(axis) for axis in search.space.axes]
+                header = {"format": FORMAT, "mode": search.mode, "axes": axes, "config": config}
+                _write(self.folder / "search.json", header)
+            search.trials = self.load().trials
+            yield
+        finally:
+            lock.release()
+
+    def load(self) -> Search:
+        with _reading(self.folder / "search.json") as header:
+            if header["format"] != FORMAT:
+                raise ConfigError(
+                    f"{self.folder} holds a search of format {header['format']}, not {FORMAT}. "
+                    "Upgrade hydra_optim, or use another folder."
+                )
+            axes = [Axis(tuple(a["address"]), a["start"], a["base"]) for a in header["axes"]]
+            search = Search(Space(axes), header["mode"])
+        numbers = (int(p.stem) for p in self.folder.glob("trials/*.json") if p.stem.isdecimal())
+        search.trials = {number: self.trial(number) for number in sorted(numbers)}
+        return search
+
+    def trial(self, number: int) -> Trial:
+        with _reading(self.folder / f"trials/{number}.json") as stored:
+            return Trial(**stored)
+
+    def save(self, trial: Trial) -> None:
+        _write(self.folder / f"trials/{trial.number}.json", asdict(trial))
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder / "trials")
+        (self.folder / "search.json").unlink()
+
+    def _refuse_another(self, search: Search, config: dict[str, str]) -> None:
+        earlier = self.load()
+        with _reading(self.folder / "search.json") as header:
+            old = header["config"] | {"the mode": earlier.mode, "the keys": earlier.space.start}
+        new = config | {"the mode": search.mode, "the keys": search.space.start}
+        changed = [key for key in old | new if old.get(key) != new.get(key)]
+        if changes := [f"{key}: {old.get(key)} -> {new.get(key)}" for key in changed]:
+            raise ConfigError(
+                f"{self.folder} holds another search ({some(changes)}). Use another folder."
+            )
+
+
+def _stable_text(value: object) -> str:
+    """The same in every process."""
+    return re.sub(r" at 0x\w+", "", repr(value))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Any]:
+    try:
+        yield json.loads(path.read_bytes())
+    except ConfigError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        fix = "Restore it, or use another folder."
+        raise ConfigError(f"{path} is damaged ({first_line(error)}). {fix}") from None
+
+
+def _write(path: Path, content: object) -> None:
+    """Whole or not at all, whenever the process dies."""
+    path.parent.mkdir(exist_ok=True)
+    partial = path.with_suffix(".partial")
+    with partial.open("w", encoding="utf-8") as file:
+        json.dump(content, file, indent=1)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
