@@ -86,13 +86,13 @@ def unit_step(model, optimizer, gradient=1.0):
 
 
 @functools.cache
-def _composed(*overrides):
+def composed(*overrides):
     return OmegaConf.to_container(hydra_optim.compose(*overrides), resolve=True)
 
 
 def build(*overrides, model=None):
     model = Net() if model is None else model
-    return model, hydra_optim.build_optimizer(model, _composed(*overrides))
+    return model, hydra_optim.build_optimizer(model, composed(*overrides))
 
 
 def through_a_file(value):

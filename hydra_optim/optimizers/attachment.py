@@ -1,66 +1,130 @@
-"""Behaviour added to one optimizer instance, whose class stays the one that the user named."""
+"""The one object that is attached to a user's optimizer, whose class stays the one they named."""
 
+import copy
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
-Closure = Callable[[], Any]
-A = TypeVar("A", bound="Attachment")
+from hydra_optim.optimizers.groups import (
+    Group,
+    drop_frozen_gradients,
+    frozen_groups,
+    rewind,
+    snapshot,
+)
+from hydra_optim.optimizers.kernel_choice import FusedInputs
+from hydra_optim.optimizers.loop_checks import LoopChecks
+from hydra_optim.optimizers.state import by_name
+from hydra_optim.optimizers.state.blanks import Blanks, is_template_step
+from hydra_optim.optimizers.state.format import StateDict, describe
+from hydra_optim.planning.planned import Planned
 
 
 class Attachment:
-    """Works through torch's hooks, and unlike them survives `deepcopy` and `pickle`."""
+    """Adds names to groups and state, and what a step needs even with no container around it.
 
-    def attach(self, optimizer: Optimizer) -> None:
+    It works through torch's hooks, and unlike them survives `deepcopy` and `pickle`.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, common: Planned, checks: LoopChecks, contained: bool
+    ) -> None:
+        self.common = common
+        """What all its groups share, those added later too."""
+        self.checks, self.contained = checks, contained
+        self.blanks, self._fused = Blanks(optimizer), FusedInputs()
+        self._held: list[tuple[Group, Group]] = []
+        self._attach(optimizer)
+        for group in optimizer.param_groups:
+            describe(group, optimizer, common)
+
+    def _attach(self, optimizer: Optimizer) -> None:
         # Weak, or a discarded optimizer's state would stay in memory until a garbage collection.
-        self._optimizer = weakref.ref(optimizer)
-        vars(optimizer).setdefault("_attachments", []).append(self)
-        vars(optimizer)["__reduce_ex__"] = self._reduce
-        optimizer.register_step_pre_hook(self._step_pre_hook)
-        optimizer.register_step_post_hook(lambda *_: self.after_step())
+        self._optimizer: Callable[[], Any] = weakref.ref(optimizer)
+        optimizer.register_step_pre_hook(self._before_step)
+        optimizer.register_step_post_hook(self._after_step)
+        optimizer.register_state_dict_post_hook(self._finish_state_dict)
+        optimizer.register_load_state_dict_post_hook(self._after_load)
+        vars(optimizer).update(
+            _attachment=self,
+            load_state_dict=self._load_state_dict,
+            add_param_group=self._add_param_group,
+            __reduce_ex__=self._reduce,
+        )
+        if any(group.get("fused") for group in optimizer.param_groups):
+            # GradScaler then unscales, and skips, before step() is called. That keeps a skipped
+            # step from making state, and Lightning from refusing to clip.
+            vars(optimizer)["_step_supports_amp_scaling"] = False
 
-    @property
-    def optimizer(self) -> Optimizer:
-        optimizer = self._optimizer()
-        assert optimizer is not None
-        return optimizer
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        template = is_template_step(optimizer)
+        held = optimizer.param_groups if template else frozen_groups(optimizer)
+        self._held = self._held or [(group, snapshot(group)) for group in held]
+        self.blanks.before_step(optimizer, template)
+        if not template:
+            self.checks.before_step(optimizer, self.contained)
 
-    def before_update(self) -> None:
-        """Runs inside `step`, when the gradients are ready: after the closure, if there is one."""
-
-    def after_step(self) -> None:
-        """Runs when `step` has returned."""
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if not isinstance(v, weakref.ref)}
-
-    def _step_pre_hook(self, _: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
-            self.before_update()
-            return None
-
-        def closure_then_hook() -> Any:
-            loss = closure()
+        def on_gradients(loss: Any = None) -> Any:
             with torch.no_grad():
-                self.before_update()
+                if not template:
+                    drop_frozen_gradients(optimizer)
+                self._fused.prepare(optimizer)
             return loss
 
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            on_gradients()
+            return None
         if len(args) > 1:
-            return (args[0], closure_then_hook, *args[2:]), kwargs
-        return args, {**kwargs, "closure": closure_then_hook}
+            return (args[0], lambda: on_gradients(closure()), *args[2:]), kwargs
+        return args, {**kwargs, "closure": lambda: on_gradients(closure())}
+
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        while self._held:
+            rewind(*self._held.pop())
+        if not self.contained:
+            self.checks.after_step(optimizer)
+
+    def _finish_state_dict(self, optimizer: Optimizer, state_dict: StateDict) -> None:
+        by_name.finish_saving(optimizer, state_dict, self.blanks)
+
+    def _load_state_dict(self, state_dict: StateDict) -> None:
+        optimizer = self._optimizer()
+        by_name.load(
+            optimizer, state_dict, lambda aligned: by_name.restore(optimizer, aligned, self.blanks)
+        )
+
+    def _after_load(self, optimizer: Optimizer) -> None:
+        self.blanks.after_load()
+        if not self.contained:
+            self.checks.after_load(optimizer)
+
+    def _add_param_group(self, param_group: Group) -> None:
+        """torch refuses unnamed parameters beside named ones, so they get their names here."""
+        optimizer = self._optimizer()
+        label = param_group.setdefault("name", f"added#{len(optimizer.param_groups)}")
+        given = param_group["params"]
+        if not isinstance(given, set):  # torch refuses sets, for their unstable order
+            param_group["params"] = [given] if isinstance(given, Tensor) else list(given)
+        known = self.checks.parameter_names()
+        names = [known.get(p, f"{label}.{i}") for i, p in enumerate(param_group["params"])]
+        param_group.setdefault("param_names", names)
+        type(optimizer).add_param_group(optimizer, param_group)
+        describe(optimizer.param_groups[-1], optimizer, self.common)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_optimizer": None, "_held": []}
 
     def _reduce(self, protocol: int) -> tuple[Any, ...]:
-        optimizer = self.optimizer
-        if type(optimizer).__reduce__ is object.__reduce__:
-            state = own_attributes(optimizer) | optimizer.__getstate__()
-            recipe: Any = _blank, (type(optimizer),), state
-        else:
-            recipe = optimizer.__reduce__()
-        return _rebuild, (*recipe, vars(optimizer)["_attachments"])
+        optimizer: Optimizer = self._optimizer()
+        if type(optimizer).__reduce__ is not object.__reduce__:
+            return _rebuild, (*optimizer.__reduce__(), self)
+        state = own_attributes(optimizer) | optimizer.__getstate__()
+        return _rebuild, (_blank, (type(optimizer),), state, self)
 
 
 def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
@@ -71,7 +135,7 @@ def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
     return {
         name: value
         for name, value in vars(optimizer).items()
-        if not (name.endswith("_hooks") or name == "_attachments")
+        if not (name.endswith("_hooks") or name == "_attachment")
         and not hasattr(getattr(type(optimizer), name, None), "__get__")
     }
 
@@ -81,29 +145,11 @@ def _blank(cls: type[Optimizer]) -> Optimizer:
 
 
 def _rebuild(
-    make: Callable[..., Optimizer], args: Any, state: dict[str, Any], attachments: list[Attachment]
+    make: Callable[..., Optimizer], args: Any, state: dict[str, Any], attachment: Attachment | None
 ) -> Optimizer:
     optimizer = make(*args)
     vars(optimizer).update(state)
     optimizer.__setstate__(state)
-    for attachment in attachments:
-        twin = type(attachment).__new__(type(attachment))
-        vars(twin).update(attachment.__getstate__())
-        twin.attach(optimizer)
+    if attachment is not None:
+        copy.copy(attachment)._attach(optimizer)  # a shallow copy is given the original's
     return optimizer
-
-
-def layers(optimizer: Optimizer) -> Iterator[Optimizer]:
-    """`optimizer` and all that it wraps, outermost first; trainers' wrappers are followed too."""
-    yield optimizer
-    attributes = vars(optimizer)
-    if isinstance(inner := attributes.get("optimizer"), Optimizer):
-        yield from layers(inner)
-    elif isinstance(parts := attributes.get("optimizers"), dict):
-        for part in parts.values():
-            yield from layers(part)
-
-
-def attached(optimizer: Optimizer, kind: type[A]) -> list[A]:
-    found = (a for layer in layers(optimizer) for a in vars(layer).get("_attachments", ()))
-    return [attachment for attachment in found if isinstance(attachment, kind)]

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -11,27 +10,23 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.config.parsing import mistake
+from hydra_optim.kernels.tensors import is_sharded
 from hydra_optim.optimizers import fused
-from hydra_optim.optimizers.attachment import attached
-from hydra_optim.optimizers.clipping import Clipped
-from hydra_optim.optimizers.combining import Combined
-from hydra_optim.optimizers.fused import kernels
-from hydra_optim.optimizers.fusing import FusedGuard, kernel_arguments
+from hydra_optim.optimizers.attachment import Attachment
+from hydra_optim.optimizers.clipping import Clipping
+from hydra_optim.optimizers.groups import Group
+from hydra_optim.optimizers.kernel_choice import torch_flags
 from hydra_optim.optimizers.lookahead import Lookahead
-from hydra_optim.optimizers.naming import Naming
-from hydra_optim.optimizers.pausing import TimedFreeze
-from hydra_optim.optimizers.placeholders import Placeholders
-from hydra_optim.optimizers.watchdog import Watchdog
-from hydra_optim.optimizers.wrapper import needs_closure
+from hydra_optim.optimizers.loop_checks import LoopChecks
+from hydra_optim.optimizers.state.format import run_settings
+from hydra_optim.optimizers.step import Container
+from hydra_optim.optimizers.weight_copies import SlowWeights
 from hydra_optim.planning.groups import GroupPlan
 from hydra_optim.planning.plan import Plan
+from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.resolve import resolve
-from hydra_optim.planning.targets import GROUP_ONLY_OPTIONS, Target
-
-# These take norms or products over a whole tensor; on a shard they fail or are silently off.
-_NOT_FOR_SHARDS = ("AdamP", "SGDP", "Adafactor", "Adahessian", "NvNovoGrad", "Muon", "LBFGS")
-# These are right on FSDP2's tensors, but not on the flat pieces of FSDP1 and ZeRO-3.
-_LAYERWISE = ("lamb", "lars", "novograd")
+from hydra_optim.planning.targets import Target
+from hydra_optim.planning.traits import Traits, traits_of
 
 
 def build_optimizer(model: nn.Module, cfg: object) -> Optimizer:
@@ -39,34 +34,37 @@ def build_optimizer(model: nn.Module, cfg: object) -> Optimizer:
     plan = resolve(model, cfg)
     config = plan._config
     parts = {name: _build_part(name, target, plan, model) for name, target in plan._targets.items()}
-    clips = config.grad_clip.norm is not None or config.grad_clip.value is not None
+    clip = config.grad_clip
+    clipping = None if clip.norm is None and clip.value is None else Clipping(clip)
+    slow = None if config.lookahead.k is None else SlowWeights(config.lookahead)
+    contained = bool(clipping or slow or len(parts) > 1)
     timed = any(group.freeze_until or group.freeze_from is not None for group in plan.groups)
+    checks = LoopChecks(model, config, len(plan.groups))
+
     for name, part in parts.items():
         target = plan._targets[name]
-        if needs_closure(part) and (clips or len(parts) > 1):
+        if traits_of(part).needs_closure and (clipping or len(parts) > 1):
             fix = "evaluates the model itself, so it cannot go with grad_clip or other optimizers."
             raise mistake(f"{target.key}._target_", target.path, fix)
-        if not attached(part, Naming):
-            if clips or timed or len(parts) > 1 or config.lookahead.k is not None:
-                fix = (
-                    "has neither torch's hooks nor its state format, so it cannot go with "
-                    "grad_clip, lookahead, timed freezes or other optimizers."
-                )
-                raise mistake(f"{target.key}._target_", target.path, fix)
+        if _follows_torch(part):
+            Attachment(part, Planned(name, run=run_settings(config)), checks, contained)
+        elif contained or timed:
+            fix = (
+                "has neither torch's hooks nor its state format, so it cannot go with "
+                "grad_clip, lookahead, timed freezes or other optimizers."
+            )
+            raise mistake(f"{target.key}._target_", target.path, fix)
+        else:
             warn(f"{type(part).__name__} saves state in its own way: by position, not by name.")
-            _apply_freezing(plan, model)
-            return part
 
-    optimizer = Combined(parts) if len(parts) > 1 else next(iter(parts.values()))
-    if (k := config.lookahead.k) is not None:
-        optimizer = Lookahead(optimizer, k, config.lookahead.alpha, config.lookahead.slow_init)
-    if clips:  # outermost, so that Lookahead does not count a step that clipping skips
-        optimizer = Clipped(optimizer, config.grad_clip)
-    Watchdog(model, config, len(plan.groups)).attach(optimizer)
-    if timed:
-        TimedFreeze().attach(optimizer)
     _apply_freezing(plan, model)
-    return optimizer
+    if not contained:
+        [optimizer] = parts.values()
+        vars(optimizer).setdefault("skipped_steps", 0)
+        return optimizer
+    container = Container.__new__(Lookahead if slow else Container)
+    Container.__init__(container, parts, checks=checks, clipping=clipping, slow=slow)
+    return container
 
 
 def freeze(model: nn.Module, cfg: object) -> None:
@@ -90,27 +88,20 @@ def _apply_freezing(plan: Plan, model: nn.Module) -> None:
 def _build_part(name: str, target: Target, plan: Plan, model: nn.Module) -> Optimizer:
     plans = [group for group in plan.groups if group.optimizer == name]
     groups = [_param_group(group, plan._tensors) for group in plans]
-    tensors = {tensor for group in groups for tensor in group["params"]}
-    _check_shards(target, plan, [name for group in plans for name in group.param_names])
-    sparse = any(
-        isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
-        for module in model.modules()
-        if module._parameters.get("weight") in tensors
-    )
+    names = [name for group in plans for name in group.param_names]
+    tensors = [plan._tensors[name] for name in names]
+    _check_shards(target, target.traits, plan, names)
+    embeddings = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    sparse = not {m._parameters.get("weight") for m in embeddings if m.sparse}.isdisjoint(tensors)
     target = dataclasses.replace(target, factory=fused.adapt_target(target.factory))
-    optimizer = target.build(groups, **kernel_arguments(target, groups, sparse))
+    flags = torch_flags(target.factory, target.arguments, groups, tensors, sparse)
+    optimizer = target.build(groups, **flags)
+    _check_shards(target, traits_of(optimizer), plan, names)  # a factory shows its class only now
     _check_groups(optimizer, target, plans)
     if sparse and "fused" not in target.arguments:  # a factory may have chosen it
         for group in optimizer.param_groups:
             if group.get("fused"):
                 group["fused"] = None
-
-    if not _follows_torch(optimizer):
-        return optimizer
-    Naming(optimizer, name, model, plan._config)
-    Placeholders(optimizer)
-    if any(group.get("fused") for group in optimizer.param_groups):
-        FusedGuard().attach(optimizer)
     return optimizer
 
 
@@ -120,20 +111,20 @@ def _follows_torch(optimizer: Optimizer) -> bool:
     return has_hooks and {"state", "param_groups"} <= optimizer.state_dict().keys()
 
 
-def _check_shards(target: Target, plan: Plan, names: list[str]) -> None:
+def _check_shards(target: Target, traits: Traits, plan: Plan, names: list[str]) -> None:
     tensors = [plan._tensors[name] for name in names]
-    sharded = set(map(kernels.is_sharded, tensors))
+    sharded = set(map(is_sharded, tensors))
     flattened = any(plan._tensors[name].shape != plan[name].shape for name in names)
     if (
-        (target.name in _NOT_FOR_SHARDS and (True in sharded or flattened))
-        or (flattened and any(word in target.name.lower() for word in _LAYERWISE))
-        or (target.name == "Lamb" and len(sharded) > 1)  # timm's takes one norm over them all
+        (traits.needs_whole_tensors and (True in sharded or flattened))
+        or (traits.needs_tensor_norms and flattened)
+        or (traits.needs_one_tensor_kind and len(sharded) > 1)
     ):
         fix = f"{target.name} cannot work on sharded tensors. Use DDP, or AdamW or SGD."
         raise mistake(f"{target.key}._target_", target.path, fix)
 
 
-def _param_group(group: GroupPlan, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+def _param_group(group: GroupPlan, tensors: Mapping[str, Tensor]) -> Group:
     return {"params": [tensors[name] for name in group.param_names], **group.as_param_group()}
 
 
@@ -146,7 +137,7 @@ def _check_groups(optimizer: Optimizer, target: Target, plans: list[GroupPlan]) 
         warn(
             f"{target.name} turns lr={asked:g} into {default:g}, but its groups get the plan's lr."
         )
-    readable = {*optimizer.defaults, *GROUP_ONLY_OPTIONS.get(target.name, ())}
+    readable = {*optimizer.defaults, *target.traits.group_options}
     for plan in plans:
         for option, value in plan.options.items():
             if option not in readable and (

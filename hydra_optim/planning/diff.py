@@ -1,7 +1,7 @@
 """Compares how plans and live optimizers train each parameter."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,30 +10,14 @@ from torch.optim import Optimizer
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import TIMED_KEYS
 from hydra_optim.planning.groups import GroupPlan
+from hydra_optim.planning.optimizer_wrappers import innermost
+from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.targets import BACKEND_KEYS, Target, signature_of
+from hydra_optim.planning.traits import algorithm
 
 Settings = dict[str, Any]
 
 _BOOKKEEPING = ("params", "param_names", "name", "planned", "step")
-_SAME_MATHS = {
-    "fusedadam": "Adam",
-    "fusedsgd": "SGD",
-    "fusedlamb": "FusedLAMB",
-    "nativelamb": "FusedLAMB",
-    "fusednovograd": "FusedNovoGrad",
-    "nativenovograd": "FusedNovoGrad",
-}
-
-
-def algorithm(optimizer: Optimizer) -> str:
-    """A name that is equal for the back ends of one algorithm."""
-    cls = type(optimizer)
-    if isinstance(optimizer, torch.optim.Adam) and cls.__module__.startswith("torch."):
-        return "AdamW" if optimizer.defaults["decoupled_weight_decay"] else "Adam"
-    package = cls.__module__.partition(".")[0]
-    if package in ("apex", "hydra_optim") and (name := _SAME_MATHS.get(cls.__name__.lower())):
-        return "AdamW" if name == "Adam" and getattr(optimizer, "adam_w_mode", False) else name
-    return cls.__name__ if package == "torch" else f"{package}.{cls.__name__}"
 
 
 def hyperparameters(group: Mapping[str, Any], optimizer: Optimizer) -> Settings:
@@ -107,7 +91,7 @@ def _settings(group: Mapping[str, Any], optimizer: Optimizer) -> Settings:
     # timm leaves layer decay in `lr_scale`, for its schedulers to apply.
     settings["lr"] = None if lr is None else float(lr) * group.get("lr_scale", 1)
     settings["weight_decay"] = group.get("initial_weight_decay", group.get("weight_decay", 0.0))
-    settings |= {key: group.get("planned", {}).get(key) for key in TIMED_KEYS}
+    settings |= {key: getattr(Planned.of(group), key, None) for key in TIMED_KEYS}
     return settings
 
 
@@ -115,7 +99,8 @@ def _held_arguments(optimizer: Optimizer) -> Settings:
     """Arguments that the class keeps on itself instead of in its groups."""
     names = signature_of(type(optimizer))[0].keys() - BACKEND_KEYS - {"set_grad_none"}
     held = {name: vars(optimizer).get(name) for name in sorted(names)}
-    return {name: value for name, value in held.items() if isinstance(value, int | float | str)}
+    found = {name: value for name, value in held.items() if isinstance(value, int | float | str)}
+    return found | getattr(optimizer, "whole_optimizer_settings", {})
 
 
 def _sample(target: Target) -> Optimizer:
@@ -123,25 +108,12 @@ def _sample(target: Target) -> Optimizer:
     device = "cuda" if target.path.startswith("apex.") and torch.cuda.is_available() else "cpu"
     weight = torch.nn.Parameter(torch.zeros(2, 2, device=device))
     native = {"backend": "native"} if target.path.startswith("hydra_optim.") else {}
-    return next(_innermost(target.build([{"params": [weight]}], **native)))
+    return innermost(target.build([{"params": [weight]}], **native))[0]
 
 
-def _innermost(optimizer: Any) -> Iterator[Optimizer]:
-    """Looks through our wrappers, and those of timm, Lightning and accelerate."""
-    if isinstance(optimizer, list | tuple):
-        for each in optimizer:
-            yield from _innermost(each)
-        return
-    if not isinstance(optimizer, Optimizer):
-        raise mistake("other", optimizer, "expected a plan, an optimizer or a list of optimizers.")
-    attributes = vars(optimizer)
-    if isinstance(parts := attributes.get("optimizers"), dict):
-        yield from _innermost(list(parts.values()))
-    elif inner := [
-        attributes[key]
-        for key in ("optimizer", "_optimizer", "_base_optimizer")
-        if isinstance(attributes.get(key), Optimizer)
-    ]:
-        yield from _innermost(inner[0])
-    else:
-        yield optimizer
+def _innermost(other: Any) -> list[Optimizer]:
+    if isinstance(other, list | tuple):
+        return [inner for each in other for inner in _innermost(each)]
+    if not isinstance(other, Optimizer):
+        raise mistake("other", other, "expected a plan, an optimizer or a list of optimizers.")
+    return innermost(other)

@@ -14,12 +14,10 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, suggest
 from hydra_optim.config.parsing import boolean, mistake, number
+from hydra_optim.planning.traits import Traits, traits_of
 
 BACKEND_KEYS = frozenset({"fused", "foreach", "capturable", "differentiable"})
 """Group keys that say how a step is computed, not what it computes."""
-
-GROUP_ONLY_OPTIONS = {"Muon": ("use_fallback",)}
-"""Options that a class reads from its groups though its constructor does not name them."""
 
 _NEVER_NEGATIVE = ("lr", "weight_decay", "eps", "momentum")
 
@@ -42,6 +40,10 @@ class Target:
     def path(self) -> str:
         return f"{self.factory.__module__}.{self.name}"
 
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.factory)
+
     def takes(self, argument: str) -> bool:
         return argument in self.signature or argument in self.arguments
 
@@ -54,7 +56,7 @@ class Target:
 
     def option(self, name: str, value: Any, key: str) -> Any:
         """A rule's per-group option, checked and converted as the node's arguments are."""
-        if name in GROUP_ONLY_OPTIONS.get(self.name, ()):
+        if name in self.traits.group_options:
             return boolean(value, key)
         if name in ("params", "param_names", "name", "max_grad_norm"):
             raise mistake(key, value, f"{self.name} cannot vary this by group. Remove the option.")
@@ -100,7 +102,7 @@ def read_target(node: Mapping[str, Any], key: str) -> Target:
         elif name not in ("lr", "weight_decay") and _takes_none(signature.get(name)):
             # For these, as for Lamb's max_grad_norm, None is a setting and not the default.
             target.arguments[name] = None
-    if target.setting("lr") is None and target.name != "Adafactor":
+    if target.setting("lr") is None and not target.traits.lr_may_be_null:
         raise ConfigError(f"{key}.lr is not set, and {target.name} has no default. Set it.")
     return target
 

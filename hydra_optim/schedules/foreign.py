@@ -9,7 +9,8 @@ from torch.optim import Optimizer, lr_scheduler
 
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import mistake
-from hydra_optim.config.schema import TIMED_KEYS, Schedule
+from hydra_optim.config.schema import Schedule
+from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.targets import Target, locate, signature_of
 from hydra_optim.schedules.scheduler import CONSTANT, Scheduler, set_lr
 
@@ -31,12 +32,9 @@ class ForeignScheduler(Scheduler):
         total_steps: int,
     ) -> None:
         for group in optimizer.param_groups:
-            for key in TIMED_KEYS:
-                if group.get("planned", {}).get(key) is not None:
-                    fix = (
-                        f"cannot follow the {key} of group {group['name']!r}. Use a schedule kind."
-                    )
-                    raise mistake("schedule._target_", node["_target_"], fix)
+            for key in (Planned.of(group) or Planned()).timed:
+                fix = f"cannot follow the {key} of group {group['name']!r}. Use a schedule kind."
+                raise mistake("schedule._target_", node["_target_"], fix)
         self._node = node
         super().__init__(optimizer, CONSTANT, decay_schedule, total_steps)
 
@@ -54,7 +52,7 @@ class ForeignScheduler(Scheduler):
             raise ConfigError("schedule._target_ needs an lr to schedule. Set optimizer.lr.")
         groups = []
         for group, peak in zip(self.optimizer.param_groups, self.base_lrs, strict=False):
-            planned = group | group.get("planned", {}).get("options", {})
+            planned = group | (Planned.of(group) or Planned()).options
             momentum = {key: planned[key] for key in _MOMENTUM_KEYS if key in planned}
             groups.append({"params": [torch.empty(0)], "lr": peak, **momentum})
         shared = {key: None for key in _MOMENTUM_KEYS if key in self.optimizer.defaults}

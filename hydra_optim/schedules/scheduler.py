@@ -12,9 +12,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from hydra_optim.config.errors import ConfigError, warn
 from hydra_optim.config.parsing import mistake, parse
 from hydra_optim.config.schema import Schedule, in_steps
-from hydra_optim.optimizers.attachment import attached
-from hydra_optim.optimizers.saved_state import SCHEDULED_STEP
-from hydra_optim.optimizers.watchdog import Watchdog
+from hydra_optim.optimizers.loop_checks import checks_of
+from hydra_optim.optimizers.state.format import SCHEDULED_STEP
+from hydra_optim.planning.planned import Planned
 from hydra_optim.schedules import shapes
 from hydra_optim.schedules.timeline import Timeline, check_fits, doubts, parts
 
@@ -65,8 +65,8 @@ class Scheduler(LRScheduler):
         self._restart()
         self._warn_of_idle_settings()
         self._apply()
-        for watchdog in attached(optimizer, Watchdog):
-            watchdog.scheduler_built(self._apply)
+        if checks := checks_of(optimizer):
+            checks.scheduler_built(self._apply)
 
     @property
     def metric_modes(self) -> set[str]:
@@ -86,8 +86,8 @@ class Scheduler(LRScheduler):
         """Advance by one step; or, given a metric, tell it to plateau and do not advance."""
         if metric is None:
             self._advance()
-            for watchdog in attached(self.optimizer, Watchdog):
-                watchdog.scheduler_stepped()
+            if checks := checks_of(self.optimizer):
+                checks.scheduler_stepped()
             if self.last_epoch == self._total_steps + 1 and self.needs_metric and not self._metrics:
                 warn("schedule.kind=plateau was given no metric. Call scheduler.step(metric).")
         elif self.needs_metric:
@@ -179,12 +179,12 @@ class Scheduler(LRScheduler):
             set_lr(group, lr, track.peak)
 
     def _track(self, group: Mapping[str, Any]) -> _Track:
-        planned = group.get("planned") or {
-            "lr": group.get("initial_lr", group["lr"]),
-            "weight_decay": group.get("initial_weight_decay", group.get("weight_decay", 0.0)),
-        }
+        planned = Planned.of(group) or Planned(
+            lr=group.get("initial_lr", group["lr"]),
+            weight_decay=group.get("initial_weight_decay", group.get("weight_decay", 0.0)),
+        )
         name, total = group.get("name"), self._total_steps
-        until, since = planned.get("freeze_until"), planned.get("freeze_from")
+        until, since = planned.freeze_until, planned.freeze_from
         start = 0 if until is None else math.ceil(in_steps(until, total))
         end = math.inf if since is None else math.ceil(in_steps(since, total))
         if until is not None and start >= end:
@@ -192,27 +192,27 @@ class Scheduler(LRScheduler):
                 f"Group {name!r} has freeze_until={until} and freeze_from={since}, so it would "
                 f"never train in {total} steps. Use freeze: true, or move one of them."
             )
-        if planned.get("schedule"):
+        if planned.schedule:
             key = f"group.{name}.schedule"
-            schedule = parse(Schedule, planned["schedule"], key)
+            schedule = parse(Schedule, planned.schedule, key)
             timeline = Timeline(key, schedule, start, max(1, int(min(end, total)) - start))
         else:
             key = "schedule"
             timeline = Timeline(key, self._schedule, 0, total)
         check_fits(timeline.schedule, timeline.length, key)
-        multiplier = planned.get("lr_mult", 1.0)
+        multiplier = planned.lr_mult
         if multiplier is None and any(part.mult_above_min for part in parts(timeline.schedule)):
             fix = f"group {name!r} mixes multipliers. Give build_optimizer this schedule too."
             raise mistake(f"{key}.mult_above_min", True, fix)
-        if planned["lr"] is None and timeline.schedule != CONSTANT:
+        if planned.lr is None and timeline.schedule != CONSTANT:
             fix = "with lr=null the optimizer sets its own. Set an lr, or use schedule=constant."
             raise mistake(f"{key}.kind", timeline.schedule.kind, fix)
         identity = repr(timeline)
         self._timelines.setdefault(identity, timeline)
         return _Track(
-            peak=None if planned["lr"] is None else float(planned["lr"]),
+            peak=None if planned.lr is None else float(planned.lr),
             multiplier=1.0 if multiplier is None else multiplier,
-            weight_decay=planned["weight_decay"],
+            weight_decay=planned.weight_decay,
             timeline=identity,
             trains=None if until is None and since is None else (start, end),
         )

@@ -53,3 +53,8 @@ def flattened_error() -> ConfigError:
 def without_wrappers(name: str) -> str:
     """A name that a model reported about itself, less the segments that only wrappers use."""
     return _PRIVATE_SEGMENTS.sub("", name)
+
+
+def bare_name(name: str) -> str:
+    """A name from a wrapped model's `named_parameters`, where there is no model to look at."""
+    return without_wrappers(name).removeprefix("module.")

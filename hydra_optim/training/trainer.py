@@ -16,7 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 import hydra_optim
 from hydra_optim.config.errors import ConfigError, some
 from hydra_optim.config.parsing import mistake
-from hydra_optim.optimizers.wrapper import leaves, needs_closure
+from hydra_optim.planning.optimizer_wrappers import innermost
+from hydra_optim.planning.traits import traits_of
 from hydra_optim.training import sharding
 from hydra_optim.training.diagnostics import StepProbe
 from hydra_optim.training.ranks import Ranks
@@ -43,9 +44,9 @@ class Trainer:
         self.scheduler = hydra_optim.build_scheduler(self.optimizer, cfg, settings.max_steps)
         self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=settings.precision == "fp16")
 
-        inner = leaves(self.optimizer)
+        inner = innermost(self.optimizer)
         self._second_order = any(getattr(leaf, "is_second_order", False) for leaf in inner)
-        self._needs_closure = any(map(needs_closure, inner))
+        self._needs_closure = any(traits_of(leaf).needs_closure for leaf in inner)
         self._schedule_free: list[Any] = [leaf for leaf in inner if hasattr(leaf, "eval")]
         self._refuse_what_cannot_work()
 
@@ -181,7 +182,7 @@ class Trainer:
             yield
 
     def _refuse_what_cannot_work(self) -> None:
-        name = " and ".join(type(leaf).__name__ for leaf in leaves(self.optimizer))
+        name = " and ".join(type(leaf).__name__ for leaf in innermost(self.optimizer))
         if self.settings.precision == "fp16" and (self._second_order or self._needs_closure):
             raise mistake("trainer.precision", "fp16", f"{name} cannot scale its loss. Use bf16.")
         if self._second_order and (self.settings.compile or self.ranks.distributed):

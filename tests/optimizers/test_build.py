@@ -1,8 +1,6 @@
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import hydra_optim
@@ -20,14 +18,6 @@ from tests.helpers import (
 )
 
 FREEZE_STEM = "+group.still={select:{name:stem},freeze:true}"
-
-
-@pytest.fixture
-def mesh(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield init_device_mesh("cpu", (1,))
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(

@@ -98,6 +98,7 @@ def test_a_gpu_skips_a_step_without_waiting_and_warns_later(name):
                 torch.cuda.set_sync_debug_mode("default")
             optimizer.zero_grad()
     assert sum("not finite" in str(warning.message) for warning in caught) == 2
+    assert optimizer.skipped_steps == 2
     twin, reference = build(*overrides, model=Net().cuda())
     train(twin, reference, range(3))
     assert_identical(model, twin)
@@ -108,3 +109,29 @@ def test_clipping_by_value_mends_gradients_whose_norm_overflows():
     optimizer = hydra_optim.build_optimizer(model, {"optimizer": SGD, "grad_clip": {"value": 1}})
     unit_step(model, optimizer, gradient=3e38)
     assert model.w.tolist() == pytest.approx([0.9] * 4)
+
+
+@pytest.mark.parametrize("name", ["adamw", "lion"])
+def test_skipped_steps_are_counted(name):
+    model, optimizer = build(f"optimizer={name}", "grad_clip.norm=1")
+    with pytest.warns(OptimWarning, match="not finite"):
+        for gradient in (1.0, math.nan, 1.0, math.nan, 1.0):
+            unit_step(model, optimizer, gradient)
+    assert optimizer.skipped_steps == 2
+    assert build()[1].skipped_steps == 0
+
+
+@pytest.mark.parametrize("key", ["grad_clip.norm", "lookahead.k"])
+def test_a_part_that_is_stepped_alone_says_what_it_misses(key):
+    model, optimizer = build(f"{key}=1", "group=muon")
+    with pytest.warns(OptimWarning, match=f"Muon was stepped by itself.* {key.split('.')[0]}"):
+        unit_step(model, optimizer.optimizers["muon"])
+
+
+@pytest.mark.filterwarnings("error")
+def test_parts_with_nothing_around_them_may_be_stepped_alone():
+    (model, optimizer), (twin, whole) = build("group=muon"), build("group=muon")
+    for part in optimizer.optimizers.values():
+        unit_step(model, part)
+    unit_step(twin, whole)
+    assert_identical(model, twin)

@@ -225,29 +225,6 @@ def with_unused_layer(seed=0):
     return model
 
 
-@pytest.mark.parametrize("stop", [0, 2, 4])
-def test_a_distributed_checkpoint_changes_nothing_and_resumes(kind, stop, tmp_path):
-    source = trained(kind, stop, with_unused_layer())
-    destination = build(*kind, model=with_unused_layer(seed=1))
-    distributed_round_trip(tmp_path, source, destination)
-    unbroken, _ = trained(kind, 7, with_unused_layer())
-    for model, optimizer in (source, destination):
-        train(model, optimizer, range(stop, 7))
-        assert_identical(model, unbroken)
-
-
-def test_a_flattened_distributed_checkpoint_resumes_or_is_refused(kind, tmp_path):
-    source, (model, optimizer) = trained(kind, 2), build(*kind, model=Net(seed=1))
-    arguments = (tmp_path, source, (model, optimizer))
-    if LOOKAHEAD[0] in kind:
-        with pytest.raises(ConfigError, match="flatten_optimizer_state_dict=False"):
-            distributed_round_trip(*arguments, flatten_optimizer_state_dict=True)
-    else:
-        distributed_round_trip(*arguments, flatten_optimizer_state_dict=True)
-        train(model, optimizer, range(2, 4))
-        assert_identical(model, trained(kind, 4)[0])
-
-
 def test_leftover_gradients_cannot_hide_distributed_state(kind, tmp_path):
     model, optimizer = build(*kind)
     loss_at(model, 0).backward()
@@ -301,3 +278,15 @@ def test_a_discarded_optimizer_is_freed_at_once(kind):
         assert moment() is None
     finally:
         gc.enable()
+
+
+def test_hooks_that_run_twice_count_one_step():
+    class Logged(torch.optim.AdamW):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    build()  # torch now wraps AdamW's own step in the hooks too
+    model, cfg = Net(), {"optimizer": Logged, "schedule": {"kind": "linear"}}
+    optimizer = hydra_optim.build_optimizer(model, cfg)
+    train(model, optimizer, range(8), hydra_optim.build_scheduler(optimizer, cfg, 8))
+    assert optimizer.state[model.head.bias]["step"] == 8

@@ -104,3 +104,41 @@ def test_it_holds_one_copy_of_the_trainable_weights(wrap):
 def test_two_lookaheads_are_refused():
     with pytest.raises(ConfigError, match="already has Lookahead"):
         Lookahead(build("optimizer=lookahead_adamw")[1])
+
+
+def test_the_inner_optimizer_can_be_loaded_by_itself(wrap):
+    model = model_of({"w": [1]})
+    optimizer = wrap(model)
+    unit_step(model, optimizer)
+    optimizer.optimizer.load_state_dict(torch.optim.SGD(model.parameters(), lr=0.2).state_dict())
+    for _ in range(2):
+        unit_step(model, optimizer)
+    assert model.w.item() == pytest.approx(0.7)  # from 0.9 to 0.5, and halfway back
+
+
+def test_a_scalars_slow_weight_is_loaded_onto_its_device(wrap):
+    model = model_of({"w": []})
+    optimizer = wrap(model)
+    unit_step(model, optimizer)
+    moved = wrap(model_of({"w": []}).to("meta"))
+    moved.load_state_dict(optimizer.state_dict())
+    assert moved.state_dict()["state"][0]["lookahead_slow"].is_meta
+
+
+def test_its_settings_can_be_changed(wrap):
+    model = model_of({"w": [1]})
+    optimizer = wrap(model)
+    optimizer.k, optimizer.alpha = 1, 0.25
+    unit_step(model, optimizer)
+    assert model.w.item() == pytest.approx(0.975)
+
+
+def test_it_goes_around_a_clipped_optimizer():
+    model = model_of({"w": [4]})
+    clipped = hydra_optim.build_optimizer(model, {"optimizer": SGD, "grad_clip": {"norm": 1}})
+    optimizer = Lookahead(clipped, k=2)
+    unit_step(model, optimizer)
+    optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    unit_step(model, optimizer)
+    assert model.w.tolist() == pytest.approx([0.95] * 4)
+    assert (optimizer.grad_norm.item(), list(optimizer.optimizers)) == (2, ["default"])

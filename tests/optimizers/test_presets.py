@@ -1,5 +1,6 @@
 """Every preset equals its class, built by hand."""
 
+import csv
 import functools
 
 import hydra
@@ -113,8 +114,12 @@ def test_a_preset_resumes_bit_for_bit(name, how, tmp_path):
 
 @pytest.mark.parametrize("name", [*presets("optimizer"), "lookahead_adamw"])
 def test_a_preset_trains_through_the_app(name, tmp_path):
-    result = run_trainer(tmp_path, f"optimizer={name}")
+    result = run_trainer(tmp_path, f"optimizer={name}", "trainer.log_every=1")
     assert (result["status"], result["steps"]) == ("finished", 3)
+    with (tmp_path / "metrics.csv").open(encoding="utf-8") as file:
+        *_, last = csv.DictReader(file)
+    moves = [float(value) for key, value in last.items() if key.startswith("update_ratio/")]
+    assert moves and min(moves) > 0
 
 
 def test_muon_equals_two_hand_built_optimizers_through_a_schedule_and_a_resume():
@@ -283,3 +288,32 @@ def test_arguments_that_a_class_takes_as_keywords_reach_it():
     assert [(group["scale"], group.get("rank")) for group in groups] == [(0.5, None), (0.5, 2)]
     with pytest.warns(hydra_optim.OptimWarning, match="turns lr"):
         hydra_optim.build_optimizer(Net(), {"optimizer": pytorch_optimizer.GrokFastAdamW})
+
+
+@pytest.mark.parametrize("name", [name for name in BY_HAND if name not in ("fusedlamb", *TO_MATCH)])
+def test_a_presets_plan_has_no_diff_against_its_class_built_by_hand(name):
+    cls, arguments = BY_HAND[name]
+    model = Net()
+    cfg = hydra_optim.compose(
+        f"optimizer={name}", "optimizer.lr=0.01", "optimizer.weight_decay=0.1"
+    )
+    plan = hydra_optim.resolve(model, cfg)
+    assert plan.diff(by_hand(cls, model, lr=0.01, weight_decay=0.1, **arguments)) == []
+    found = plan.diff(by_hand(cls, model, lr=0.01, weight_decay=0.2, **arguments))
+    matrices = ("stem", "hidden", "head")
+    assert found == [f"{layer}.weight: weight_decay 0.1 here, 0.2 there" for layer in matrices]
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "value", "line"),
+    [
+        ("fusedlamb", "use_nvlamb", "true", "use_nvlamb False here, True there"),
+        ("fusedlamb", "max_grad_norm", "null", "max_grad_norm 1.0 here, None there"),
+        ("fusednovograd", "reg_inside_moment", "true", "reg_inside_moment False here, True there"),
+    ],
+)
+def test_a_diff_names_a_setting_of_the_whole_optimizer(name, setting, value, line):
+    model, changed = model_of({"w": [1]}), (f"optimizer={name}", f"++optimizer.{setting}={value}")
+    plan = hydra_optim.resolve(model, hydra_optim.compose(changed[0]))
+    assert plan.diff(hydra_optim.resolve(model, hydra_optim.compose(*changed))) == [f"w: {line}"]
+    assert plan.diff(build(*changed, model=model)[1]) == [f"w: {line}"]

@@ -28,7 +28,7 @@ def stored(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("form", ["torch", "sharded"])
+@pytest.mark.parametrize("form", ["torch", *OPTIONS])
 @pytest.mark.parametrize("name", RUNS)
 def test_stored_state_trains_on_to_the_same_weights(stored, name, form):
     run, folder = RUNS[name], stored / name

@@ -16,14 +16,19 @@ import torch
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.optimizers.fused import availability, kernels
+from hydra_optim.kernels import foreach
+from hydra_optim.kernels.tensors import laid_out
+from hydra_optim.optimizers.fused import availability
 from hydra_optim.optimizers.fused.arguments import (
+    WHOLE_OPTIMIZER,
     as_groups,
     check_arguments,
     check_group,
     parameters_of,
 )
-from hydra_optim.optimizers.fused.base import Batch, FusedOptimizer, Group, laid_out
+from hydra_optim.optimizers.fused.base import Batch, FusedOptimizer
+from hydra_optim.optimizers.groups import Group
+from hydra_optim.optimizers.kernel_choice import StepInputs
 
 
 class _Adapter(FusedOptimizer):
@@ -49,6 +54,10 @@ class _Adapter(FusedOptimizer):
         # apex's settings and kernels are attributes, which torch would leave out of a copy.
         self._attributes = ["_attributes", *(n for n in vars(self) if not n.endswith("_hooks"))]
 
+    @property
+    def whole_optimizer_settings(self) -> dict[str, Any]:
+        return {name: value for name, value in self.arguments.items() if name in WHOLE_OPTIMIZER}
+
     def __getstate__(self) -> dict[str, Any]:
         return Optimizer.__getstate__(self) | {name: vars(self)[name] for name in self._attributes}
 
@@ -65,7 +74,7 @@ class _Adapter(FusedOptimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         Optimizer.zero_grad(self, set_to_none)
 
-    def update(self, batches: list[Batch]) -> None:
+    def update(self, batches: list[Batch], inputs: StepInputs) -> None:
         shown = [group for batch in batches for group in self.groups_for(batch)]
         swapped = [
             (param, param.grad, grad)
@@ -121,7 +130,7 @@ class _Lamb(_Adapter):
             self.defaults["max_grad_norm"] = math.inf
 
     def grads_for(self, batch: Batch) -> list[torch.Tensor]:
-        return kernels.copies(batch.grads)  # apex overwrites them with the update.
+        return foreach.copies(batch.grads)  # apex overwrites them with the update.
 
 
 class _NovoGrad(_Adapter):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from hydra_optim.optimizers.fused import kernels
+from hydra_optim.kernels.tensors import is_sharded
 
 _SOURCE = "Build it from https://github.com/NVIDIA/apex with APEX_CPP_EXT=1 APEX_CUDA_EXT=1."
 _LAYOUTS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
@@ -44,7 +44,7 @@ def unsuitable(name: str, params: Iterable[Tensor]) -> str | None:
     dtypes = (torch.float32, torch.float16, *([torch.bfloat16] if name == "FusedAdam" else []))
     params = list(params)
     for param in params:
-        if kernels.is_sharded(param):
+        if is_sharded(param):
             return f"apex's {name} cannot take sharded tensors."
         if param.dtype not in dtypes:
             return f"apex's {name} cannot take {param.dtype} parameters."

@@ -12,10 +12,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.optimizers.fused import kernels
-from hydra_optim.optimizers.fused.apex_checkpoints import to_torch_format
+from hydra_optim.kernels import foreach
+from hydra_optim.kernels.tensors import is_dense, is_sharded, kind_of, laid_out, local
+from hydra_optim.optimizers.groups import Group
+from hydra_optim.optimizers.kernel_choice import StepInputs
+from hydra_optim.optimizers.state.apex_checkpoints import to_torch_format
 
-Group = dict[str, Any]
 State = dict[str, Any]
 
 
@@ -34,18 +36,18 @@ class Batch:
     states: list[State]
 
     def moments(self, key: str) -> list[Tensor]:
-        if kernels.is_sharded(self.owners[0]):
-            return [kernels.local(state[key]) for state in self.states]
+        if is_sharded(self.owners[0]):
+            return [local(state[key]) for state in self.states]
         return [state[key] for state in self.states]
 
     def norms(self, tensors: list[Tensor], norm_type: float = 2) -> Tensor:
         """The norm, over all ranks, of one tensor for each parameter."""
-        return kernels.across_shards(kernels.norms(tensors, norm_type), self.owners[0], norm_type)
+        return foreach.across_shards(foreach.norms(tensors, norm_type), self.owners[0], norm_type)
 
     def write_back(self) -> None:
         """Update the owners for which `params` has a dense copy."""
         if self.params is not self.owners:
-            for owner, param in zip(map(kernels.local, self.owners), self.params, strict=True):
+            for owner, param in zip(map(local, self.owners), self.params, strict=True):
                 if param is not owner:
                     owner.copy_(param)
 
@@ -62,17 +64,19 @@ class FusedOptimizer(Optimizer):
     fp32_keys: ClassVar[tuple[str, ...]] = ()
     """State that is fp32 also for a half-precision parameter."""
 
-    def update(self, batches: list[Batch]) -> None:
+    def update(self, batches: list[Batch], inputs: StepInputs) -> None:
         raise NotImplementedError
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(
+        self, closure: Callable[[], Any] | None = None, inputs: StepInputs | None = None
+    ) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
             if batches := [batch for group in self.param_groups for batch in self._gather(group)]:
-                self.update(batches)
+                self.update(batches, inputs or StepInputs())
                 for batch in batches:
                     batch.write_back()
         return loss
@@ -81,7 +85,7 @@ class FusedOptimizer(Optimizer):
         kinds = defaultdict(list)
         for param in group["params"]:
             if param.grad is not None:
-                kinds[kernels.kind_of(param)].append(param)
+                kinds[kind_of(param)].append(param)
         return [self._batch(group, owners) for owners in kinds.values()]
 
     def _batch(self, group: Group, owners: list[Any]) -> Batch:
@@ -91,9 +95,9 @@ class FusedOptimizer(Optimizer):
                 f"optimizer: {type(self).__name__} cannot take sparse gradients. "
                 "Build the embedding with sparse=False, or give it optimizer=sgd with no decay."
             )
-        if kernels.is_sharded(owners[0]):
-            params = [kernels.local(param) for param in owners]
-            grads = [kernels.local(p.grad.redistribute(placements=p.placements)) for p in owners]
+        if is_sharded(owners[0]):
+            params = [local(param) for param in owners]
+            grads = [local(p.grad.redistribute(placements=p.placements)) for p in owners]
         batch = Batch(group, owners, params, grads, [self.state[param] for param in owners])
         strides = [param.stride() for param in params]
         for key in self.moment_keys:
@@ -104,7 +108,7 @@ class FusedOptimizer(Optimizer):
             if [moment.stride() for moment in batch.moments(key)] != strides:
                 for owner, state in zip(owners, batch.states, strict=True):
                     state[key] = laid_out(state[key], owner)
-                batch.params = [p if kernels.is_dense(p) else p.clone() for p in params]
+                batch.params = [p if is_dense(p) else p.clone() for p in params]
                 strides = [param.stride() for param in batch.params]
         if [grad.stride() for grad in grads] != strides:
             batch.grads = [laid_out(*pair) for pair in zip(grads, batch.params, strict=True)]
@@ -164,16 +168,9 @@ class FusedOptimizer(Optimizer):
             self.register_load_state_dict_post_hook(restore_precision, prepend=True),
         ):
             # Not `super()`: that may be apex's loader, which expects state in the groups.
-            Optimizer.load_state_dict(self, to_torch_format(self, state_dict))
+            Optimizer.load_state_dict(self, to_torch_format(state_dict))
 
 
 class _Vectors(dict[Hashable, tuple[Tensor, tuple[Tensor, ...]]]):
     def __reduce__(self) -> tuple[Any, ...]:
         return _Vectors, ()  # A copy starts empty: pickling would part the views from their vector.
-
-
-def laid_out(tensor: Tensor, like: Tensor) -> Tensor:
-    """The tensor or, if need be, a copy whose elements lie in memory in the order of `like`."""
-    if kernels.local(tensor).stride() == kernels.local(like).stride():
-        return tensor
-    return torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)

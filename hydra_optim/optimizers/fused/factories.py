@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.optimizers.fused import availability, kernels
+from hydra_optim.optimizers.fused import availability
 from hydra_optim.optimizers.fused.apex import subclass_named
 from hydra_optim.optimizers.fused.arguments import (
     WHOLE_OPTIMIZER,
@@ -17,8 +17,9 @@ from hydra_optim.optimizers.fused.arguments import (
     check_group,
     parameters_of,
 )
-from hydra_optim.optimizers.fused.base import Group
 from hydra_optim.optimizers.fused.native import NativeLamb, NativeNovoGrad
+from hydra_optim.optimizers.groups import Group
+from hydra_optim.optimizers.kernel_choice import torch_flags
 
 log = logging.getLogger(__name__)
 
@@ -144,15 +145,14 @@ def _native_adam(groups: list[Group], arguments: Arguments) -> Optimizer:
     _require(groups, arguments, "bias_correction", True)
     adam = torch.optim.AdamW if arguments["adam_w_mode"] else torch.optim.Adam
     options = _pick(arguments, "lr", "betas", "eps", "weight_decay")
-    return adam(groups, **options, **_fastest(groups, "adam"))
+    return adam(groups, **options, **torch_flags(adam, options, groups, parameters_of(groups)))
 
 
 def _native_sgd(groups: list[Group], arguments: Arguments) -> Optimizer:
     _require(groups, arguments, "wd_after_momentum", False)
     options = _pick(arguments, "lr", "momentum", "dampening", "weight_decay", "nesterov")
-    # The fused kernel starts a whole group's momentum at once, and with dampening that shows.
-    damped = any(group.get("dampening", arguments["dampening"]) for group in groups)
-    return torch.optim.SGD(groups, **options, **_fastest(groups, None if damped else "sgd"))
+    flags = torch_flags(torch.optim.SGD, options, groups, parameters_of(groups))
+    return torch.optim.SGD(groups, **options, **flags)
 
 
 def _native_lamb(groups: list[Group], arguments: Arguments) -> Optimizer:
@@ -168,14 +168,6 @@ def _settings_and_defaults(arguments: Arguments) -> tuple[Arguments, Arguments]:
     no_effect = {"amsgrad", "set_grad_none"}
     defaults = [name for name in arguments if name not in settings | no_effect]
     return _pick(arguments, *sorted(settings)), _pick(arguments, *defaults)
-
-
-def _fastest(groups: list[Group], kind: kernels.Kind | None) -> Arguments:
-    params = parameters_of(groups)
-    if kind is not None and kernels.can_fuse(params, kind):
-        return {"fused": True}
-    # torch's multi-tensor code fails on sharded and plain tensors together.
-    return {"foreach": False} if len(set(map(kernels.is_sharded, params))) > 1 else {}
 
 
 def _require(groups: list[Group], arguments: Arguments, name: str, value: bool) -> None:

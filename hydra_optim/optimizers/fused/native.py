@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hydra_optim.optimizers.fused import kernels
+from hydra_optim.kernels import foreach
 from hydra_optim.optimizers.fused.arguments import check_group
-from hydra_optim.optimizers.fused.base import Batch, FusedOptimizer, Group
+from hydra_optim.optimizers.fused.base import Batch, FusedOptimizer
+from hydra_optim.optimizers.groups import Group
+from hydra_optim.optimizers.kernel_choice import StepInputs
 
 CPU_BATCH = 1 << 20
 """Elements that LAMB takes through all its passes together on the CPU, to reuse the cache."""
@@ -19,14 +21,13 @@ GPU_BATCH = 1 << 26
 
 
 class _Native(FusedOptimizer):
-    # If `takes_grad_scale`, a caller may set these for one step, as GradScaler does on torch's
-    # fused optimizers: a divisor for the gradients, and 1 if the step must change nothing.
-    grad_scale: Tensor | None = None
-    found_inf: Tensor | None = None
-
     def __init__(self, params: Any, settings: dict[str, Any], defaults: dict[str, Any]) -> None:
         self.settings = settings
         super().__init__(params, defaults)
+
+    @property
+    def whole_optimizer_settings(self) -> dict[str, Any]:
+        return dict(self.settings)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "settings": self.settings}
@@ -60,25 +61,25 @@ class NativeLamb(_Native):
         return averaged and self.settings["adam_w_mode"]
 
     @cached_property
-    def _scratch(self) -> kernels.Scratch:
-        return kernels.Scratch()
+    def _scratch(self) -> foreach.Scratch:
+        return foreach.Scratch()
 
-    def update(self, batches: list[Batch]) -> None:
-        divisor = self._divisor(batches)
+    def update(self, batches: list[Batch], inputs: StepInputs) -> None:
+        divisor = self._divisor(batches, inputs.grad_scale)
         if divisor is not None and not self.takes_grad_scale:
-            kernels.scale_([grad for batch in batches for grad in batch.grads], 1 / divisor)
+            foreach.scale_([grad for batch in batches for grad in batch.grads], 1 / divisor)
             divisor = None
         for batch in batches:
-            self._update(batch, _beside(divisor, batch), _beside(self.found_inf, batch))
+            self._update(batch, _beside(divisor, batch), _beside(inputs.found_inf, batch))
 
-    def _divisor(self, batches: list[Batch]) -> Tensor | None:
+    def _divisor(self, batches: list[Batch], grad_scale: Tensor | None) -> Tensor | None:
         """What the gradients are to be divided by, for the caller's clipping and then ours."""
         limit = self.settings["max_grad_norm"]
         if limit is None:
-            return self.grad_scale
+            return grad_scale
         grads: list[Any] = [param.grad for batch in batches for param in batch.owners]
-        excess = kernels.total_norm(grads, 2) / limit
-        divisor = excess.clamp_(min=1 if self.grad_scale is None else self.grad_scale.to(excess))
+        excess = foreach.total_norm(grads, 2) / limit
+        divisor = excess.clamp_(min=1 if grad_scale is None else grad_scale.to(excess))
         return None if divisor.is_cpu and divisor == 1 else divisor.float()
 
     def _update(self, batch: Batch, divisor: Tensor | None, found_inf: Tensor | None) -> None:
@@ -93,15 +94,15 @@ class NativeLamb(_Native):
                 updates = self._scratch.scaled(part.params, decay)
             else:
                 updates = self._scratch.scaled(part.params, 0.0)
-                part.grads = kernels.copies(part.grads)
-                kernels.add_(part.grads, part.params, decay)
+                part.grads = foreach.copies(part.grads)
+                foreach.add_(part.grads, part.params, decay)
             size = part.norms(part.params)
             self._adam(part, updates, -1.0, divisor, found_inf)
             length = part.norms(updates)
             factors = torch.where(size * length == 0, 1.0, size / length).mul_(-lr)
             if found_inf is not None:
                 factors *= 1 - found_inf
-            kernels.add_scaled_(part.params, updates, factors)
+            foreach.add_scaled_(part.params, updates, factors)
             del updates  # Before the next part's are made.
 
     def _adam(
@@ -117,8 +118,8 @@ class NativeLamb(_Native):
         if not group["bias_correction"]:  # The correction fades as the count grows.
             steps = [torch.full_like(steps[0], math.inf)] * len(steps)
         if not group["grad_averaging"]:  # b * (m + g) + (1 - b) * g  =  b * m + g
-            kernels.add_(exp_avgs, batch.grads, 1.0)
-        kernels.adam_(
+            foreach.add_(exp_avgs, batch.grads, 1.0)
+        foreach.adam_(
             targets,
             batch.grads,
             exp_avgs,
@@ -152,9 +153,9 @@ class NativeNovoGrad(_Native):
         momentum = all(group["betas"][0] > 0 for group in self.param_groups)
         return momentum and not self.settings["reg_inside_moment"]
 
-    def update(self, batches: list[Batch]) -> None:
+    def update(self, batches: list[Batch], inputs: StepInputs) -> None:
         for batch in batches:
-            self._update(batch, _beside(self.grad_scale, batch), _beside(self.found_inf, batch))
+            self._update(batch, _beside(inputs.grad_scale, batch), _beside(inputs.found_inf, batch))
 
     def _update(self, batch: Batch, divisor: Tensor | None, found_inf: Tensor | None) -> None:
         group, moments = batch.group, batch.moments("exp_avg")
@@ -169,14 +170,14 @@ class NativeNovoGrad(_Native):
         denominators = norms + group["eps"]
 
         if self.settings["reg_inside_moment"]:
-            kernels.multiply_(moments, beta1)
-            kernels.add_scaled_(moments, batch.grads, weight / denominators)
+            foreach.multiply_(moments, beta1)
+            foreach.add_scaled_(moments, batch.grads, weight / denominators)
             if decay != 0:
-                kernels.add_(moments, batch.params, weight * decay)
-            kernels.add_scaled_(batch.params, moments, -lr / first_bias)
+                foreach.add_(moments, batch.params, weight * decay)
+            foreach.add_scaled_(batch.params, moments, -lr / first_bias)
             return
 
-        kernels.momentum_step_(
+        foreach.momentum_step_(
             batch.params,
             batch.grads,
             moments,

@@ -4,7 +4,8 @@ import types
 import pytest
 import torch
 
-from hydra_optim.optimizers.fused import availability, kernels
+from hydra_optim.kernels import foreach
+from hydra_optim.optimizers.fused import availability
 from tests.optimizers.fused import apex_stand_in
 from tests.optimizers.fused.helpers import APEX, NATIVE, Backend
 
@@ -24,7 +25,7 @@ def choose(name, monkeypatch):
             pytest.skip(problem)
         return Backend("apex", "cuda")
     if name == "gpu_code_on_cpu":
-        monkeypatch.setattr(kernels, "_on_host", lambda tensor: False)
+        monkeypatch.setattr(foreach, "_on_host", lambda tensor: False)
     return Backend("native", "cuda" if name == "cuda" else "cpu")
 
 

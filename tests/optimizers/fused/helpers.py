@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hydra_optim.optimizers import fused
-from hydra_optim.optimizers.fusing import FusedGuard
+from hydra_optim.optimizers.kernel_choice import FusedInputs, StepInputs, update
 from tests.optimizers.fused import formulas
 
 NATIVE = ["cpu", "gpu_code_on_cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -62,8 +62,8 @@ class Run:
         options = {"lr": 0.05, **({"momentum": 0.9} if algorithm == "sgd" else {}), **options}
         self.params = make_params(backend.device, dtype)
         self.optimizer = factory(make_groups(self.params), backend=backend.name, **options)
-        if self.optimizer.defaults.get("fused"):
-            FusedGuard().attach(self.optimizer)  # As the builder does for torch's own classes.
+        # As the builder does for torch's own classes.
+        self.optimizer.register_step_pre_hook(lambda seen, *_: FusedInputs().prepare(seen))
         self.formula = getattr(formulas, algorithm)
         self.expected = [param.detach().double().cpu().clone() for param in self.params]
         self.states = [{} for _ in self.params]
@@ -72,10 +72,10 @@ class Run:
         groups = make_groups(self.params)
         self.options = [{**defaults, **options, **g} for g in groups for _ in g["params"]]
 
-    def step(self, step, missing=(), divisor=1.0):
+    def step(self, step, missing=(), divisor=None):
         give_gradients(self.params, step, missing)
         grads = {
-            index: param.grad.double().cpu() / divisor
+            index: param.grad.double().cpu() / (divisor or 1)
             for index, param in enumerate(self.params)
             if index not in missing
         }
@@ -85,7 +85,9 @@ class Run:
             self.expected[i] = self.formula(
                 self.expected[i], grad, self.states[i], self.options[i] | whole, self.counts[i]
             )
-        self.optimizer.step()
+        scale, zero = torch.tensor([divisor or 1.0, 0], device=self.params[0].device)
+        inputs = StepInputs(grad_scale=scale, found_inf=zero) if divisor else StepInputs()
+        update(self.optimizer, None, inputs)
 
     def check(self, tolerance=2e-5):
         for i, param in enumerate(self.params):

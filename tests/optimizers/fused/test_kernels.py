@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from hydra_optim.optimizers.fused import kernels
+from hydra_optim.kernels import foreach
 from tests.optimizers.fused.helpers import assert_near, forbid_syncs
 
 PRIVATE_SIGNATURES = {
@@ -60,13 +60,13 @@ def repeated_sparse(device):
 def test_total_norm_of_assorted_tensors(native, order):
     tensors = [*assorted(native.device), repeated_sparse(native.device)]
     expected = torch.cat([t.to_dense().double().flatten() for t in tensors]).norm(order)
-    norm = kernels.total_norm(tensors, order)
+    norm = foreach.total_norm(tensors, order)
     assert norm.shape == () and norm.device == tensors[0].device
     assert norm.item() == pytest.approx(expected.item(), rel=1e-6)
 
 
 def test_total_norm_does_not_overflow_fp16(native):
-    norm = kernels.total_norm([torch.full((100,), 6e4, device=native.device).half()], 2)
+    norm = foreach.total_norm([torch.full((100,), 6e4, device=native.device).half()], 2)
     assert norm.dtype == torch.float32 and norm.item() == pytest.approx(6e5)
 
 
@@ -75,21 +75,21 @@ def test_total_norm_does_not_overflow_fp16(native):
 def test_total_norm_shows_one_element_that_is_not_finite(native, order, bad):
     tensors = [torch.ones(100, device=native.device) for _ in range(3)]
     tensors[1][50] = bad
-    assert not kernels.total_norm(tensors, order).isfinite()
+    assert not foreach.total_norm(tensors, order).isfinite()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_total_norm_is_accurate_on_a_large_tensor(dtype):
     tensor = torch.full((20_001_000,), 0.1, dtype=dtype)
     expected = tensor[0].item() * len(tensor) ** 0.5
-    assert kernels.total_norm([tensor], 2).item() == pytest.approx(expected, rel=1e-5)
+    assert foreach.total_norm([tensor], 2).item() == pytest.approx(expected, rel=1e-5)
     tensor[0] = 5
-    assert kernels.total_norm([tensor], math.inf) == 5
+    assert foreach.total_norm([tensor], math.inf) == 5
 
 
 def test_scale(native):
     tensors, sparse = assorted(native.device), repeated_sparse(native.device)
-    kernels.scale_([*tensors, sparse], torch.tensor(0.3, device=native.device))
+    foreach.scale_([*tensors, sparse], torch.tensor(0.3, device=native.device))
     for scaled, before in zip(tensors, assorted(native.device), strict=True):
         rounding = max(1e-6, torch.finfo(scaled.dtype).eps)
         torch.testing.assert_close(scaled.double(), before.double() * 0.3, rtol=rounding, atol=1e-7)
@@ -98,20 +98,20 @@ def test_scale(native):
 
 def test_scale_by_a_factor_below_the_range_of_fp16(native):
     tensor = torch.full((3,), 1e4, device=native.device).half()
-    kernels.scale_([tensor], torch.tensor(1e-8, device=native.device))
+    foreach.scale_([tensor], torch.tensor(1e-8, device=native.device))
     assert tensor.tolist() == pytest.approx([1e-4] * 3, rel=1e-3)
 
 
 def test_clamp(native):
     tensors, sparse = assorted(native.device), repeated_sparse(native.device)
-    kernels.clamp_([*tensors, sparse], 0.5)
+    foreach.clamp_([*tensors, sparse], 0.5)
     torch.testing.assert_close(tensors, [t.clamp(-0.5, 0.5) for t in assorted(native.device)])
     assert sparse.to_dense().tolist() == [0.5, 0, -0.5]
 
 
 def test_pull(native):
     slow, fast = assorted(native.device), [3 * tensor for tensor in assorted(native.device)]
-    kernels.pull_(slow, fast, 0.25)
+    foreach.pull_(slow, fast, 0.25)
     torch.testing.assert_close(slow, [1.5 * tensor for tensor in assorted(native.device)])
     torch.testing.assert_close(fast, slow, rtol=0, atol=0)
 
@@ -119,18 +119,18 @@ def test_pull(native):
 @pytest.mark.parametrize("kind", ["adam", "sgd"])
 def test_what_cannot_be_fused(kind):
     plain = torch.zeros(4, 4, 2, 2)
-    assert kernels.can_fuse([plain, plain.contiguous(memory_format=torch.channels_last)], kind)
+    assert foreach.can_fuse([plain, plain.contiguous(memory_format=torch.channels_last)], kind)
     for other in plain[::2], plain.to("meta"), plain.cfloat(), plain.to_sparse():
-        assert not kernels.can_fuse([plain, other], kind)
+        assert not foreach.can_fuse([plain, other], kind)
 
 
-@pytest.mark.parametrize("dtype", kernels.FLOATS, ids=str)
+@pytest.mark.parametrize("dtype", foreach.FLOATS, ids=str)
 @pytest.mark.parametrize("kind", ["adam", "sgd"])
 def test_what_can_be_fused_gives_the_plain_result(native, kind, dtype):
     def train(**options):
         generator = torch.Generator().manual_seed(0)
         param = torch.randn(1001, generator=generator).to(native.device, dtype)
-        if options.get("fused") and not kernels.can_fuse([param], kind):
+        if options.get("fused") and not foreach.can_fuse([param], kind):
             pytest.skip("not fused")
         if kind == "adam":
             optimizer = torch.optim.AdamW([param], lr=0.1, eps=1e-3, **options)
@@ -148,15 +148,15 @@ def test_what_can_be_fused_gives_the_plain_result(native, kind, dtype):
 def test_nothing_waits_for_the_gpu():
     tensors, others = assorted("cuda"), assorted("cuda")
     with forbid_syncs():
-        kernels.scale_(tensors, 1 / kernels.total_norm(tensors, 2))
-        kernels.clamp_(tensors, 0.01)
-        kernels.pull_(others, tensors, 1.0)
-        largest = kernels.total_norm(others, math.inf)
+        foreach.scale_(tensors, 1 / foreach.total_norm(tensors, 2))
+        foreach.clamp_(tensors, 0.01)
+        foreach.pull_(others, tensors, 1.0)
+        largest = foreach.total_norm(others, math.inf)
     assert largest.item() == pytest.approx(0.01, rel=0.01)
 
 
 @pytest.mark.gpu
 def test_tensors_on_several_devices():
     tensors = [torch.tensor([3.0], device="cuda"), torch.tensor([4.0])]
-    kernels.scale_(tensors, 1 / kernels.total_norm(tensors, 2))
+    foreach.scale_(tensors, 1 / foreach.total_norm(tensors, 2))
     assert [tensor.item() for tensor in tensors] == pytest.approx([0.6, 0.8])

@@ -6,6 +6,7 @@ import torch
 
 from hydra_optim.optimizers import fused
 from hydra_optim.optimizers.fused import native as native_module
+from hydra_optim.optimizers.kernel_choice import StepInputs
 from tests.optimizers.fused.helpers import (
     ALGORITHMS,
     Backend,
@@ -109,10 +110,7 @@ def test_a_gradient_scale_divides_the_gradients(native, algorithm):
     run = Run(algorithm, native)
     assert run.optimizer.takes_grad_scale
     for step, divisor in enumerate([4.0, 2.0, 1.0, 1000.0]):
-        run.optimizer.grad_scale = torch.tensor(divisor, device=native.device)
-        run.optimizer.found_inf = torch.zeros((), device=native.device)
         run.step(step, divisor=divisor)
-        del run.optimizer.grad_scale, run.optimizer.found_inf
     run.check()
 
 
@@ -123,10 +121,8 @@ def test_a_step_with_found_inf_changes_nothing_even_as_the_first(native, algorit
     for step in (1, 3):
         for param in skipping.params:
             param.grad = torch.full_like(param, torch.nan)
-        skipping.optimizer.grad_scale = torch.tensor(torch.nan, device=native.device)
-        skipping.optimizer.found_inf = torch.ones((), device=native.device)
-        skipping.optimizer.step()
-        del skipping.optimizer.grad_scale, skipping.optimizer.found_inf
+        scale, found = torch.tensor([torch.nan, 1], device=native.device)
+        skipping.optimizer.step(inputs=StepInputs(grad_scale=scale, found_inf=found))
         skipping.step(step)
         plain.step(step)
     torch.testing.assert_close(skipping.params, plain.params, rtol=0, atol=0)
@@ -199,10 +195,9 @@ def test_timm_agrees_where_it_has_the_same_form(algorithm, options, peer, peer_o
 def test_no_step_waits_for_the_gpu(algorithm, scaled):
     run = Run(algorithm, Backend("native", "cuda"))
     give_gradients(run.params, 1)
-    if scaled:
-        run.optimizer.grad_scale = torch.full((), 2.0, device="cuda")
-        run.optimizer.found_inf = torch.zeros((), device="cuda")
+    scale, found = torch.tensor([2.0, 0], device="cuda")
+    inputs = StepInputs(grad_scale=scale, found_inf=found) if scaled else None
     with forbid_syncs():
-        run.optimizer.step()
-        run.optimizer.step()
+        run.optimizer.step(inputs=inputs)
+        run.optimizer.step(inputs=inputs)
     assert run.optimizer.state[run.params[0]]["step"] == 2

@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
+from hydra_optim.kernels import foreach
 from hydra_optim.optimizers import fused
-from hydra_optim.optimizers.fused import availability, kernels
+from hydra_optim.optimizers.fused import availability
 
 LAYOUTS = [
     ((5, 3), Shard(0)),
@@ -47,12 +48,12 @@ def check_rank(rank, rendezvous):
     dist.init_process_group("gloo", rendezvous, timeout, world_size=2, rank=rank)
     mesh = dist.init_device_mesh("cpu", (2,))
     sharded = tensors(0, mesh)
-    assert kernels.can_fuse(sharded[:-1], "adam")
-    assert not kernels.can_fuse(sharded[:-1], "sgd") and not kernels.can_fuse(sharded, "adam")
+    assert foreach.can_fuse(sharded[:-1], "adam")
+    assert not foreach.can_fuse(sharded[:-1], "sgd") and not foreach.can_fuse(sharded, "adam")
     assert "sharded" in availability.unsuitable("FusedAdam", sharded)
 
     for on_host in True, False:
-        kernels._on_host = lambda tensor, answer=on_host: answer
+        foreach._on_host = lambda tensor, answer=on_host: answer
         for factory, options in [
             (fused.fused_adam, {}),
             (fused.fused_sgd, {"momentum": 0.9}),
@@ -70,16 +71,16 @@ def check_rank(rank, rendezvous):
         )
         whole.append(torch.tensor([2.0]))
         for order in 1, 2, math.inf:
-            norm = kernels.total_norm(grads, order)
+            norm = foreach.total_norm(grads, order)
             assert type(norm) is torch.Tensor
             assert norm == pytest.approx(torch.cat([t.flatten() for t in whole]).norm(order))
-        kernels.scale_(grads, torch.tensor(0.5))
-        kernels.clamp_(grads, 0.4)
+        foreach.scale_(grads, torch.tensor(0.5))
+        foreach.clamp_(grads, 0.4)
         torch.testing.assert_close(gathered(grads), [(t / 2).clamp(-0.4, 0.4) for t in whole])
 
         if rank == 1:
             grads[0].to_local()[0] = math.nan
-        assert kernels.total_norm(grads, math.inf).isnan()
+        assert foreach.total_norm(grads, math.inf).isnan()
     dist.destroy_process_group()
 
 

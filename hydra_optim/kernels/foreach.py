@@ -1,4 +1,4 @@
-"""Arithmetic on many tensors at once. Every private torch function that we call is called here.
+"""Arithmetic on many tensors at once, chained from torch's multi-tensor operators.
 
 On a GPU the costs are launches and waiting for the device, so these functions use multi-tensor
 kernels and never read a result. On the CPU the cost is memory traffic, so they go tensor by tensor
@@ -6,15 +6,21 @@ and make no temporaries.
 """
 
 import math
-import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Kind = Literal["adam", "sgd"]
+from hydra_optim.kernels.tensors import (
+    by_kind,
+    in_memory_order,
+    is_dense,
+    is_sharded,
+    kind_of,
+    local,
+)
 
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32, torch.float64)
@@ -26,35 +32,7 @@ _LONG = 1 << 15
 _PIECE = 1 << 17
 
 
-def is_sharded(tensor: Tensor) -> bool:
-    """Whether this is a DTensor, as FSDP2 and tensor parallelism make them."""
-    # Importing the module takes a second, and until someone has, there is no DTensor.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor, sharing its memory."""
-    part: Tensor = getattr(tensor, "_local_tensor", tensor)
-    return part
-
-
-def kind_of(tensor: Tensor) -> Hashable:
-    """Tensors of one kind can share a kernel launch and a collective."""
-    if type(tensor) in (Tensor, torch.nn.Parameter) or not is_sharded(tensor):
-        return tensor.device, tensor.dtype
-    sharded: Any = tensor
-    return tensor.device, tensor.dtype, sharded.device_mesh, sharded.placements
-
-
-def is_dense(tensor: Tensor) -> bool:
-    """Whether the elements fill one block of memory, in whatever order."""
-    return tensor.layout == torch.strided and (
-        tensor.is_contiguous() or _in_memory_order(tensor).is_contiguous()
-    )
-
-
-def can_fuse(params: Iterable[Tensor], kind: Kind) -> bool:
+def can_fuse(params: Iterable[Tensor], kind: str) -> bool:
     """Whether torch's fused kernel of this kind gives right results for these parameters."""
     params = list(params)
     sharded = {is_sharded(param) for param in params}
@@ -63,7 +41,7 @@ def can_fuse(params: Iterable[Tensor], kind: Kind) -> bool:
     return all(_can_fuse(local(param), kind) for param in params)
 
 
-def _can_fuse(tensor: Tensor, kind: Kind) -> bool:
+def _can_fuse(tensor: Tensor, kind: str) -> bool:
     if kind == "sgd" and tensor.is_cpu and tensor.dtype in HALF:
         return False  # Before 2.14, torch silently leaves these unchanged.
     return (
@@ -81,7 +59,7 @@ def total_norm(tensors: Sequence[Tensor], norm_type: float) -> Tensor:
         return torch.zeros(())
     device = tensors[0].device
     parts = []
-    for alike in _by_kind(map(_summed, tensors)):
+    for alike in by_kind(map(_summed, tensors)):
         plain = [local(tensor) for tensor in alike] if is_sharded(alike[0]) else _joined(alike)
         each = norms(plain, norm_type)
         parts.append(across_shards(each, alike[0], norm_type).to(device))
@@ -112,7 +90,7 @@ def _joined(tensors: list[Tensor]) -> list[Tensor]:
 
 def _row_norms(tensor: Tensor, norm_type: float, dtype: torch.dtype) -> Tensor:
     """A short vector with the same norm as `tensor`."""
-    flat = (tensor if tensor.is_contiguous() else _in_memory_order(tensor)).reshape(-1)
+    flat = (tensor if tensor.is_contiguous() else in_memory_order(tensor)).reshape(-1)
     if tensor.dtype != dtype:
         rows = torch.cat([_row_norms(p.to(dtype), norm_type, dtype) for p in flat.split(_PIECE)])
     elif spare := flat.numel() % _ROW:
@@ -139,7 +117,7 @@ def across_shards(local_norms: Tensor, like: Tensor, norm_type: float) -> Tensor
 @torch.no_grad()
 def scale_(tensors: Sequence[Tensor], factor: Tensor) -> None:
     """Multiply every tensor by a scalar tensor."""
-    for alike in _by_kind([t._values() if t.is_sparse else local(t) for t in tensors]):
+    for alike in by_kind([t._values() if t.is_sparse else local(t) for t in tensors]):
         scalar = factor.to(alike[0].device)
         if _on_host(alike[0]):
             if scalar != 1:
@@ -165,7 +143,7 @@ def clamp_(tensors: Sequence[Tensor], limit: float) -> None:
         else:
             share = whole.clamp(-limit, limit) / _terms(tensor)
             local(tensor).copy_(local(share))
-    for alike in _by_kind(plain):
+    for alike in by_kind(plain):
         bound = min(limit, torch.finfo(alike[0].dtype).max)
         if _on_host(alike[0]):
             for tensor in alike:
@@ -373,14 +351,3 @@ def _terms(partial: Any) -> int:
 
 def _on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu
-
-
-def _by_kind(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
-    kinds = defaultdict(list)
-    for tensor in tensors:
-        kinds[kind_of(tensor)].append(tensor)
-    return kinds.values()
-
-
-def _in_memory_order(tensor: Tensor) -> Tensor:
-    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))

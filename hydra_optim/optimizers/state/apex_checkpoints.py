@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
+
+ALGORITHMS = ("Adam", "AdamW", "FusedLAMB", "FusedNovoGrad")
 
 
-def to_torch_format(_: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
-    """Give each parameter its group's step count and its own NovoGrad norm. A load pre-hook."""
+def to_torch_format(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """Give each parameter its group's step count and its own NovoGrad norm."""
     if not any("step" in group for group in state_dict["param_groups"]):
         return state_dict
     state = {index: dict(entry) for index, entry in state_dict["state"].items()}

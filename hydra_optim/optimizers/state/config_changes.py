@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from hydra_optim.optimizers.saved_state import LOOKAHEAD_STEP, UNSTARTED, Group
+from hydra_optim.optimizers.groups import Group
+from hydra_optim.optimizers.state.format import COUNTER_OF, LOOKAHEAD_STEP, UNSTARTED
 from hydra_optim.planning.diff import changed_settings
+from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.targets import BACKEND_KEYS
 
 _NEVER_CARRIED = {"params", "param_names", "param_shapes", "name", "planned", UNSTARTED}
@@ -47,26 +49,29 @@ def describe_changes(group: Group, saved: Group) -> list[str]:
 def carried(group: Group, sources: list[Group], config_wins: bool) -> Group:
     """`group` with the running values of its members' saved groups, such as a scheduled lr."""
     merged = {key: value * 0 if key == "step" else value for key, value in group.items()}
-    if LOOKAHEAD_STEP in group:
-        merged[LOOKAHEAD_STEP] = max((saved.get(LOOKAHEAD_STEP, 0) for saved in sources), default=0)
+    for counter in group.keys() & COUNTER_OF.values():
+        merged[counter] = max((saved.get(counter, 0) for saved in sources), default=0)
     if not sources:
         return merged
     # A group has one step count; where members differ, that of the furthest is the safest.
     donor = max(sources, key=lambda saved: float(saved.get("step", 0)))
-    kept = {*_NEVER_CARRIED, *BACKEND_KEYS, LOOKAHEAD_STEP}
+    kept = {*_NEVER_CARRIED, *BACKEND_KEYS, *COUNTER_OF.values()}
     for key in _changed_keys(group, donor) if config_wins else ():
         kept.update(_DERIVED_FROM.get(key, (key,)))
-    return merged | {key: value for key, value in donor.items() if key not in kept}
+    for key in (key for key in donor if key not in kept):
+        # A full distributed load turns tuples into lists.
+        listed = isinstance(group.get(key), tuple) and isinstance(donor[key], list)
+        merged[key] = tuple(donor[key]) if listed else donor[key]
+    return merged
 
 
 def _configured(group: Group) -> dict[str, Any]:
     """A group's settings before any schedule touched them."""
-    if "planned" not in group:
+    if (planned := Planned.of(group)) is None:
         return {**group, "lr": group.get("initial_lr", group.get("lr"))}
-    planned = dict(group["planned"])
-    run = {"the run's schedule" if k == "schedule" else k: v for k, v in planned["run"].items()}
+    run = {"the run's schedule" if k == "schedule" else k: v for k, v in planned.run.items()}
     own = ("algorithm", "lr", "weight_decay", "schedule", "freeze_until", "freeze_from")
-    return {**{key: planned[key] for key in own}, **planned["options"], **run}
+    return {**{key: getattr(planned, key) for key in own}, **planned.options, **run}
 
 
 def _changed_keys(group: Group, saved: Group) -> list[str]:

@@ -1,4 +1,4 @@
-"""Loads optimizer state by parameter name, whatever the order and grouping that it was saved in."""
+"""Saves and loads optimizer state by parameter name, whatever the order and the grouping."""
 
 import contextlib
 import copy
@@ -12,32 +12,55 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, some, warn
-from hydra_optim.optimizers.attachment import layers
-from hydra_optim.optimizers.carrying import carried, describe_changes, state_carries
-from hydra_optim.optimizers.fused.apex_checkpoints import to_torch_format
-from hydra_optim.optimizers.saved_state import (
-    LOOKAHEAD_STEP,
-    SLOW_WEIGHT,
-    Group,
+from hydra_optim.optimizers.groups import Group, parameters
+from hydra_optim.optimizers.state.apex_checkpoints import ALGORITHMS, to_torch_format
+from hydra_optim.optimizers.state.blanks import Blanks
+from hydra_optim.optimizers.state.config_changes import carried, describe_changes, state_carries
+from hydra_optim.optimizers.state.format import (
+    COUNTER_OF,
     Saved,
     StateDict,
+    list_unstarted,
+    read_saved,
+)
+from hydra_optim.optimizers.state.matching import (
     check_shape,
     match_names,
     match_positions,
-    read_saved,
+    our_names,
 )
-
-_APEX_ALGORITHMS = ("Adam", "AdamW", "FusedLAMB", "FusedNovoGrad")
+from hydra_optim.planning.optimizer_wrappers import layers
+from hydra_optim.planning.planned import Planned
+from hydra_optim.planning.traits import traits_of
 
 
 class Aligned(dict[str, Any]):
     """A state dict that is known to fit its optimizer, position by position."""
 
 
-def load_by_name(
-    optimizer: Optimizer, state_dict: StateDict, load: Callable[[StateDict], None]
+def finish_saving(optimizer: Optimizer, state_dict: StateDict, blanks: Blanks) -> None:
+    """Add to torch's state dict what a load by name, or a distributed one, needs."""
+    generator = getattr(optimizer, "generator", None)
+    counts = [group["step"] for group in optimizer.param_groups if "step" in group]
+    index_of: dict[Tensor, int] = {}
+    for group, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
+        members = zip(group["params"], saved["params"], group["param_names"], strict=False)
+        unstarted = [member for member in members if not blanks.has_started(optimizer, member[0])]
+        list_unstarted(saved, [name for *_, name in unstarted])
+        index_of |= {parameter: index for parameter, index, _ in unstarted}
+        if counts:
+            saved.setdefault("step", counts[0] * 0)
+        if isinstance(generator, torch.Generator):  # Adahessian's, which it does not save
+            random_state = bytes(generator.get_state().tolist()).hex()
+            saved["generator"] = f"{generator.device.type}:{random_state}"
+    for parameter, entry in blanks.state_for(optimizer, list(index_of)).items():
+        state_dict["state"][index_of[parameter]] = entry
+
+
+def load(
+    optimizer: Optimizer, state_dict: StateDict, load_aligned: Callable[[StateDict], None]
 ) -> None:
-    """Rearrange `state_dict` to fit `optimizer`, and `load` it. A failure changes nothing."""
+    """Rearrange `state_dict` to fit `optimizer`, and load it. A failure changes nothing."""
     # The user's hooks run here instead of in torch, so that they see what was saved.
     hooks = optimizer._optimizer_load_state_dict_pre_hooks
     for hook in hooks.values():
@@ -51,9 +74,39 @@ def load_by_name(
         with _undone_on_error(optimizer):
             if changes:
                 warn(f"The optimizer state comes from another plan. {changes}")
-            load(state_dict)
+            load_aligned(state_dict)
     finally:
         optimizer._optimizer_load_state_dict_pre_hooks = hooks
+
+
+def restore(optimizer: Optimizer, aligned: StateDict, blanks: Blanks) -> None:
+    """Run the class's own loader, and put right what torch's spoils or leaves out."""
+    tensors, entries = list(parameters(optimizer)), aligned["state"]
+    if blanks.initial_keys:  # such a class cannot step a parameter that has no state
+        for index, parameter in enumerate(tensors):
+            entries.setdefault(index, optimizer.state[parameter])
+    generators = [group.pop("generator", None) for group in aligned["param_groups"]]
+    type(optimizer).load_state_dict(optimizer, aligned)
+    keeps_fp32 = traits_of(optimizer).keeps_fp32_state
+    for index, parameter in enumerate(tensors):
+        for key, value in entries.get(index, {}).items():
+            if _is_spoilt_by_torch(key, value, parameter):
+                optimizer.state[parameter][key] = value
+            elif keeps_fp32 and isinstance(value, Tensor) and value.ndim:
+                optimizer.state[parameter][key] = value.to(parameter.device)
+    device, _, random_state = (generators[0] or "").partition(":")
+    if device == tensors[0].device.type:
+        generator = torch.Generator(tensors[0].device)
+        generator.set_state(torch.tensor(list(bytes.fromhex(random_state)), dtype=torch.uint8))
+        vars(optimizer)["generator"] = generator
+
+
+def _is_spoilt_by_torch(key: str, value: Any, parameter: Tensor) -> bool:
+    """torch's loader garbles text, and rounds scalars and counters to the parameter's dtype."""
+    if isinstance(value, Tensor) and key != "step" and value.dtype != parameter.dtype:
+        scalar = value.ndim == 0 and parameter.ndim > 0
+        return scalar or (not value.is_floating_point() and value.device == parameter.device)
+    return isinstance(value, str)
 
 
 @contextlib.contextmanager
@@ -75,9 +128,9 @@ def _align(optimizer: Optimizer, state_dict: Any) -> tuple[Aligned, str]:
             f"This is not an optimizer's state dict: expected state and param_groups, got {found}."
         )
     groups = optimizer.param_groups
-    if all(group.get("planned", {}).get("algorithm") in _APEX_ALGORITHMS for group in groups):
-        state_dict = to_torch_format(optimizer, dict(state_dict))
-    saved = list(read_saved(state_dict))
+    if all((Planned.of(group) or Planned()).algorithm in ALGORITHMS for group in groups):
+        state_dict = to_torch_format(dict(state_dict))
+    saved = list(read_saved(state_dict, our_names(groups, state_dict["param_groups"])))
     by_name = all(entry.name for entry in saved) and all("param_names" in g for g in groups)
     sources = match_names(groups, saved) if by_name else match_positions(groups, saved, state_dict)
 
@@ -127,7 +180,7 @@ def _fitted(source: Saved, parameter: Tensor, group: Group) -> dict[str, Any]:
     """A copy of the saved state, laid out in memory as `parameter` is: fused kernels assume so."""
     entry = {}
     for key, value in source.state.items():
-        if key == SLOW_WEIGHT and LOOKAHEAD_STEP not in group:
+        if key in COUNTER_OF and COUNTER_OF[key] not in group:
             continue
         elementwise = isinstance(value, Tensor) and value.shape == parameter.shape and value.ndim
         if elementwise and not value.is_sparse and type(value) is type(parameter.data):

@@ -1,0 +1,55 @@
+"""How a tensor lies in memory, and across ranks."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether this is a DTensor, as FSDP2 and tensor parallelism make them."""
+    # Importing the module takes a second, and until someone has, there is no DTensor.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor, sharing its memory."""
+    part: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return part
+
+
+def kind_of(tensor: Tensor) -> Hashable:
+    """Tensors of one kind can share a kernel launch and a collective."""
+    if type(tensor) in (Tensor, torch.nn.Parameter) or not is_sharded(tensor):
+        return tensor.device, tensor.dtype
+    sharded: Any = tensor
+    return tensor.device, tensor.dtype, sharded.device_mesh, sharded.placements
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one block of memory, in whatever order."""
+    return tensor.layout == torch.strided and (
+        tensor.is_contiguous() or in_memory_order(tensor).is_contiguous()
+    )
+
+
+def laid_out(tensor: Tensor, like: Tensor) -> Tensor:
+    """The tensor or, if need be, a copy whose elements lie in memory in the order of `like`."""
+    if local(tensor).stride() == local(like).stride():
+        return tensor
+    return torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)
+
+
+def by_kind(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
+    kinds = defaultdict(list)
+    for tensor in tensors:
+        kinds[kind_of(tensor)].append(tensor)
+    return kinds.values()
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))

@@ -1,0 +1,43 @@
+"""Reading parameter groups, and holding them still."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+Group = dict[str, Any]
+
+
+def parameters(optimizer: Optimizer) -> Iterator[Tensor]:
+    for group in optimizer.param_groups:
+        yield from group["params"]
+
+
+def gradients(optimizer: Optimizer) -> list[Tensor]:
+    found = (parameter.grad for group in optimizer.param_groups for parameter in group["params"])
+    return [gradient for gradient in found if gradient is not None]
+
+
+def frozen_groups(optimizer: Optimizer) -> list[Group]:
+    """Those that the scheduler has marked, for a timed freeze."""
+    return [group for group in optimizer.param_groups if group.get("frozen")]
+
+
+def drop_frozen_gradients(optimizer: Optimizer) -> None:
+    """At lr 0 alone, a frozen group's moments would still move."""
+    for group in frozen_groups(optimizer):
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
+def snapshot(group: Group) -> Group:
+    """For `rewind`. Some classes count steps in the group, in place, even with no gradients."""
+    return group | ({"step": copy.deepcopy(group["step"])} if "step" in group else {})
+
+
+def rewind(group: Group, before: Group) -> None:
+    if "step" in group:
+        group["step"] = group["step"] * 0
+    group.update(before)

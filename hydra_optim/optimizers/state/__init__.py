@@ -1,0 +1,1 @@
+"""What an optimizer remembers: how it is shown, saved and loaded."""

@@ -1,0 +1,125 @@
+"""The keys that we add to torch's state dict, and reading each parameter back out of one."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim import Optimizer
+
+from hydra_optim.config.errors import ConfigError
+from hydra_optim.config.schema import OptimConfig, stated
+from hydra_optim.optimizers.groups import Group
+from hydra_optim.planning.diff import hyperparameters
+from hydra_optim.planning.planned import FORMAT, Planned
+from hydra_optim.planning.traits import algorithm
+
+StateDict = dict[str, Any]
+
+UNSTARTED = "unstarted"
+SCHEDULED_STEP = "scheduled_step"
+SLOW_WEIGHT, LOOKAHEAD_STEP = "lookahead_slow", "lookahead_step"
+COUNTER_OF = {SLOW_WEIGHT: LOOKAHEAD_STEP}
+"""Each copy of the weights in a parameter's state, and the group's key that counts its steps."""
+
+_FORMAT_WITH_BLANKS = 1.1
+_TIMM_SLOW_WEIGHT = "lookahead_slow_buff"
+
+
+def run_settings(config: OptimConfig) -> dict[str, str | None]:
+    """As text, because a distributed checkpoint loads only what keeps its structure."""
+    keys = ("schedule", "weight_decay_schedule", "lookahead", "grad_clip")
+    settings = {key: stated(getattr(config, key)) for key in keys}
+    if settings["schedule"] == {"kind": "constant"}:
+        settings["schedule"] = None
+    return {
+        key: json.dumps(value, default=lambda item: type(item).__name__) if value else None
+        for key, value in settings.items()
+    }
+
+
+def describe(group: Group, optimizer: Optimizer, common: Planned) -> None:
+    """Record in a new group what the config said, which a later load compares with its own."""
+    options = hyperparameters(group, optimizer)
+    rates = {"lr": options.pop("lr", None), "weight_decay": options.pop("weight_decay", 0.0)}
+    planned = Planned.of(group) or dataclasses.replace(common, **rates)
+    options = {key: value for key, value in options.items() if _is_plain(value)}
+    group |= planned.as_entry(run=common.run, algorithm=algorithm(optimizer), options=options)
+    group["param_shapes"] = [tuple(parameter.shape) for parameter in group["params"]]
+    group[UNSTARTED] = []  # filled in state dicts; a flattened load reads only keys seen here
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, int | float | str)
+
+
+def list_unstarted(saved: Group, names: list[str]) -> None:
+    """A full distributed load lays a saved list, item by item, over the loader's own.
+
+    So the names are one text, which replaces the loader's whole. The rest is room for format 1's.
+    """
+    saved[UNSTARTED] = [json.dumps(names), *[""] * (len(saved["params"]) - 1)]
+    planned = Planned.of(saved) or Planned()
+    saved |= planned.as_entry(format=_FORMAT_WITH_BLANKS if names else FORMAT)
+
+
+def _unstarted(saved: Group) -> list[str]:
+    version = (Planned.of(saved) or Planned()).format
+    if version > _FORMAT_WITH_BLANKS:
+        raise ConfigError(f"This optimizer state has format {version}. Upgrade hydra_optim.")
+    # Format 1 lists the names themselves. Any text there is the loader's own, and names nothing.
+    listed = list(saved.get(UNSTARTED, ()))
+    return json.loads(listed[0]) if version == _FORMAT_WITH_BLANKS else listed
+
+
+@dataclass
+class Saved:
+    """One parameter in a checkpoint."""
+
+    name: str | None
+    state: dict[str, Any]
+    group: Group
+    shape: tuple[int, ...] | None
+
+
+def is_distributed(saved: Group) -> bool:
+    """torch.distributed.checkpoint uses names as ids, and regroups without the other lists."""
+    return all(isinstance(index, str) for index in saved["params"])
+
+
+def read_saved(state_dict: Mapping[str, Any], our_name: Mapping[str, str]) -> Iterator[Saved]:
+    """`our_name` translates the ids of a distributed checkpoint."""
+    groups = state_dict["param_groups"]
+    unstarted = {name for group in groups for name in _unstarted(group)}
+    for group in groups:
+        ids, distributed = group["params"], is_distributed(group)
+        names = group.get("param_names", [None] * len(ids))
+        names = [our_name.get(index, index) for index in ids] if distributed else names
+        shapes = [] if distributed else group.get("param_shapes", [])
+        shape_of = {name: tuple(shape) for name, shape in zip(names, shapes, strict=False)}
+        stateless = unstarted.issuperset(names) and not group.get("frozen")
+        for index, name in zip(ids, names, strict=True):
+            entry = dict(state_dict["state"].get(index, {}))
+            if _TIMM_SLOW_WEIGHT in entry:
+                entry[SLOW_WEIGHT] = entry.pop(_TIMM_SLOW_WEIGHT)
+            if distributed and UNSTARTED in group:
+                _check_complete(name, entry, group, name not in unstarted, stateless)
+            if name in unstarted:
+                entry = {key: value for key, value in entry.items() if key in COUNTER_OF}
+            yield Saved(name, entry, group, shape_of.get(name))
+
+
+def _check_complete(
+    name: str, entry: dict[str, Any], group: Group, started: bool, stateless: bool
+) -> None:
+    copies = {key for key, counter in COUNTER_OF.items() if group.get(counter)}
+    # An unstarted weight still equals its copies, unless its optimizer keeps no state at all.
+    lacks_copies = (started or stateless) and copies - entry.keys()
+    if lacks_copies or (started and not entry.keys() - COUNTER_OF.keys()):
+        raise ConfigError(
+            f"The distributed checkpoint has state for {name} that was not read. Load it into a "
+            "new optimizer, and call optimizer.zero_grad() before get_state_dict()."
+        )

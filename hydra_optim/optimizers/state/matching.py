@@ -1,0 +1,69 @@
+"""Finds each of an optimizer's parameters among those of a checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from hydra_optim.config.errors import ConfigError, some
+from hydra_optim.optimizers.groups import Group
+from hydra_optim.optimizers.state.format import COUNTER_OF, Saved, is_distributed
+from hydra_optim.planning.planned import Planned
+from hydra_optim.selection.wrappers import bare_name
+
+_ELEMENTWISE = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", *COUNTER_OF)
+
+
+def our_names(groups: list[Group], saved: list[Group]) -> dict[str, str]:
+    """What we call each id of a distributed checkpoint.
+
+    Its ids are names in the module that the trainer saved, which may hold the one that we planned.
+    """
+    ids = [index for group in saved if is_distributed(group) for index in group["params"]]
+    ours = [name for group in groups for name in group.get("param_names", ())]
+    if not ids or set(ids) == set(ours):
+        return {}
+    if [g.get("param_names") for g in saved] == [g.get("param_names") for g in groups]:
+        return dict(zip(ids, ours, strict=True)) if len(ids) == len(ours) else {}
+    prefixes = [ids[0].removesuffix(name) for name in ours if f".{ids[0]}".endswith(f".{name}")]
+    options = ({index: index.removeprefix(prefix) for index in ids} for prefix in prefixes)
+    return max(options, key=lambda names: len({*names.values()} & {*ours}), default={})
+
+
+def match_names(groups: list[Group], saved: list[Saved]) -> list[list[Saved | None]]:
+    ours = [name for group in groups for name in group["param_names"]]
+    theirs = {str(entry.name): entry for entry in saved}
+    if theirs.keys().isdisjoint(ours) or Planned.of(saved[0].group) is None:
+        # Hand-built optimizers keep what DDP and others put into names.
+        theirs = {bare_name(name): entry for name, entry in theirs.items()} | theirs
+    if theirs.keys().isdisjoint(ours):
+        raise ConfigError(
+            f"This optimizer state is from another model: it has {some(theirs)}, "
+            f"and this one has {some(ours)}."
+        )
+    return [[theirs.get(name) for name in group["param_names"]] for group in groups]
+
+
+def match_positions(
+    groups: list[Group], saved: list[Saved], state_dict: Mapping[str, Any]
+) -> list[list[Saved | None]]:
+    ours = [len(group["params"]) for group in groups]
+    theirs = [len(group["params"]) for group in state_dict["param_groups"]]
+    if ours != theirs:
+        raise ConfigError(
+            f"This optimizer state has no names, and its groups hold {theirs} tensors where ours "
+            f"hold {ours}. Load it with rules that give the same groups."
+        )
+    remaining = iter(saved)
+    return [[next(remaining) for _ in range(size)] for size in ours]
+
+
+def check_shape(name: str, parameter: Tensor, source: Saved) -> None:
+    moments = (source.state.get(key) for key in _ELEMENTWISE)
+    shapes = [tuple(m.shape) for m in moments if isinstance(m, Tensor) and m.ndim]
+    for shape in shapes if source.shape is None else [source.shape]:
+        if shape != tuple(parameter.shape):
+            raise ConfigError(
+                f"This optimizer state is from another model: {name} has shape "
+                f"{list(parameter.shape)}, and was saved with {list(shape)}."
+            )

@@ -1,0 +1,26 @@
+"""Seeing through our container, and the wrappers of timm, Lightning and accelerate."""
+
+from collections.abc import Iterator
+
+from torch.optim import Optimizer
+
+
+def layers(optimizer: Optimizer) -> Iterator[Optimizer]:
+    """`optimizer` and all that it wraps, outermost first."""
+    yield optimizer
+    for inner in _inside(optimizer):
+        yield from layers(inner)
+
+
+def innermost(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizers that do the updating."""
+    return [layer for layer in layers(optimizer) if not _inside(layer)]
+
+
+def _inside(optimizer: Optimizer) -> list[Optimizer]:
+    attributes = vars(optimizer)
+    for key in ("_parts", "optimizers"):
+        if isinstance(parts := attributes.get(key), dict):
+            return list(parts.values())
+    found = (attributes.get(key) for key in ("optimizer", "_optimizer", "_base_optimizer"))
+    return [inner for inner in found if isinstance(inner, Optimizer)][:1]

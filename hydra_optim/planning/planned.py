@@ -1,0 +1,56 @@
+"""What a parameter group carries from the plan: through any trainer's wrappers, and to disk."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from hydra_optim.config.schema import TIMED_KEYS, Duration
+
+FORMAT = 1
+KEY = "planned"
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A group's settings as the config gave them, before any schedule touched them.
+
+    They are all that a scheduler reads, and how a load tells a changed config from a scheduled
+    value. In the group they are a plain dict, so that `weights_only=True` loads them.
+    """
+
+    optimizer: str = "default"
+    lr: float | None = None
+    weight_decay: float = 0.0
+    lr_mult: float | None = 1.0
+    """The product of the lr's multipliers; None if members reach one lr by different ones."""
+    schedule: dict[str, Any] | None = None
+    """The rule's own schedule, without its defaults."""
+    freeze_until: Duration | None = None
+    freeze_from: Duration | None = None
+    format: float = FORMAT
+    run: dict[str, str | None] = field(default_factory=dict)
+    """The settings that hold for all groups, each as JSON text."""
+    algorithm: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    """The optimizer's other settings for this group, such as `betas`."""
+
+    @classmethod
+    def of(cls, group: Mapping[str, Any]) -> "Planned | None":
+        """None for a group that was made by hand."""
+        if not (data := group.get(KEY)):
+            return None
+        return cls(**{name: data[name] for name in _FIELDS if name in data})
+
+    @property
+    def timed(self) -> list[str]:
+        """Those of its settings that only a scheduler can carry out."""
+        return [key for key in TIMED_KEYS if getattr(self, key) is not None]
+
+    def as_entry(self, **changes: Any) -> dict[str, Any]:
+        """To update a group with."""
+        return {KEY: copy.deepcopy(vars(dataclasses.replace(self, **changes)))}
+
+
+_FIELDS = [each.name for each in dataclasses.fields(Planned)]

@@ -1,0 +1,109 @@
+"""All that we know of particular optimizer classes, in one table.
+
+It is here, not in `optimizers/`, because a plan already checks its rules against the class.
+"""
+
+import fnmatch
+import functools
+import inspect
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch.optim import Optimizer
+
+Algorithm = Literal["adam", "sgd", "lamb", "novograd"]
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The defaults describe a class that behaves as AdamW does."""
+
+    needs_whole_tensors: bool = False
+    """It takes norms or products over a whole tensor: on any shard it fails or is silently off."""
+    needs_tensor_norms: bool = False
+    """It is right on FSDP2's tensors, but not on the flat pieces of FSDP1 and ZeRO."""
+    needs_one_tensor_kind: bool = False
+    """It takes one norm over all its tensors, so they must all be sharded or all be plain."""
+    needs_closure: bool = False
+    """It evaluates the model itself."""
+    lr_may_be_null: bool = False
+    """Given `lr=None`, it chooses its own."""
+    group_options: tuple[str, ...] = ()
+    """Switches that it reads from its groups, though its constructor does not name them."""
+    keeps_fp32_state: bool = False
+    """Its state is fp32 whatever the parameters are, and torch's loader would round it."""
+    fused_flag: Algorithm | None = "adam"
+    """Whose limits hold for its `fused=True`, if it takes that. None: never choose it."""
+    same_as: str | None = None
+    """The name that it shares with the other back ends of its algorithm."""
+    kernel: Algorithm | None = None
+    """Its step is exactly this kernel's, which takes a gradient scale and can skip."""
+
+
+# `package.Class`, as a glob in any case. A class has the facts of every row that it or a base
+# class matches; nearer classes and later rows win.
+_TABLE: dict[str, dict[str, Any]] = {
+    "*.*SGD*": {"fused_flag": "sgd"},
+    "*.*Lamb*": {"needs_tensor_norms": True},
+    "*.*Lars*": {"needs_tensor_norms": True},
+    "*.*NovoGrad*": {"needs_tensor_norms": True},
+    "*.Adafactor": {"needs_whole_tensors": True, "lr_may_be_null": True},
+    "*.Adagrad": {"fused_flag": None},  # not on every device, and a model may be moved later
+    "*.Adahessian": {"needs_whole_tensors": True},
+    "*.AdamP": {"needs_whole_tensors": True},
+    "*.Lamb": {"needs_one_tensor_kind": True},
+    "*.LBFGS": {"needs_whole_tensors": True},
+    "*.Muon": {"needs_whole_tensors": True, "group_options": ("use_fallback",)},
+    "*.NvNovoGrad": {"needs_whole_tensors": True},
+    "*.SGDP": {"needs_whole_tensors": True},
+    "timm.Adafactor": {"keeps_fp32_state": True},
+    "torch.Adam": {"same_as": "Adam", "kernel": "adam"},
+    "torch.AdamW": {"same_as": "AdamW", "kernel": "adam"},
+    "torch.SGD": {"kernel": "sgd"},
+    "apex.FusedAdam": {"same_as": "Adam"},
+    "apex.FusedLAMB": {"same_as": "FusedLAMB"},
+    "apex.FusedNovoGrad": {"same_as": "FusedNovoGrad"},
+    "apex.FusedSGD": {"same_as": "SGD"},
+    "hydra_optim.NativeLamb": {"same_as": "FusedLAMB", "kernel": "lamb"},
+    "hydra_optim.NativeNovoGrad": {"same_as": "FusedNovoGrad", "kernel": "novograd"},
+}
+_ABOUT_THE_STEP = ("same_as", "kernel")  # someone else's subclass may have changed it
+
+
+def traits_of(target: object) -> Traits:
+    """The traits of an optimizer, of its class, or of a factory as far as its name tells."""
+    named: Any = target if isinstance(target, type) or inspect.isfunction(target) else type(target)
+    return _traits_of(named)
+
+
+@functools.cache
+def _traits_of(target: Any) -> Traits:
+    facts: dict[str, Any] = {}
+    for cls in reversed(getattr(target, "__mro__", (target,))):
+        package = _package(cls)
+        if package != "hydra_optim":
+            facts = {key: fact for key, fact in facts.items() if key not in _ABOUT_THE_STEP}
+        for pattern, row in _TABLE.items():
+            if fnmatch.fnmatchcase(f"{package}.{cls.__name__}".lower(), pattern.lower()):
+                facts |= row
+    if isinstance(target, type) and issubclass(target, Optimizer):
+        closure = inspect.signature(target.step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            facts["needs_closure"] = True
+    return Traits(**facts)
+
+
+def algorithm(optimizer: Optimizer) -> str:
+    """A name that is equal for the back ends of one algorithm. Checkpoints store it."""
+    cls, name = type(optimizer), traits_of(optimizer).same_as
+    if name is None:
+        return cls.__name__ if _package(cls) == "torch" else f"{_package(cls)}.{cls.__name__}"
+    switches = (
+        optimizer.defaults.get("decoupled_weight_decay"),
+        vars(optimizer).get("adam_w_mode"),
+    )
+    return "AdamW" if name == "Adam" and any(switches) else name
+
+
+def _package(target: Any) -> str:
+    return str(target.__module__).partition(".")[0]
