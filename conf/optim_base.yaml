@@ -1,4 +1,4 @@
-# The library's seven keys, before any preset is chosen. Apps include optim.yaml, not this.
+# The library's nine keys, before any preset is chosen. Apps include optim.yaml, not this.
 optimizer: ???
 
 group:
@@ -35,3 +35,9 @@ schedule:
 weight_decay_schedule:
   kind: null
   end_ratio: null
+
+weight_average:
+  decay: null
+  warmup: false
+
+weight_rounding: auto

@@ -3,7 +3,14 @@
 import dataclasses
 
 from hydra_optim.config.errors import suggest
-from hydra_optim.config.schema import GradClip, LookaheadConfig, Rule, Schedule, Selector
+from hydra_optim.config.schema import (
+    GradClip,
+    LookaheadConfig,
+    Rule,
+    Schedule,
+    Selector,
+    WeightAverage,
+)
 
 DECIMAL_POINT = "Write decimals with a point, as in 0.001, and thousands with no mark."
 _OPTIMIZER_OPTIONS = ("betas", "eps", "momentum", "nesterov", "maximize", "amsgrad")
@@ -56,6 +63,7 @@ def not_a_mapping(cls: type, value: object) -> str:
         Rule: "{select: {role: vision}, lr_mult: 0.1}",
         Schedule: f"{{kind: {value if word else 'cosine'}}}",
         LookaheadConfig: "{k: 6}",
+        WeightAverage: f"{{decay: {value if type(value) is float else 0.999}}}",
         GradClip: f"{{norm: {value if type(value) in (int, float) else 1}}}",
     }
     if cls in examples:

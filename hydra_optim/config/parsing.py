@@ -125,6 +125,8 @@ def number(value: object, key: str, checks: Mapping[str, Any] | None = None) -> 
         raise mistake(key, value, f"must be at least {checks['min']}.{advice.too_low(key)}")
     if "above" in checks and result <= checks["above"]:
         raise mistake(key, value, f"must be above {checks['above']}.{advice.too_low(key)}")
+    if "below" in checks and result >= checks["below"]:
+        raise mistake(key, value, f"must be below {checks['below']}.")
     if result > checks.get("max", math.inf):
         raise mistake(key, value, f"must be at most {checks['max']}.")
     return result

@@ -171,8 +171,18 @@ class GradClip:
 
 
 @dataclass
+class WeightAverage:
+    """An exponential average of the trainable weights, in fp32."""
+
+    decay: float | None = _option(min=0, below=1)
+    """How much of the average each step keeps, such as 0.999. Unset, there is no average."""
+    warmup: bool = False
+    """At step n the decay is at most (1 + n) / (10 + n), so that the first weights fade sooner."""
+
+
+@dataclass
 class OptimConfig:
-    """The seven keys that the library reads."""
+    """The nine keys that the library reads."""
 
     optimizer: Any
     """A Hydra node with `_target_`, an optimizer class, or a `functools.partial` of one."""
@@ -188,6 +198,10 @@ class OptimConfig:
     """A `Schedule`, or a node whose `_target_` is a torch scheduler."""
     weight_decay_schedule: Schedule | None = None
     """How weight decay moves over the run; needs an `end_ratio`."""
+    weight_average: WeightAverage = field(default_factory=WeightAverage)
+    """An average of the weights, off by default."""
+    weight_rounding: str = _option("auto", choices=("auto", "stochastic", "master", "nearest"))
+    """How small updates reach bf16 and fp16 weights."""
 
 
 class BareIndex(str):

@@ -39,7 +39,7 @@ _KEY_REQUIRED_BY = {"wsd": "cooldown", "multistep": "milestones", "stages": "sta
 
 
 def read_config(cfg: object) -> OptimConfig:
-    """The seven keys, checked. Optimizers come back as dicts with a `_target_`."""
+    """The library's keys, checked. Optimizers come back as dicts with a `_target_`."""
     keys = _as_mapping(cfg).keys()
     if "groups" in keys and "group" not in keys:
         raise ConfigError("groups: the key for rules is 'group'. Rename it.")
@@ -70,6 +70,8 @@ def read_config(cfg: object) -> OptimConfig:
         warn("lookahead has settings, but it is off until lookahead.k is set, such as to 6.")
     if config.grad_clip.norm is None and config.grad_clip.norm_type != GradClip.norm_type:
         warn("grad_clip.norm_type has no effect until grad_clip.norm is set.")
+    if config.weight_average.decay is None and config.weight_average.warmup:
+        warn("weight_average.warmup has no effect until weight_average.decay is set.")
     return config
 
 

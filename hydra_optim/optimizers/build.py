@@ -27,10 +27,12 @@ from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.resolve import resolve
 from hydra_optim.planning.targets import Target
 from hydra_optim.planning.traits import Traits, traits_of
+from hydra_optim.selection.models import Model, as_module
 
 
-def build_optimizer(model: nn.Module, cfg: object) -> Optimizer:
+def build_optimizer(model: Model, cfg: object) -> Optimizer:
     """The optimizer that `cfg` describes for `model`. Also applies the rules' freezing."""
+    model = as_module(model)
     plan = resolve(model, cfg)
     config = plan._config
     parts = {name: _build_part(name, target, plan, model) for name, target in plan._targets.items()}
@@ -67,8 +69,9 @@ def build_optimizer(model: nn.Module, cfg: object) -> Optimizer:
     return container
 
 
-def freeze(model: nn.Module, cfg: object) -> None:
+def freeze(model: Model, cfg: object) -> None:
     """Apply only the rules' freezing, for trainers that wrap the model in DDP first."""
+    model = as_module(model)
     _apply_freezing(resolve(model, cfg), model)
 
 

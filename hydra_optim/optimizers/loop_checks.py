@@ -14,6 +14,7 @@ from hydra_optim.optimizers.state.format import SCHEDULED_STEP
 from hydra_optim.planning.optimizer_wrappers import layers
 from hydra_optim.planning.planned import Planned
 from hydra_optim.selection.inventory import Inventory
+from hydra_optim.selection.models import WeakModel
 
 _BUILD_IT = "Call hydra_optim.build_scheduler(optimizer, cfg, total_steps=...)"
 
@@ -25,7 +26,7 @@ class LoopChecks:
         self, model: nn.Module | None = None, config: OptimConfig | None = None, groups: int = 0
     ) -> None:
         config = config or OptimConfig(None)
-        self._model = None if model is None else weakref.ref(model)
+        self.model = WeakModel(model)
         self._planned_groups = groups
         self._unbuilt = _stated(
             schedule=config.schedule not in (None, Schedule("constant")),
@@ -47,10 +48,10 @@ class LoopChecks:
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy has a scheduler only if that was copied with it, and then it will report in.
-        return vars(self) | {"_model": None, "_reapply": None, "_watching": False, "_steps": 0}
+        return vars(self) | {"_reapply": None, "_watching": False, "_steps": 0}
 
     def parameter_names(self) -> dict[Tensor, str]:
-        model = self._model() if self._model else None
+        model = self.model()
         return {} if model is None else {p.tensor: p.name for p in Inventory(model).parameters}
 
     def scheduler_built(self, reapply: Callable[[], None]) -> None:
@@ -119,7 +120,7 @@ class LoopChecks:
             )
 
     def _check_parameters(self, optimizer: Optimizer) -> None:
-        if self._model is None or (model := self._model()) is None:
+        if (model := self.model()) is None:
             return
         current = set(model.parameters())
         stale = [

@@ -11,6 +11,7 @@ from torch.nn.parameter import UninitializedParameter
 from torch.nn.utils.parametrize import ParametrizationList
 
 from hydra_optim.config.errors import ConfigError
+from hydra_optim.selection.models import Model, as_module
 from hydra_optim.selection.wrappers import flattened_error, unwrap
 
 
@@ -72,13 +73,8 @@ class Slot:
 class Inventory:
     """What a model holds. No weights are read, so the meta device will do."""
 
-    def __init__(self, model: nn.Module) -> None:
-        if not isinstance(model, nn.Module):
-            raise ConfigError(
-                f"model: expected a torch.nn.Module, got {type(model).__name__}. "
-                "Pass the model itself: rules need its names and structure."
-            )
-        self.model = model
+    def __init__(self, model: Model) -> None:
+        self.model = model = as_module(model)
         self.parameters: list[ParameterInfo] = []
         self.slots: list[Slot] = []
         self.nodes: list[Node] = []  # parents first
