@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +35,12 @@ class Sweep:
     def __init__(
         self, context: HydraContext, task: TaskFunction, config: DictConfig, arguments: list[str]
     ) -> None:
-        self.context, self.config = context, config
+        if (ranks := int(os.environ.get("WORLD_SIZE", "1"))) > 1:
+            raise ConfigError(
+                f"WORLD_SIZE={ranks}: each rank would run a search of its own. Start lr_ratios "
+                "without torchrun, and use a launcher to run its jobs side by side."
+            )
+        self.config = config
         self.cfg = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
         self.record = Record(Path(config.hydra.sweep.dir).absolute())
         self.fixed = OverridesParser.create(context.config_loader).parse_overrides(arguments)

@@ -81,6 +81,18 @@ def test_optuna_seeks_the_highest_accuracy_and_outlives_failed_trials(sweep, tmp
     assert OmegaConf.load(results).best_value == min(scores)
 
 
+def test_a_stopped_lr_search_keeps_its_jobs_and_its_folder(sweep, tmp_path, capsys):
+    search = ["hydra/sweeper=lr_ratios", "hydra.sweeper.keys=x", "x=0.01", "stop_at=0.032"]
+    assert sweep(*search, "hydra.sweeper.budget=1") == 0
+    assert sweep(*search, "hydra.sweeper.budget=2") == 130
+    assert [row["x"] for row in read_summary(tmp_path)] == ["0.01"]
+    assert "Higher is better" in capsys.readouterr().out
+
+    assert sweep(*search, "seed=1") == 1
+    assert "holds another search (seed: 0 -> 1)" in capsys.readouterr().err
+    assert len(list(tmp_path.glob(".jobs/*"))) == 2
+
+
 def test_a_stopped_sweep_summarises_what_it_has(sweep, tmp_path):
     assert sweep("x=0.1,0.2,0.3", "stop_at=0.2") == 130
     assert [row["status"] for row in read_summary(tmp_path)] == ["finished", "interrupted"]

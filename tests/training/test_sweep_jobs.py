@@ -1,12 +1,14 @@
 """Sweeps of real training jobs, through the command line."""
 
 import json
+import shlex
 import statistics
 
 import pytest
 
 from hydra_optim.training.app import main
 from hydra_optim.training.trainer import Trainer
+from tests.training.helpers import train
 from tests.training.test_sweep import read_summary
 
 SHORT = ["trainer.max_steps=4", "trainer.batch_size=8", "trainer.checkpoint_every=2"]
@@ -64,3 +66,28 @@ def test_a_diverged_job_is_a_row_and_no_failure(tmp_path):
     sweep(tmp_path, "optimizer=sgd", "optimizer.lr=1e30,0.01")
     rows = read_summary(tmp_path)
     assert [(row["status"], row["rank"]) for row in rows] == [("diverged", ""), ("finished", "1")]
+
+
+@pytest.mark.slow
+def test_lr_ratios_seeks_the_highest_accuracy_and_leaves_a_preset(tmp_path, capsys, no_curves):
+    for budget in (1, 2):
+        search = ["hydra/sweeper=lr_ratios", f"hydra.sweeper.budget={budget}"]
+        sweep(tmp_path, *search, "group=vision_lowlr", "optimizer.lr=1e-4")
+    rows = read_summary(tmp_path)
+    assert [row["optimizer.lr"] for row in rows] == ["0.0001", "0.00032"]
+    low, high = sorted(float(row["val_accuracy"]) for row in rows)
+    loading = capsys.readouterr().out.rpartition("preset:\n")[2].splitlines()[0]
+    assert train(tmp_path / "again", *shlex.split(loading))["val_accuracy"] == high > low
+    assert [row["val_examples"] for row in rows] == ["359"] * 2  # a fifth of the 1,797 digits
+
+
+@pytest.mark.slow
+def test_lr_ratios_backs_away_from_a_job_that_diverges(tmp_path, no_curves):
+    search = ["hydra/sweeper=lr_ratios", "hydra.sweeper.budget=2"]
+    with pytest.raises(SystemExit):
+        sweep(tmp_path, *search, "optimizer=sgd", "optimizer.lr=1e30")
+    trials = [json.loads((tmp_path / f"trials/{job}.json").read_text()) for job in (0, 1)]
+    assert [(trial["status"], trial["values"]["optimizer.lr"]) for trial in trials] == [
+        ("diverged", 1e30),
+        ("diverged", 1e29),
+    ]

@@ -119,6 +119,9 @@ def test_mistakes_stop_it_before_any_job(app):
     app.run([each for each in app.search(2) if "sweeper" not in each])
     with pytest.raises(ConfigError, match="holds another sweep"):
         app.run(app.search(2, KEYS))
+    app.monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ConfigError, match="without torchrun"):
+        app.run(app.search(2, KEYS))
     assert len(app.calls) == 1
 
 

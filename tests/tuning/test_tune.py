@@ -53,6 +53,7 @@ def blow_up():
     raise FloatingPointError("the loss is NaN")
 
 
+@pytest.mark.filterwarnings("ignore:.*counted as diverged")
 @pytest.mark.parametrize("mode", ["min", "max"])
 @pytest.mark.parametrize("end", [lambda: math.nan, lambda: math.inf, lambda: -math.inf, blow_up])
 def test_it_backs_away_from_divergence_even_at_the_start(end, mode):
@@ -156,6 +157,17 @@ def test_a_record_that_cannot_be_read_is_named(tmp_path, no_plot):
     (tmp_path / "search.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(ConfigError, match="format 2"):
         tune(bowl, config(), folder=tmp_path)
+
+
+def test_a_record_of_format_1_goes_on(tmp_path, no_plot):
+    axes = [{"address": ["lr"], "start": 1.0, "base": None}]
+    header = {"format": 1, "mode": "min", "axes": axes, "config": {"lr": "1"}}
+    trial = {"number": 0, "values": {"lr": 1.0}, "status": "finished", "score": 7, "error": None}
+    (tmp_path / "trials").mkdir()
+    (tmp_path / "search.json").write_text(json.dumps(header))
+    (tmp_path / "trials/0.json").write_text(json.dumps(trial))
+    found = tune(lambda cfg: 9, {"lr": 1}, budget=2, keys="lr", folder=tmp_path)
+    assert [trial.score for trial in found.trials] == [7, 9]
 
 
 def test_two_searches_cannot_share_a_folder(tmp_path, monkeypatch):

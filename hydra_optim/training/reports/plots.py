@@ -1,21 +1,23 @@
-"""One run over its steps: curves.png, and the schedule of a dry run."""
+"""One run: its curves.png, and the schedule of a dry run."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
 
-from hydra_optim.training.reports.metrics import Row, read_metrics
-from hydra_optim.tuning.figures import figure, label, label_log_axis
+from hydra_optim.training.reports.depths import by_depth, without_depth
+from hydra_optim.training.reports.metrics import read_metrics
+from hydra_optim.training.reports.panels import Curve, curve, depth_axis, draw, log_scale_if_wide
+from hydra_optim.training.reports.subject import Subject, title
+from hydra_optim.tuning.figures import figure, label
 
-Curve = tuple[Sequence[float], Sequence[float]]
 Styles = dict[str, dict[str, Any]]
 
 _GROUP_PANELS = {
@@ -23,92 +25,97 @@ _GROUP_PANELS = {
     "grad_norm": "gradient norm",
     "update_ratio": "update-to-weight ratio",
 }
-_TRAINING = {"color": "0.6", "linewidth": 1}
-_VALIDATION = {"color": "black", "marker": "o", "markersize": 3}
+_TRAINING = {"color": "0.6", "linewidth": 1, "label": "training"}
+_VALIDATION = {"color": "black", "marker": "o", "markersize": 3, "label": "validation"}
 _DASHES = ("-", "--", ":", "-.")
 _LEGEND_ENTRIES = 60
 _LEGEND_COLUMNS = 3
+_BANDS = "lines: the median over the steps; bands: the middle 80% of the steps"
 
 
-def plot_curves(folder: Path) -> None:
-    """Draw metrics.csv as curves.png: the whole model above, each group below."""
+def plot_curves(folder: Path, val_examples: int | None = None) -> None:
+    """Draw metrics.csv as curves.png: the whole model above, each part below."""
     rows = read_metrics(folder)
     columns = dict.fromkeys(key for row in rows for key in row)
-    styles = _group_styles(key.partition("/")[2] for key in columns if "/" in key)
-    with figure(folder / "curves.png", 12, 6.6 + _legend_height(styles)) as drawing:
-        (loss, accuracy, norm), below = drawing.subplots(2, 3, sharex=True)
-        losses = {"training": _curve(rows, "train_loss"), "validation": _curve(rows, "val_loss")}
-        _panel(loss, "loss", losses, {"training": _TRAINING, "validation": _VALIDATION})
+    names = list(dict.fromkeys(key.partition("/")[2] for key in columns if "/" in key))
+    layered, styles = bool(by_depth(names)), _group_styles(names)
+    with figure(folder / "curves.png", 12, 7 + _legend_height(styles)) as drawing:
+        subject = Subject.of_run(folder, val_examples)
+        drawing.suptitle(title([subject], _BANDS * layered), fontsize=10)
+        (loss, accuracy, norm), below = drawing.subplots(2, 3, sharex="row")
+        losses = [(curve(rows, "train_loss"), _TRAINING), (curve(rows, "val_loss"), _VALIDATION)]
+        draw(loss, "loss", losses)
         if loss.lines:
             loss.legend()
-        _panel(
-            accuracy, "validation accuracy", {"": _curve(rows, "val_accuracy")}, {"": _VALIDATION}
-        )
-        _panel(norm, "gradient norm, whole model", {"": _curve(rows, "grad_norm")}, {"": _TRAINING})
-        for axes, (key, title) in zip(below, _GROUP_PANELS.items(), strict=True):
-            _panel(axes, title, {name: _curve(rows, f"{key}/{name}") for name in styles}, styles)
-            axes.set_xlabel("step")
+        draw(accuracy, "validation accuracy", [(curve(rows, "val_accuracy"), _VALIDATION)])
+        draw(norm, "gradient norm, whole model", [(curve(rows, "grad_norm"), _TRAINING)])
+        for axes, (key, heading) in zip(below, _GROUP_PANELS.items(), strict=True):
+            curves = {name: curve(rows, f"{key}/{name}") for name in names}
+            if layered:
+                values = {name: each[1] for name, each in curves.items()}
+                _against_depth(axes, heading, values, styles, np.median)
+                _bands(axes, values, styles)
+            else:
+                draw(axes, heading, [(curves[name], styles[name]) for name in names])
         for axes in (loss, norm, *below):
-            _use_log_scale_if_wide(axes)
+            log_scale_if_wide(axes)
         _legend(drawing, styles)
 
 
-def plot_schedule(lrs: dict[str, list[float]], steps: list[int], path: Path) -> None:
+def plot_schedule(
+    lrs: dict[str, list[float]], steps: list[int], path: Path, subject: Subject | None = None
+) -> None:
     """Each group's lr, twice: a linear axis shows the shape and a log axis the ratios."""
-    styles = _group_styles(lrs)
-    curves: dict[str, Curve] = {name: (steps, values) for name, values in lrs.items()}
-    with figure(path, 12, 4 + _legend_height(styles)) as drawing:
+    styles, layers = _group_styles(lrs), by_depth(lrs)
+    tops = {name: each[min(each)] for name, each in layers.items()}
+    curves: dict[str, Curve] = {name: (steps, lrs[tops.get(name, name)]) for name in styles}
+    lines = [(curves[name], styles[name]) for name in styles]
+    with figure(path, 12, 4.3 + _legend_height(styles)) as drawing:
+        drawing.suptitle(title([subject or Subject()]), fontsize=10)
         shape, ratios = drawing.subplots(1, 2)
-        _panel(shape, "learning rate", curves, styles)
-        _panel(ratios, "learning rate, log scale", curves, styles)
+        draw(shape, "learning rate" + ", top layer" * bool(layers), lines)
+        if layers:
+            _against_depth(ratios, "peak learning rate", dict(lrs), styles, max)
+        else:
+            draw(ratios, "learning rate, log scale", lines)
         shape.set_ylim(bottom=0)
-        _use_log_scale_if_wide(ratios, factor=0)
-        shape.set_xlabel("step")
-        ratios.set_xlabel("step")
+        log_scale_if_wide(ratios, factor=0)
         _legend(drawing, styles)
 
 
-def _curve(rows: list[Row], key: str) -> Curve:
-    logged = [row for row in rows if key in row]
-    return [row["step"] for row in logged], [row[key] for row in logged]
+def _against_depth(
+    axes: Axes,
+    heading: str,
+    values: dict[str, Sequence[float]],
+    styles: Styles,
+    typical: Callable[[Sequence[float]], Any],
+) -> None:
+    """A line for each name that comes in layers. Any other is level across the panel."""
+    logged = {name: typical(each) for name, each in values.items() if each}
+    layers = by_depth(logged)
+    ends = [0, max((max(each) for each in layers.values()), default=0)]
+    lines: list[tuple[Curve, dict[str, Any]]] = [
+        ((list(each), [logged[layer] for layer in each.values()]), styles[name] | {"marker": "."})
+        for name, each in layers.items()
+    ]
+    lines += [((ends, [logged[name]] * 2), styles[name]) for name in without_depth(logged)]
+    draw(axes, heading, lines)
+    depth_axis(axes)
 
 
-def _panel(axes: Axes, title: str, curves: dict[str, Curve], styles: Styles) -> None:
-    axes.set_title(title)
-    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))
-    for name, (steps, values) in curves.items():
-        if steps:
-            lone_point: dict[str, Any] = {"marker": "o"} if len(steps) == 1 else {}
-            axes.plot(steps, values, label=name, **(styles[name] | lone_point))
-    if not axes.lines:
-        axes.text(0.5, 0.5, "not logged", ha="center", color="0.5", transform=axes.transAxes)
-        axes.set_yticks([])
+def _bands(axes: Axes, values: dict[str, Sequence[float]], styles: Styles) -> None:
+    for name, layers in by_depth(name for name in values if values[name]).items():
+        with np.errstate(invalid="ignore"):  # a run that diverged has infinite norms
+            low, high = np.array([np.quantile(values[n], (0.1, 0.9)) for n in layers.values()]).T
+        axes.fill_between(list(layers), low, high, color=styles[name]["color"], alpha=0.12, lw=0)
 
 
-def _use_log_scale_if_wide(axes: Axes, factor: float = 8) -> None:
-    """Switch to a log scale if the values span `factor`. A frozen group's zeros become a gap."""
-    curves: list[Any] = [line.get_ydata() for line in axes.lines]
-    if any(value < 0 for curve in curves for value in curve):
-        return
-    positive = [kept for curve in curves if (kept := [v for v in curve if 0 < v < math.inf])]
-    if not positive:
-        return
-    low, high = min(map(min, positive)), max(map(max, positive))
-    if high < factor * low:
-        return
-    # A schedule that falls towards zero would squeeze all the groups into the top of the panel.
-    low = max(low, min(sorted(curve)[len(curve) // 10] for curve in positive) / 10)
-    axes.set_yscale("log", nonpositive="mask")
-    axes.set_ylim(low / 1.5, min(high, 1e100) * 1.5)
-    label_log_axis(axes.yaxis, math.log10(high) - math.log10(low))
-
-
-def _group_styles(groups: Iterable[str]) -> Styles:
-    """Distinct colours for a few groups; for many, as with layer decay, a gradient in order.
+def _group_styles(groups: Collection[str]) -> Styles:
+    """Distinct colours for a few groups, and a gradient for many. All layers of a name share one.
 
     Dashes keep both lines visible where two groups have the same lr.
     """
-    names = list(dict.fromkeys(groups))
+    names = list(dict.fromkeys([*by_depth(groups), *without_depth(groups)]))
     if len(names) <= 10:
         colours = [colormaps["tab10"](index) for index in range(len(names))]
     else:

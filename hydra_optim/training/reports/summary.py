@@ -3,12 +3,14 @@
 import math
 import statistics
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from rich.cells import cell_len
 
 from hydra_optim.training.reports.console import printable
 from hydra_optim.training.reports.spreadsheet_csv import as_number, csv_bytes
+from hydra_optim.training.reports.subject import Subject
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,18 @@ class Setting:
         return statistics.stdev(scores) if len(scores := self.scores()) > 1 else None
 
     @property
+    def val_examples(self) -> int | None:
+        sizes = (size for job in self.jobs if (size := job.result.get("val_examples")))
+        return min(sizes, default=None)
+
+    @property
+    def sampling_error(self) -> float | None:
+        """The standard error of an accuracy that was measured on so many examples."""
+        if self.mean is None or not self.val_examples:
+            return None
+        return math.sqrt(self.mean * (1 - self.mean) / self.val_examples)
+
+    @property
     def complete(self) -> bool:
         return len(self.scores()) == len(self.jobs)
 
@@ -67,6 +81,9 @@ class Summary:
             for values, members in groups.items()
         ]
         self.ranked = sorted(self.settings, key=_standing)
+
+    def subjects(self) -> list[Subject]:
+        return [Subject.of_run(Path(j.folder), j.result.get("val_examples")) for j in self.jobs]
 
     def csv(self) -> bytes:
         """A row a job, in the order of the jobs."""

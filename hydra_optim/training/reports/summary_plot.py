@@ -10,9 +10,11 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Normalize
 from matplotlib.patches import Rectangle
 
+from hydra_optim.training.reports import subject
+from hydra_optim.training.reports.caveats import caveats
 from hydra_optim.training.reports.spreadsheet_csv import as_number
 from hydra_optim.training.reports.summary import Setting, Summary, shorten
-from hydra_optim.tuning.figures import figure, label, label_log_axis, panel_grid
+from hydra_optim.tuning.figures import figure, label, label_log_axis, legend_below, panel_grid
 
 _METRIC = "validation accuracy"
 _COLOURS = colormaps["viridis"]
@@ -29,7 +31,7 @@ def plot_summary(summary: Summary, path: Path) -> None:
             Setting({"seed": job.overrides.get("seed", "default")}, [job]) for job in summary.jobs
         ]
     levels = {key: _levels(settings, key) for key in settings[0].values}
-    title = _title(best)
+    title = subject.title(summary.subjects(), _result(best), *caveats(summary))
     if len(levels) in (2, 3) and _is_small_grid(levels, len(settings)):
         _heat_maps(settings, levels, best, title, path)
     else:
@@ -52,7 +54,7 @@ def _is_small_grid(levels: dict[str, list[str]], settings: int) -> bool:
     return readable and math.prod(sizes) < 2 * settings
 
 
-def _title(best: Setting) -> str:
+def _result(best: Setting) -> str:
     if best.mean is None:
         return "no job finished"
     spread = "" if best.spread is None else f" ± {best.spread:.4f} over {len(best.scores())} seeds"
@@ -60,11 +62,15 @@ def _title(best: Setting) -> str:
     return f"best: {best.mean:.4f}{spread}\n{where}" if where else f"mean: {best.mean:.4f}{spread}"
 
 
+def _height(title: str) -> float:
+    return 0.5 + 0.18 * len(title.splitlines())
+
+
 def _panels(
     settings: list[Setting], levels: dict[str, list[str]], best: Setting, title: str, path: Path
 ) -> None:
     rows, columns = panel_grid(len(levels))
-    with figure(path, 2.5 + 4 * columns, 0.8 + 3.6 * rows) as drawing:
+    with figure(path, 4 + 3.6 * columns, _height(title) + 3.6 * rows) as drawing:
         drawing.suptitle(title, fontsize=10, wrap=True)
         for index, (key, values) in enumerate(levels.items()):
             axes = drawing.add_subplot(rows, columns, index + 1)
@@ -79,15 +85,16 @@ def _panels(
                 axes.plot(xs, means, color="tab:blue", linewidth=1.2)
             for x, setting in zip(xs, ordered, strict=True):
                 _mark(axes, x, setting, _BEST if setting is best else "tab:blue")
-            handles, names = axes.get_legend_handles_labels()
-            if handles and index == 0:
-                entries = dict(zip(names, handles, strict=True))
-                drawing.legend(entries.values(), entries, loc="outside lower center", ncols=2)
+        legend_below(drawing, columns=2)
 
 
 def _mark(axes: Axes, x: float, setting: Setting, colour: str) -> None:
+    bar, meaning = setting.spread, "mean ± standard deviation over seeds"
+    if bar is None:
+        bar, meaning = setting.sampling_error, "± standard error from the validation set's size"
     if setting.mean is not None:
-        axes.errorbar(x, setting.mean, setting.spread, fmt="o", color=colour, capsize=4)
+        named = None if bar is None else meaning
+        axes.errorbar(x, setting.mean, bar, fmt="o", color=colour, capsize=4, label=named)
     if len(scores := setting.scores()) > 1:
         axes.plot([x] * len(scores), scores, ".", color="0.45", zorder=3, label="one seed")
     if not setting.complete:
@@ -150,8 +157,8 @@ def _heat_maps(
     means = [each.mean for each in settings if each.mean is not None] or [0, 1]
     scale = Normalize(min(means) - 1e-4, max(means) + 1e-4)
     rows, columns = panel_grid(len(maps))
-    width = 3 + columns * max(3, 0.75 * len(levels[across]))
-    height = 1.2 + rows * (0.8 + max(2, 0.5 * len(levels[up])))
+    width = max(7.6, 3 + columns * max(3, 0.75 * len(levels[across])))
+    height = _height(title) + 0.4 + rows * (0.8 + max(2, 0.5 * len(levels[up])))
     with figure(path, width, height) as drawing:
         drawing.suptitle(title, fontsize=10, wrap=True)
         for index, (name, members) in enumerate(maps.items()):
@@ -170,6 +177,8 @@ def _heat_maps(
                 x, y = (levels[key].index(each.values[key]) for key in (across, up))
                 _cell(axes, x, y, each, scale, each is best)
         drawing.colorbar(ScalarMappable(scale, _COLOURS), ax=drawing.axes, label=_METRIC)
+        if any(each.spread is not None for each in settings):
+            drawing.supxlabel("each cell: mean ± standard deviation over seeds", fontsize=9)
 
 
 def _cell(axes: Axes, x: int, y: int, setting: Setting, scale: Normalize, is_best: bool) -> None:

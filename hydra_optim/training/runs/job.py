@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 from hydra_optim.config.errors import some
 from hydra_optim.config.parsing import mistake, plain
 from hydra_optim.training.errors import describe
-from hydra_optim.training.loop import Loop, Position
+from hydra_optim.training.loop import Loop
 from hydra_optim.training.randomness import seed_all
 from hydra_optim.training.ranks import Ranks
 from hydra_optim.training.reports.console import printable, show
@@ -59,7 +59,7 @@ class Job:
             self.ranks.first(lambda: self._begin(loop, start, stack))
             try:
                 status = loop.run(self.folder, self._metrics)
-                result = self.ranks.first(lambda: self._end(loop.position, status))
+                result = self.ranks.first(lambda: self._end(loop, status))
             except Exception as error:
                 self._fail(error, loop.position.step)
                 raise
@@ -118,10 +118,11 @@ class Job:
             where += " (unsharded: fsdp needs torchrun)"
         self._say(f"Steps {step} to {limits.max_steps} on {where}: {self.folder.path}")
 
-    def _end(self, at: Position, status: Status) -> dict[str, Any]:
-        plot_curves(self.folder.path)
+    def _end(self, loop: Loop, status: Status) -> dict[str, Any]:
+        at, val_examples = loop.position, len(loop.trainer.task.val_set)
+        plot_curves(self.folder.path, val_examples)
         scores = {} if status == "diverged" else at.scores
-        write_result(self.folder.path, status, at.step, **scores)
+        write_result(self.folder.path, status, at.step, **scores, val_examples=val_examples)
         numbers = "".join(f", {key} {value:.4g}" for key, value in scores.items())
         self._say(f"{status.capitalize()} at step {at.step}{numbers}: {self.folder.path}")
         if status == "interrupted":

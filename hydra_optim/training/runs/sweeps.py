@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus
@@ -19,13 +19,23 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from hydra_optim.training.errors import describe
+from hydra_optim.training.reports.caveats import caveats
 from hydra_optim.training.reports.console import show
 from hydra_optim.training.reports.results import read_result
+from hydra_optim.training.reports.subject import title
 from hydra_optim.training.reports.summary import Job, Summary
 from hydra_optim.training.runs.atomic_files import replacing
 
 _RECORDS = ".jobs"
-_started_sweep: ContextVar[Path | None] = ContextVar("started_sweep", default=None)
+
+
+class _Sweep(NamedTuple):
+    folder: Path
+    is_search: bool
+    """By `lr_ratios`, which reports its own answer, and launches no job twice."""
+
+
+_started_sweep: ContextVar[_Sweep | None] = ContextVar("started_sweep", default=None)
 
 
 @contextmanager
@@ -35,11 +45,15 @@ def summarised() -> Iterator[None]:
     try:
         yield
     finally:
-        folder = _started_sweep.get()
+        sweep = _started_sweep.get()
         _started_sweep.reset(token)
-        jobs = _read_jobs(folder) if folder else []
-        if folder and jobs:
-            _report(Summary(jobs), folder)
+        jobs = _read_jobs(sweep.folder) if sweep else []
+        if sweep and jobs and not sweep.is_search:
+            _report(Summary(jobs), sweep.folder)
+    if (
+        sweep and jobs and sweep.is_search
+    ):  # one that ended early has no answer yet, or was another's
+        _report_search(jobs, sweep.folder)
     if any(job.status in ("failed", "interrupted") for job in jobs):
         raise SystemExit(1)
 
@@ -56,9 +70,10 @@ class RecordJobs(Callback):
         if config.get("dry_run") or config.get("explain"):
             return
         self._folder = Path(config.hydra.sweep.dir).absolute()
-        # An earlier sweep in this folder may have had other jobs.
-        shutil.rmtree(self._folder / _RECORDS, ignore_errors=True)
-        _started_sweep.set(self._folder)
+        sweep = _Sweep(self._folder, _is_lr_search(config.hydra))
+        if not sweep.is_search:  # an earlier sweep in this folder may have had other jobs
+            shutil.rmtree(self._folder / _RECORDS, ignore_errors=True)
+        _started_sweep.set(sweep)
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
         self._record(config, {"status": "interrupted"})  # stands if the job never comes back
@@ -98,13 +113,18 @@ class _NoMetric:
         raise RuntimeError(f"the job has no metric ({self.status})")
 
 
+def _is_lr_search(hydra: DictConfig) -> bool:
+    return str(hydra.sweeper._target_).endswith(".LrRatios")
+
+
 def _aim_search(hydra: DictConfig) -> None:
-    """Left alone, Optuna would look for the lowest accuracy and give up at the first failure.
+    """Left alone, a search would look for the lowest accuracy, and Optuna give up at a failure.
 
     No config file can say this for one sweeper only: the others refuse keys that they don't know.
     """
     given = _by_key(hydra.overrides.hydra)
-    for key, value in {"direction": "maximize", "max_failure_rate": 1.0}.items():
+    for_optuna = {"direction": "maximize", "max_failure_rate": 1.0}
+    for key, value in ({"mode": "max"} if _is_lr_search(hydra) else for_optuna).items():
         if key in hydra.sweeper and f"hydra.sweeper.{key}" not in given:
             hydra.sweeper[key] = value
 
@@ -132,8 +152,27 @@ def _read_jobs(folder: Path) -> list[Job]:
 def _report(summary: Summary, folder: Path) -> None:
     from hydra_optim.training.reports.summary_plot import plot_summary  # matplotlib is slow to load
 
-    show(f"\n{summary.table()}\n")
+    show("\n" + "\n\n".join(filter(None, [summary.table(), "\n".join(caveats(summary))])) + "\n")
+    _write_jobs(summary, folder)
+    plot_summary(summary, folder / "summary.png")
+    show(f"Wrote summary.csv, summary.png and curves.png in {folder}")
+
+
+def _report_search(jobs: list[Job], folder: Path) -> None:
+    """The sweeper has given its answer. Only the trainer knows what the plot is of."""
+    from hydra_optim.tuning.findings import PLOT
+    from hydra_optim.tuning.record import Record
+    from hydra_optim.tuning.sensitivity_plot import plot_sensitivity
+
+    summary = Summary(jobs)
+    subject = title(summary.subjects())
+    plot_sensitivity(Record(folder).load(), folder / PLOT, subject, "validation accuracy")
+    _write_jobs(summary, folder)
+
+
+def _write_jobs(summary: Summary, folder: Path) -> None:
+    from hydra_optim.training.reports.sweep_curves import plot_sweep_curves
+
     with replacing(folder / "summary.csv") as file:
         file.write(summary.csv())
-    plot_summary(summary, folder / "summary.png")
-    show(f"Wrote summary.csv and summary.png in {folder}")
+    plot_sweep_curves(summary, folder / "curves.png")

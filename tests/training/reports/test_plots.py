@@ -3,6 +3,7 @@ import math
 import pytest
 from PIL import Image
 
+from hydra_optim.training.reports import subject
 from hydra_optim.training.reports.metrics import MetricsLog
 from hydra_optim.training.reports.plots import plot_curves, plot_schedule
 
@@ -59,3 +60,47 @@ def test_the_legend_of_many_groups_fits_below_the_panels(tmp_path, drawn, groups
     assert box.x0 >= 0 and box.y0 >= 0
     assert box.y1 < figure.axes[0].get_window_extent().y0
     assert len({line.get_color() for line in figure.axes[0].lines}) == groups
+
+
+@pytest.mark.parametrize("name", ["decay^{}", "no_decay+decay^{}+vision"])
+def test_layers_are_drawn_against_depth(tmp_path, drawn, name):
+    log = MetricsLog(tmp_path)
+    for step, lr in enumerate([8, 16, 80]):
+        log.write(step, {f"lr/{name.format(n)}": lr / 2**n for n in (2, 0, 1)} | {"lr/a^b": lr})
+    plot_curves(tmp_path)
+    axes = panels(drawn[0])["learning rate"]
+    medians = [line.get_xydata().tolist() for line in axes.lines]
+    assert medians == [[[0, 16], [1, 8], [2, 4]], [[0, 16], [2, 16]]]
+    assert axes.get_xlabel() == "layers below the top"
+    assert legend(drawn[0]) == [name.replace("^{}", ""), "a^b"]
+    assert "bands: the middle 80%" in drawn[0].get_suptitle()
+
+
+def test_a_dry_run_draws_each_layers_peak(tmp_path, drawn):
+    plot_schedule({f"d^{n}": [0, 0.5**n, 0] for n in (1, 0)}, [0, 1, 2], tmp_path / "schedule.png")
+    shape, peaks = ([line.get_xydata().tolist() for line in a.lines] for a in drawn[0].axes)
+    assert (shape, peaks) == ([[[0, 0], [1, 1], [2, 0]]], [[[0, 1], [1, 0.5]]])
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "size", "title"),
+    [
+        (
+            "{kind: timm, name: resnet18, pretrained: true}",
+            "{kind: torchvision, name: CIFAR10, root: sets}",
+            10000,
+            "pretrained resnet18 on CIFAR10, 10,000 validation examples",
+        ),
+        (
+            "{vision: {name: vit}, text: {name: bert}}",
+            "{kind: captions, path: a/$x$.csv}",
+            None,
+            "vit with bert on $x$.csv",
+        ),
+        ("{_target_: my.Net}", "{kind: image_folder, root: a/pets/}", None, "my.Net on pets"),
+    ],
+)
+def test_the_title_says_what_was_trained(tmp_path, model, data, size, title):
+    record = f"{{format: 1, overrides: [], origin: null, config: {{model: {model}, data: {data}}}}}"
+    (tmp_path / "run.yaml").write_text(record)
+    assert subject.title([subject.Subject.of_run(tmp_path, size)]) == title

@@ -5,24 +5,35 @@ import math
 
 import pytest
 
+from hydra_optim.training.reports.caveats import caveats
+from hydra_optim.training.reports.metrics import MetricsLog
+from hydra_optim.training.reports.results import read_result
 from hydra_optim.training.reports.summary import Job, Summary
 from hydra_optim.training.reports.summary_plot import plot_summary
+from hydra_optim.training.reports.sweep_curves import plot_sweep_curves
+from tests.helpers import ROOT
 
 pytestmark = pytest.mark.filterwarnings("error")
 
 
-def job(number, overrides, accuracy, loss=1.0):
+def job(number, overrides, accuracy, loss=1.0, size=None):
     result = {"status": "finished", "steps": 5, "val_accuracy": accuracy, "val_loss": loss}
+    result |= {"val_examples": size} if size else {}
     if isinstance(accuracy, str):
         result = {"status": "failed", "error": accuracy}
     return Job(number, f"sweep/{number}", overrides, result)
 
 
-def grid(accuracies=None, **values):
+def grid(accuracies=None, size=None, **values):
     points = itertools.product(*(text.split() for text in values.values()))
     return Summary(
         [
-            job(n, dict(zip(values, point, strict=True)), accuracies[n] if accuracies else n / 100)
+            job(
+                n,
+                dict(zip(values, point, strict=True)),
+                accuracies[n] if accuracies else n / 100,
+                size=size,
+            )
             for n, point in enumerate(points)
         ]
     )
@@ -140,3 +151,75 @@ def test_a_search_gets_a_panel_for_each_key(tmp_path, drawn):
 def test_sweeps_with_little_to_compare(tmp_path, drawn, summary, title):
     plot_summary(summary, tmp_path / "summary.png")
     assert drawn[0].get_suptitle() == title
+
+
+@pytest.mark.parametrize(
+    ("key", "values", "accuracies", "advice"),
+    [
+        (
+            "lr",
+            "0.1 1e-3 0.01",
+            [0.1, 0.9, 0.1],
+            "lr=1e-3 lies at the edge of its range: try lower",
+        ),
+        ("lr", "1 2 null", [0.1, 0.9, 0.1], "try higher"),
+        ("lr", "1 2 3", [0.1, 0.9, "boom"], None),
+        ("lr_mult", "0 1", [0.9, 0.1], None),
+        ("group.a.layer_decay", "0.5 1", [0.1, 0.9], None),
+        ("optimizer", "sgd adam", [0.1, 0.9], None),
+    ],
+)
+def test_a_best_at_the_edge_is_pointed_out(key, values, accuracies, advice):
+    said = caveats(grid(accuracies, size=1000, **{key: values}))
+    assert [advice in line for line in said] == [True] * bool(advice)
+
+
+def test_a_lead_is_weighed_against_the_validation_sets_size():
+    # 1.96 × sqrt((0.9 × 0.1 + 0.8 × 0.2) / n) is 0.098 for 100 examples, and 0.196 for 25.
+    assert caveats(grid([0.9, 0.8], size=100, opt="a b")) == []
+    assert caveats(grid([0.9, 0.8, 0.1], size=25, opt="a b c")) == [
+        "The lead over rank 2 is within noise: 0.1000, where the validation set's size "
+        "explains up to 0.1960."
+    ]
+    assert "no telling" in caveats(grid([0.9, 0.8], opt="a b"))[0]
+
+
+def test_a_lead_is_weighed_against_the_seeds():
+    # Each setting's variance is 0.0002, so the margin is t(2) = 4.30 times sqrt(0.0002).
+    assert caveats(grid([0.9, 0.92, 0.83, 0.85], size=1000, opt="a b", seed="0 1")) == []
+    (line,) = caveats(grid([0.9, 0.92, 0.85, 0.87], size=1000, opt="a b", seed="0 1"))
+    assert line.endswith("0.0500, where the spread of the seeds explains up to 0.0608.")
+    agreeing = grid([0.91, 0.91, 0.9, 0.9], size=100, opt="a b", seed="0 1")
+    assert "within noise" in caveats(agreeing)[0]
+
+
+@pytest.mark.parametrize(("seeds", "bars"), [("0", "standard error"), ("0 1", "over seeds")])
+def test_the_plot_gives_the_caveats_and_says_what_its_bars_are(tmp_path, drawn, seeds, bars):
+    plot_summary(grid(size=50, lr="1 2", seed=seeds), tmp_path / "summary.png")
+    title = drawn[0].get_suptitle()
+    assert "50 validation examples" in title and "edge" in title and "within noise" in title
+    assert any(bars in text.get_text() for text in drawn[0].legends[0].get_texts())
+
+
+def test_jobs_curves_are_overlaid_and_the_best_is_named_first(tmp_path, drawn):
+    jobs = []
+    for number, accuracy in enumerate([0.5, 0.9, "refused", 0.7]):
+        folder = tmp_path / str(number)
+        folder.mkdir()
+        ratios = {"update_ratio/head": number, "update_ratio/d^0": 2, "update_ratio/d^1": number}
+        MetricsLog(folder).write(5, {"train_loss": number, **ratios})
+        jobs.append(Job(number, str(folder), {"lr": str(number)}, job(0, {}, accuracy).result))
+    (tmp_path / "3/metrics.csv").write_text("step\nnonsense\n")
+    plot_sweep_curves(Summary(jobs), tmp_path / "curves.png")
+    lines = {a.get_title("left"): [x.get_xydata().tolist() for x in a.lines] for a in drawn[0].axes}
+    assert lines["training loss"] == lines["update ratio: head"] == [[[5, 1]], [[5, 0]]]
+    assert lines["median update ratio: d"] == [[[0, 2], [1, 1]], [[0, 2], [1, 0]]]
+    assert drawn[0].legends[0].get_texts()[0].get_text() == "1. lr=1 (0.9000)"
+
+
+def test_a_released_run_folder_is_summarised(tmp_path, drawn):
+    folder = ROOT / "tests/training/format_1"
+    summary = Summary([Job(0, str(folder), {}, read_result(folder))])
+    plot_sweep_curves(summary, tmp_path / "curves.png")
+    assert " on " in drawn[0].get_suptitle() and "examples" not in drawn[0].get_suptitle()
+    assert drawn[0].axes[0].lines
