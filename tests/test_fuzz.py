@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 import hydra_optim
 from hydra_optim import ConfigError
-from hydra_optim.schedules.foreign import ForeignScheduler
+from hydra_optim.config.validation import read_schedules
 from tests.small_model import SmallModel, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -29,7 +29,7 @@ OVERRIDES = 40
 JUNK = [
     *(None, True, False, 0, 1, -1, 2, 7, 10**30, 10**400, 0.0, 0.5, 1.0, 1e-320, 1e308),
     *(math.nan, math.inf, -math.inf, 1j, b"x", {1}, torch.tensor(0.5), torch.ones(2), int),
-    *("", " ", "abc", "all", "0,1", "1e-3", "5%", "100%", "%", "???", "${nope}", "${", "视觉"),
+    *("", " ", "abc", "all", "0,1", "1e-3", "5%", "9 epochs", "%", "???", "${nope}", "${", "视觉"),
     *("*", "[", "(", "\\", ".", "a.b", ":", "::0", "\n", "\0", "torch", "torch.nn.Linear"),
     *([], [[]], [None], [0, 0], ["a", 1], {}, {1: 2}, {None: None}, {"_target_": "no.such"}),
 ]
@@ -64,12 +64,12 @@ EFFECTS = {
     "options": [{"maximize": True}, {"eps": 1e-6}, {"betas": [0.5, 0.9]}],
     "optimizer": OPTIMIZERS,
     "freeze": [True, False],
-    "freeze_until": [2, "50%"],
+    "freeze_until": [2, "50%", "1 epoch"],
     "freeze_from": [3, 0.9],
     "forbid": [False],
 }
 SHAPES = [
-    *({"kind": kind} for kind in ("constant", "linear", "cosine")),
+    *({"kind": kind} for kind in ("constant", "linear", "cosine", "inverse_sqrt")),
     {"kind": "cosine", "cycles": 2, "extend": 1},
     {"kind": "linear", "min_lr": 1e-5, "mult_above_min": True},
     {"kind": "poly", "power": 2, "end_ratio": 0.1},
@@ -77,7 +77,7 @@ SHAPES = [
     {"kind": "multistep", "milestones": [2, 0.8], "gamma": 0.5},
     {"kind": "plateau", "mode": "max", "patience": 0, "gamma": 0.5},
 ]
-WARMUPS = {"warmup": [1, 0.2], "start_ratio": [0.1], "warmup_method": ["constant"]}
+WARMUPS = {"warmup": [1, 0.2, "0.5 epochs"], "start_ratio": [0.1], "warmup_method": ["constant"]}
 TORCH_SCHEDULERS = [
     {"_target_": "torch.optim.lr_scheduler.StepLR", "step_size": 2, "gamma": 0.5},
     {"_target_": "torch.optim.lr_scheduler.CosineAnnealingLR", "T_max": 10},
@@ -154,7 +154,7 @@ def damage(rng, cfg):
         parent[rng.choice(KEYS)] = parent.pop(key)
 
 
-def try_config(cfg, total_steps):
+def try_config(cfg, total_steps, steps_per_epoch=None):
     """How far the config gets. Whatever is accepted must give usable learning rates throughout."""
     model = SmallModel()
     before = snapshot(model)
@@ -166,12 +166,12 @@ def try_config(cfg, total_steps):
         assert snapshot(model) == before
         return "refused"
     try:
-        scheduler = hydra_optim.build_scheduler(optimizer, cfg, total_steps)
+        scheduler = hydra_optim.build_scheduler(optimizer, cfg, total_steps, steps_per_epoch)
     except ConfigError:
         return "schedule refused"
-    if isinstance(scheduler, ForeignScheduler):
+    if isinstance(read_schedules(cfg)[0], dict):
         return "accepted"  # how torch's own schedulers step is not ours to check
-    for _ in range(total_steps + 1):
+    for _ in range((total_steps or 10) + 1):
         scheduler.step()
         for group in optimizer.param_groups:
             assert 0 <= (group["lr"] or 0) < math.inf
@@ -191,7 +191,7 @@ def test_any_config_is_accepted_or_refused_with_a_config_error(seed):
             with suppress(OmegaConfBaseException):
                 cfg = OmegaConf.create(cfg, flags={"allow_objects": True})
         try:
-            outcomes[try_config(cfg, rng.choice([1, 4, 10]))] += 1
+            outcomes[try_config(cfg, rng.choice([1, 4, 10, None]), rng.choice([None, 3]))] += 1
         except Exception as error:
             error.add_note(f"config: {cfg!r}")
             raise

@@ -41,7 +41,7 @@ def too_low(key: str) -> str:
 
 
 def not_a_duration(value: object) -> str:
-    fix = "expected whole steps (500) or a share of the run (0.05, '5%')."
+    fix = "expected whole steps (500), a share of the run (0.05, '5%') or epochs ('5 epochs')."
     if isinstance(value, str) and "," in value:
         return f"{fix} Decimals take a point, and a list takes brackets, as in [30, 60]."
     return fix

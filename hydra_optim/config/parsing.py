@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 import numbers
+import re
 import reprlib
 import types
 import typing
@@ -26,6 +27,7 @@ T = TypeVar("T")
 
 _BRIEF = reprlib.Repr()
 _BRIEF.maxstring = _BRIEF.maxother = 80
+_EPOCHS = re.compile(r"(.*[\d.])\s*(?:epochs?|ep)", re.IGNORECASE)
 _hints = functools.cache(typing.get_type_hints)
 
 
@@ -232,15 +234,19 @@ def _refuse_decimal_comma(mapping: dict[str, Any], key: str) -> None:
             raise mistake(_join(key, name), whole, fix)
 
 
-def _duration(value: object, key: str) -> int | float:
-    """Steps as an int, or a share of the run as a float."""
+def _duration(value: object, key: str) -> Duration:
+    """Steps as an int, a share of the run as a float, or epochs as text such as "5 epochs"."""
     text = str(value).strip()
+    epochs = _EPOCHS.fullmatch(text)
+    digits = epochs[1] if epochs else text.removesuffix("%")
     try:
-        amount = number(text.removesuffix("%") if isinstance(value, str) else value, key)
+        amount = number(digits if isinstance(value, str) else value, key)
     except ConfigError:
         raise mistake(key, value, advice.not_a_duration(value)) from None
     if amount < 0:
         raise mistake(key, value, "must be at least 0.")
+    if epochs and amount:
+        return "1 epoch" if amount == 1 else f"{amount:.15g} epochs"
     if text.endswith("%"):
         if amount > 100:
             raise mistake(key, value, "a share of the run is at most 100%.")

@@ -16,12 +16,15 @@ MAX_REPEATED = 100_000
 """How many values a config's aliases and interpolations may stand for."""
 
 Duration = int | float | str
-"""A number of steps (`500`), or a share of the run (`0.05`, `"5%"`)."""
+"""A number of steps (`500`), a share of the run (`0.05`, `"5%"`), or epochs (`"5 epochs"`)."""
 
 TIMED_KEYS = ("schedule", "freeze_until", "freeze_from")
 """The keys of a rule that only a scheduler can carry out."""
 
-SCHEDULE_KINDS = ("constant", "linear", "cosine", "poly", "wsd", "multistep", "plateau", "stages")
+DECAYING_KINDS = ("linear", "cosine", "poly", "wsd")
+"""Those that reach their floor as the run ends."""
+
+SCHEDULE_KINDS = ("constant", *DECAYING_KINDS, "inverse_sqrt", "multistep", "plateau", "stages")
 
 
 def _option(default: Any = None, **checks: Any) -> Any:
@@ -104,6 +107,8 @@ class Schedule:
     """`plateau`: how many metrics may fail to improve before a drop. Unset, 10."""
     stages: list[Stage] | None = None
     """`stages`: schedules that run one after another."""
+    timescale: Duration | None = None
+    """`inverse_sqrt`: the value halves in three times this. Unset, the warm-up, or else 10,000."""
 
 
 @dataclass
@@ -223,12 +228,6 @@ def block_slice(text: str) -> slice:
     if len(bounds) not in (2, 3) or bounds[2:] == [0]:
         raise ValueError(f"not a slice: {text!r}")
     return slice(*bounds)
-
-
-def in_steps(duration: Duration, total_steps: float) -> float:
-    """The length of a parsed duration, in which an int counts steps and a float is a share."""
-    # Rounding removes binary noise: 0.07 * 100 is a little over 7.
-    return duration if isinstance(duration, int) else round(float(duration) * total_steps, 9)
 
 
 def stated(value: Any) -> Any:

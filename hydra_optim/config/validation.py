@@ -10,6 +10,7 @@ from typing import Any
 from hydra_optim.config.errors import ConfigError, warn
 from hydra_optim.config.parsing import child, mistake, parse, plain
 from hydra_optim.config.schema import (
+    DECAYING_KINDS,
     MAX_RULES,
     GradClip,
     LookaheadConfig,
@@ -23,17 +24,17 @@ from hydra_optim.config.schema import (
 LOOKAHEAD_MARK = "_lookahead_"
 """The key by which an `optimizer=lookahead_NAME` preset carries its k."""
 
-_DECAYING = ("linear", "cosine", "poly", "wsd")
 _KINDS_THAT_READ = {
     "power": ("poly",),
     "cooldown": ("wsd",),
+    "timescale": ("inverse_sqrt",),
     "milestones": ("multistep",),
     "gamma": ("multistep", "plateau"),
     "mode": ("plateau",),
     "patience": ("plateau",),
     "stages": ("stages",),
-    "extend": _DECAYING,
-    "cycles": (*_DECAYING, "constant", "multistep", "stages"),
+    "extend": DECAYING_KINDS,
+    "cycles": (*DECAYING_KINDS, "constant", "multistep", "stages"),
 }
 _KEY_REQUIRED_BY = {"wsd": "cooldown", "multistep": "milestones", "stages": "stages"}
 
@@ -240,6 +241,8 @@ def _check_schedule(schedule: Schedule, key: str) -> None:
         raise mistake(f"{key}.mult_above_min", True, f"needs {key}.min_lr.")
     if kind == "plateau" and (schedule.gamma or 0) >= 1:
         raise mistake(f"{key}.gamma", schedule.gamma, "must be below 1.")
+    if schedule.timescale == 0:
+        raise mistake(f"{key}.timescale", 0, "must be above 0.")
     for index, stage in enumerate(schedule.stages or ()):
         address = f"{key}.stages.{index}"
         if stage.steps == 0:
@@ -250,7 +253,7 @@ def _check_schedule(schedule: Schedule, key: str) -> None:
 def _check_decay_schedule(schedule: Schedule, key: str) -> None:
     if schedule.min_lr is not None:
         raise mistake(f"{key}.min_lr", schedule.min_lr, "is for learning rates. Use end_ratio.")
-    if schedule.kind in _DECAYING and schedule.end_ratio is None:
+    if schedule.kind in (*DECAYING_KINDS, "inverse_sqrt") and schedule.end_ratio is None:
         raise mistake(
             f"{key}.kind", schedule.kind, f"needs {key}.end_ratio: 10 takes a decay of 0.04 to 0.4."
         )

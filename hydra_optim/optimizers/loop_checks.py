@@ -2,8 +2,8 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -19,13 +19,26 @@ from hydra_optim.selection.models import WeakModel
 _BUILD_IT = "Call hydra_optim.build_scheduler(optimizer, cfg, total_steps=...)"
 
 
+class Scheduling(Protocol):
+    """What the checks need of our scheduler."""
+
+    def apply(self) -> None: ...
+    def follow(self, config: OptimConfig) -> None: ...
+
+
 class LoopChecks:
     """Shared by a container and its parts. With no arguments, it has nothing to check."""
 
     def __init__(
         self, model: nn.Module | None = None, config: OptimConfig | None = None, groups: int = 0
     ) -> None:
-        config = config or OptimConfig(None)
+        self._read(model, config or OptimConfig(None), groups)
+        self._scheduler: weakref.ref[Scheduling] | None = None
+        self._loaded_at: int | None = None
+        self._stepping = self._watching = self._warned = False
+        self._steps = self._scheduler_steps = 0
+
+    def _read(self, model: nn.Module | None, config: OptimConfig, groups: int) -> None:
         self.model = WeakModel(model)
         self._planned_groups = groups
         self._unbuilt = _stated(
@@ -41,26 +54,30 @@ class LoopChecks:
         self._container_only = _stated(
             grad_clip=config.grad_clip.norm or config.grad_clip.value, lookahead=config.lookahead.k
         )
-        self._reapply: weakref.WeakMethod[Callable[[], None]] | None = None
-        self._loaded_at: int | None = None
-        self._stepping = self._watching = self._warned = False
-        self._steps = self._scheduler_steps = 0
+
+    def replanned(self, optimizer: Optimizer, model: nn.Module, config: OptimConfig) -> None:
+        """Take up new groups and a new config. After a ConfigError, nothing has changed."""
+        if scheduler := self._scheduler and self._scheduler():
+            scheduler.follow(config)
+        self._read(model, config, len(optimizer.param_groups))
+        if scheduler:
+            self._unbuilt, self._needs_scheduler = [], []
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy has a scheduler only if that was copied with it, and then it will report in.
-        return vars(self) | {"_reapply": None, "_watching": False, "_steps": 0}
+        return vars(self) | {"_scheduler": None, "_watching": False, "_steps": 0}
 
     def parameter_names(self) -> dict[Tensor, str]:
         model = self.model()
         return {} if model is None else {p.tensor: p.name for p in Inventory(model).parameters}
 
-    def scheduler_built(self, reapply: Callable[[], None]) -> None:
-        """`reapply` sets the scheduler's values again, after a load has brought older ones."""
-        self._reapply = weakref.WeakMethod(reapply)
+    def scheduler_built(self, scheduler: Scheduling) -> None:
+        self._scheduler = weakref.ref(scheduler)
         self._unbuilt, self._needs_scheduler = [], []
         self._watching, self._steps = True, 0
 
-    def scheduler_stepped(self) -> None:
+    def scheduler_stepped(self, scheduler: Scheduling) -> None:
+        self._scheduler = weakref.ref(scheduler)
         self._watching = True
         self._scheduler_steps += 1
 
@@ -82,8 +99,9 @@ class LoopChecks:
                     "Step the optimizer that build_optimizer gave."
                 )
             return
-        if self._steps == 0:
+        if self._unbuilt or self._needs_scheduler:
             self._check_scheduler_exists(optimizer)
+        if self._steps == 0:
             self._check_scheduler_was_loaded(optimizer)
             self._scheduler_steps = 0  # steps before now only fast-forwarded it
         self._stepping = True
@@ -107,8 +125,8 @@ class LoopChecks:
 
     def after_load(self, optimizer: Optimizer) -> None:
         self._steps, self._loaded_at = 0, optimizer.param_groups[0].get(SCHEDULED_STEP)
-        if self._reapply is not None and (reapply := self._reapply()) is not None:
-            reapply()
+        if scheduler := self._scheduler and self._scheduler():
+            scheduler.apply()
 
     def _check_scheduler_was_loaded(self, optimizer: Optimizer) -> None:
         now, then = optimizer.param_groups[0].get(SCHEDULED_STEP), self._loaded_at

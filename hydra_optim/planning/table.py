@@ -101,7 +101,9 @@ def extras(settings: GroupPlan | Outcome, winners: Mapping[str, str] | None = No
 
 
 def _moment(duration: Duration) -> str:
-    return f"step {duration}" if isinstance(duration, int) else f"{float(duration) * 100:g}%"
+    if isinstance(duration, float):
+        return f"{duration * 100:g}%"
+    return f"step {duration}" if isinstance(duration, int) else duration
 
 
 def brief(value: float | None) -> str:

@@ -3,7 +3,8 @@
 import math
 from typing import NamedTuple
 
-from hydra_optim.config.schema import Schedule, in_steps
+from hydra_optim.config.schema import Schedule
+from hydra_optim.schedules.span import Span
 
 
 class Moment(NamedTuple):
@@ -21,41 +22,43 @@ class Moment(NamedTuple):
     """The product of the milestones' factors so far."""
 
 
-def locate(schedule: Schedule, step: float, length: float) -> Moment:
-    """The moment after `step` steps of a run of `length`."""
-    warmup = in_steps(schedule.warmup, length) / schedule.cycles
-    ended, cycle = step >= length, 0
+def locate(schedule: Schedule, step: float, span: Span) -> Moment:
+    """The moment after `step` steps of `span`."""
+    warmup = span.steps(schedule.warmup) / schedule.cycles
+    ended, cycle = step >= span.length and schedule.kind != "inverse_sqrt", 0
     if schedule.cycles > 1:
-        length = max(1, math.ceil(length / schedule.cycles))
-        cycle = schedule.cycles - 1 if ended else int(step // length)
-        step = length if ended else step % length
+        span = span.cycle(schedule.cycles)
+        cycle = schedule.cycles - 1 if ended else int(step // span.length)
+        step = span.length if ended else step % span.length
     if schedule.stages:
-        moment = _locate_in_stages(schedule, step, length)
+        moment = _locate_in_stages(schedule, step, span)
         return moment._replace(period=(cycle, *moment.period))
 
-    milestones = (round(in_steps(milestone, length)) for milestone in schedule.milestones or ())
-    reached = sum(min(step, length) >= milestone for milestone in milestones)
+    milestones = (round(span.steps(milestone)) for milestone in schedule.milestones or ())
+    reached = sum(min(step, span.length) >= milestone for milestone in milestones)
     drop = (schedule.gamma or 0.1) ** reached
     if step < warmup and not ended:
         warmth = step / warmup if schedule.warmup_method == "linear" else 0.0
         return Moment(schedule, (cycle,), warmth, 1.0, drop)
-    span = length - warmup + in_steps(schedule.extend, length)
-    progress = 1.0 if ended or span <= 0 else (step - warmup) / span
-    return Moment(schedule, (cycle,), None, _height(schedule, progress, span, length), drop)
+    done = math.inf if ended else step - warmup
+    return Moment(schedule, (cycle,), None, _height(schedule, done, warmup, span), drop)
 
 
-def _locate_in_stages(schedule: Schedule, step: float, length: float) -> Moment:
+def _locate_in_stages(schedule: Schedule, step: float, span: Span) -> Moment:
     assert schedule.stages
     for index, stage in enumerate(schedule.stages):
-        steps = in_steps(stage.steps, length)
+        steps = span.steps(stage.steps)
         if step < steps or index == len(schedule.stages) - 1:
             break
         step = round(step - steps, 9)
-    moment = locate(stage.schedule, step, steps)
+    moment = locate(stage.schedule, step, span.part(steps))
     return moment._replace(period=(index, *moment.period))
 
 
-def _height(schedule: Schedule, progress: float, span: float, length: float) -> float:
+def _height(schedule: Schedule, done: float, warmup: float, span: Span) -> float:
+    """`done` counts the steps since warm-up."""
+    decay = span.length - warmup + span.steps(schedule.extend)
+    progress = done / decay if done < decay else 1.0
     match schedule.kind:
         case "linear":
             return 1 - progress
@@ -64,8 +67,11 @@ def _height(schedule: Schedule, progress: float, span: float, length: float) -> 
         case "poly":
             return float((1 - progress) ** (schedule.power or 1.0))
         case "wsd":
-            cooldown = in_steps(schedule.cooldown or 0, length)
-            return min(1.0, (1 - progress) * span / cooldown) if cooldown > 0 else 1 - progress
+            cooldown = span.steps(schedule.cooldown or 0)
+            return min(1.0, (1 - progress) * decay / cooldown) if cooldown > 0 else 1 - progress
+        case "inverse_sqrt":  # Vaswani et al. 2017, eq. 3; the last default is transformers'
+            timescale = span.steps(schedule.timescale or 0) or warmup or 10_000
+            return math.sqrt(timescale / (timescale + done))
     return 1.0
 
 

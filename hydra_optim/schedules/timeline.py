@@ -1,13 +1,13 @@
 """A schedule laid over the steps in which a group trains."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from hydra_optim.config.parsing import mistake
-from hydra_optim.config.schema import Schedule, in_steps
+from hydra_optim.config.schema import DECAYING_KINDS, Schedule
 from hydra_optim.schedules import shapes
 from hydra_optim.schedules.plateau import Plateau
+from hydra_optim.schedules.span import Span
 
 
 @dataclass
@@ -17,13 +17,13 @@ class Timeline:
     key: str = field(repr=False)
     schedule: Schedule
     start: int
-    length: int
+    span: Span
     plateaus: dict[str, Plateau] = field(default_factory=dict)
     """By cycle and stage, as each starts from the peak again."""
 
     def at(self, step: int) -> tuple[shapes.Moment, float]:
         """The moment, and the factor by which plateaus have lowered it."""
-        moment = shapes.locate(self.schedule, max(0, step - self.start), self.length)
+        moment = shapes.locate(self.schedule, max(0, step - self.start), self.span)
         plateau = self.plateaus.get(str(moment.period))
         return moment, 1.0 if plateau is None else plateau.drop
 
@@ -40,32 +40,41 @@ def parts(schedule: Schedule) -> Iterator[Schedule]:
         yield from parts(stage.schedule)
 
 
-def check_fits(schedule: Schedule, length: float, key: str) -> None:
-    """Refuse parts that the run cannot hold, which would silently be cut short or never start."""
-    warmup = in_steps(schedule.warmup, length) / schedule.cycles
-    length = math.ceil(length / schedule.cycles) if schedule.cycles > 1 else length
-    if schedule.cooldown and warmup + in_steps(schedule.cooldown, length) > length:
+def check_fits(schedule: Schedule, span: Span, key: str) -> None:
+    """Refuse parts that the run cannot measure, or that would be cut short or never start."""
+    if schedule.kind in DECAYING_KINDS:
+        span.require_length(f"{key}.kind", schedule.kind, "use a kind such as inverse_sqrt")
+    if schedule.cycles > 1:
+        span.require_length(f"{key}.cycles", schedule.cycles, "list the cycles as stages")
+    warmup = span.measure(schedule.warmup, f"{key}.warmup") / schedule.cycles
+    span = span.cycle(schedule.cycles)
+    span.measure(schedule.extend, f"{key}.extend")
+    span.measure(schedule.timescale or 0, f"{key}.timescale")
+    for milestone in schedule.milestones or ():
+        span.measure(milestone, f"{key}.milestones")
+    length = span.length
+    if schedule.cooldown and warmup + span.measure(schedule.cooldown, f"{key}.cooldown") > length:
         fix = f"with a warm-up of {warmup:g} it does not fit in {length:g} steps. Shorten one."
         raise mistake(f"{key}.cooldown", schedule.cooldown, fix)
-    steps = [in_steps(stage.steps, length) for stage in schedule.stages or ()]
+    stages = list(enumerate(schedule.stages or ()))
+    steps = [span.measure(stage.steps, f"{key}.stages.{index}.steps") for index, stage in stages]
     if steps and sum(steps[:-1]) >= length:
         fix = f"the last stage would never start in a run of {length:g} steps. Shorten the stages."
         raise mistake(f"{key}.stages", steps, fix)
-    for index, stage in enumerate(schedule.stages or ()):
-        check_fits(stage.schedule, steps[index], f"{key}.stages.{index}.schedule")
+    for index, stage in stages:
+        check_fits(stage.schedule, span.part(steps[index]), f"{key}.stages.{index}.schedule")
 
 
-def doubts(schedule: Schedule, length: int, key: str) -> Iterator[str]:
+def doubts(schedule: Schedule, span: Span, key: str) -> Iterator[str]:
     """Settings that a run this short never reaches. No errors, so that a trial run can be short."""
-    if in_steps(schedule.warmup, length) > length:
+    if span.endless:
+        return
+    length, cycle = span.length, span.cycle(schedule.cycles)
+    if span.steps(schedule.warmup) > length:
         yield f"{key}.warmup={schedule.warmup} outlasts its {length} steps: no peak is reached."
     if schedule.cycles > length:
         yield f"{key}.cycles={schedule.cycles} is more than its {length} steps."
-    cycle = math.ceil(length / schedule.cycles)
-    if (
-        schedule.stages
-        and sum(in_steps(stage.steps, cycle) for stage in schedule.stages) <= cycle - 1
-    ):
-        yield f"{key}.stages end before its {cycle} steps do; their last value will hold."
-    if late := [m for m in schedule.milestones or () if in_steps(m, length) > length]:
-        yield f"{key}.milestones has {late}, beyond its {length} steps. They count steps."
+    if schedule.stages and sum(cycle.steps(s.steps) for s in schedule.stages) <= cycle.length - 1:
+        yield f"{key}.stages end before its {cycle.length} steps do; their last value will hold."
+    if late := [m for m in schedule.milestones or () if span.steps(m) > length]:
+        yield f"{key}.milestones has {late}, beyond its {length} steps. Plain numbers count steps."

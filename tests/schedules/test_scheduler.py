@@ -27,33 +27,11 @@ from tests.helpers import (
     unit_step,
     weights,
 )
+from tests.schedules.helpers import TORCH, UNIT, built, curves, rule_for_b
 
 pytestmark = pytest.mark.filterwarnings(
     "error::hydra_optim.OptimWarning", "ignore:torch.distributed is disabled"
 )
-
-UNIT = {"_target_": "torch.optim.SGD", "lr": 1, "weight_decay": 0.04}
-TORCH = "torch.optim.lr_scheduler."
-
-
-def built(total, model=None, **cfg):
-    model = model or model_of({"a": [1], "b": [1]})
-    cfg = {"optimizer": UNIT, **cfg}
-    optimizer = build_optimizer(model, cfg)
-    return model, optimizer, build_scheduler(optimizer, cfg, total_steps=total)
-
-
-def curves(total, steps=None, key="lr", **cfg):
-    _, optimizer, scheduler = built(total, **cfg)
-    rows = []
-    for _ in range(steps or total):
-        rows.append([group[key] for group in optimizer.param_groups])
-        scheduler.step()
-    return [list(curve) for curve in zip(*rows, strict=True)]
-
-
-def rule_for_b(**rule):
-    return {"b": {"select": {"name": "b"}, **rule}}
 
 
 @pytest.mark.parametrize(
@@ -131,8 +109,8 @@ def test_a_metric_for_another_kind_is_refused():
 def test_ratios_hold_at_every_step_without_a_shared_floor():
     for seed in range(80):
         rng = random.Random(seed)
-        kind = presets("schedule")[seed % 8]
-        schedule = dict(compose(f"schedule={kind}").schedule) if seed < 8 else None
+        kind = presets("schedule")[seed % 9]
+        schedule = dict(compose(f"schedule={kind}").schedule) if seed < 9 else None
         if schedule is None:
             own = {"wsd": {"cooldown": 2}, "multistep": {"milestones": [0.3, 0.6]}}
             inner = {
@@ -144,7 +122,7 @@ def test_ratios_hold_at_every_step_without_a_shared_floor():
             }
             staged = {"kind": "stages", "stages": [{"steps": 0.5, "schedule": inner}] * 2}
             schedule = staged if kind == "stages" else inner
-            schedule["cycles"] = 1 if kind == "plateau" else rng.choice([1, 3])
+            schedule["cycles"] = 1 if kind in ("plateau", "inverse_sqrt") else rng.choice([1, 3])
         ratio, total = rng.uniform(0.01, 10), rng.randrange(20, 50)
         _, _, scheduler = built(total, schedule=schedule, group=rule_for_b(lr_mult=ratio))
         for _ in range(total):

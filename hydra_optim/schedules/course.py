@@ -1,0 +1,176 @@
+"""The values that a config gives an optimizer's groups, step by step."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hydra_optim.config.errors import ConfigError
+from hydra_optim.config.parsing import mistake, parse
+from hydra_optim.config.schema import Schedule
+from hydra_optim.optimizers.state.format import SCHEDULED_STEP
+from hydra_optim.planning.planned import Planned
+from hydra_optim.schedules import shapes
+from hydra_optim.schedules.span import Span
+from hydra_optim.schedules.timeline import Timeline, check_fits, doubts, parts
+
+CONSTANT = Schedule("constant")
+
+
+@dataclass
+class _Track:
+    """What the scheduler knows of one group."""
+
+    peak: float | None
+    multiplier: float
+    weight_decay: float
+    timeline: str
+    trains: tuple[int, float] | None
+    """The span of steps outside its timed freezes, if it has any."""
+
+
+class Course:
+    """A position on the schedules of all groups. Only `apply` changes the optimizer."""
+
+    def __init__(
+        self, optimizer: Optimizer, schedule: Schedule, decay_schedule: Schedule | None, run: Span
+    ) -> None:
+        self.optimizer, self.run = optimizer, run
+        self.step = 0
+        self.metrics: list[tuple[int, float]] = []
+        self._schedule = schedule
+        self._timelines: dict[str, Timeline] = {}
+        self._decay = None
+        if decay_schedule is not None:
+            check_fits(decay_schedule, run, "weight_decay_schedule")
+            self._decay = Timeline("weight_decay_schedule", decay_schedule, 0, run)
+        self._tracks = [self._track(group) for group in optimizer.param_groups]
+        self._restart()
+
+    @property
+    def metric_modes(self) -> set[str]:
+        """The `mode` of every plateau in play."""
+        schedules = (part for line in self._all_timelines() for part in parts(line.schedule))
+        return {schedule.mode or "min" for schedule in schedules if schedule.kind == "plateau"}
+
+    @property
+    def peaks(self) -> list[Any]:
+        return [track.peak for track in self._tracks]
+
+    def replay(self, steps: int, metrics: Sequence[tuple[int, float]]) -> None:
+        """Start again, and come to where a run with these metrics was after `steps`."""
+        self._restart()
+        for step, metric in metrics:
+            self.advance(step - self.step)
+            self.observe(metric)
+        self.advance(steps - self.step)
+
+    def doubts(self) -> Iterator[str]:
+        """Settings that will not do what they seem to."""
+        for line in self._all_timelines():
+            yield from doubts(line.schedule, line.span, line.key)
+        for identity, line in self._timelines.items():
+            peaks = [track.peak or 0 for track in self._tracks if track.timeline == identity]
+            if (floor := line.schedule.min_lr) and floor >= max(peaks):
+                yield f"{line.key}.min_lr={floor:g} is not below any lr, so nothing will decay."
+        steps = "its" if self.run.endless else self.run.length
+        for group, track in zip(self.optimizer.param_groups, self._tracks, strict=True):
+            if track.trains and track.trains[0] >= min(track.trains[1], self.run.length):
+                yield f"Group {group['name']!r} is frozen for all {steps} steps."
+
+    def _restart(self) -> None:
+        self.step, self.metrics = 0, []
+        for timeline in self._all_timelines():
+            timeline.plateaus.clear()
+
+    def advance(self, steps: int = 1) -> None:
+        self.step += steps
+
+    def observe(self, metric: float) -> None:
+        self.metrics.append((self.step, metric))
+        for timeline in self._all_timelines():
+            timeline.observe(metric, self.step)
+
+    def _all_timelines(self) -> list[Timeline]:
+        return [*self._timelines.values(), *([self._decay] if self._decay else [])]
+
+    def apply(self) -> None:
+        groups = self.optimizer.param_groups
+        self._tracks += [self._track(group) for group in groups[len(self._tracks) :]]
+        self._set_lrs(groups)
+        for group in groups:
+            group[SCHEDULED_STEP] = self.step
+        if self._decay is not None:
+            moment, drop = self._decay.at(self.step)
+            for group, track in zip(groups, self._tracks, strict=True):
+                group["initial_weight_decay"] = track.weight_decay
+                group["weight_decay"] = shapes.value(moment, track.weight_decay, drop=drop)
+
+    def _set_lrs(self, groups: list[dict[str, Any]]) -> None:
+        step = self.step
+        moments = {key: timeline.at(step) for key, timeline in self._timelines.items()}
+        for group, track in zip(groups, self._tracks, strict=True):
+            if track.trains is not None:
+                group["frozen"] = not track.trains[0] <= step < track.trains[1]
+            if track.peak is None:
+                continue
+            moment, drop = moments[track.timeline]
+            frozen = track.trains is not None and group["frozen"]
+            lr = 0.0 if frozen else shapes.value(moment, track.peak, track.multiplier, drop)
+            set_lr(group, lr, track.peak)
+
+    def _track(self, group: Mapping[str, Any]) -> _Track:
+        planned = Planned.of(group) or Planned(
+            lr=group.get("initial_lr", group["lr"]),
+            weight_decay=group.get("initial_weight_decay", group.get("weight_decay", 0.0)),
+        )
+        name, run = group.get("name"), self.run
+        until, since = planned.freeze_until, planned.freeze_from
+        start = 0 if until is None else math.ceil(run.measure(until, f"group.{name}.freeze_until"))
+        end = (
+            math.inf
+            if since is None
+            else math.ceil(run.measure(since, f"group.{name}.freeze_from"))
+        )
+        if until is not None and start >= end:
+            raise ConfigError(
+                f"Group {name!r} has freeze_until={until} and freeze_from={since}, so it would "
+                f"thaw at step {start} and never train. Use freeze: true, or move one of them."
+            )
+        if planned.schedule:
+            key = f"group.{name}.schedule"
+            schedule = parse(Schedule, planned.schedule, key)
+            steps = max(1, min(end, run.length) - start)
+            timeline = Timeline(key, schedule, start, run.part(steps))
+        else:
+            key = "schedule"
+            timeline = Timeline(key, self._schedule, 0, run)
+        check_fits(timeline.schedule, timeline.span, key)
+        multiplier = planned.lr_mult
+        if multiplier is None and any(part.mult_above_min for part in parts(timeline.schedule)):
+            fix = f"group {name!r} mixes multipliers. Give build_optimizer this schedule too."
+            raise mistake(f"{key}.mult_above_min", True, fix)
+        if planned.lr is None and timeline.schedule != CONSTANT:
+            fix = "with lr=null the optimizer sets its own. Set an lr, or use schedule=constant."
+            raise mistake(f"{key}.kind", timeline.schedule.kind, fix)
+        identity = repr(timeline)
+        self._timelines.setdefault(identity, timeline)
+        return _Track(
+            peak=None if planned.lr is None else float(planned.lr),
+            multiplier=1.0 if multiplier is None else multiplier,
+            weight_decay=planned.weight_decay,
+            timeline=identity,
+            trains=None if until is None and since is None else (start, end),
+        )
+
+
+def set_lr(group: dict[str, Any], lr: float, peak: float) -> None:
+    group["initial_lr"] = peak
+    lr *= group.get("lr_scale", 1)  # timm's layer decay, in an optimizer that it built
+    if isinstance(group["lr"], Tensor):  # captured graphs read it in place
+        group["lr"].fill_(lr)
+    else:
+        group["lr"] = lr
