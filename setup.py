@@ -17,6 +17,7 @@ FLAGS = [
     "-ffp-contract=off",  # The same result with and without fused multiply-add.
     "-fno-math-errno",  # This and the next let loops use vectors, and change no result.
     "-fno-trapping-math",
+    "-fno-wrapv",  # Python's own flags have -fwrapv, which turns vector loads into gathers.
     "-fopenmp-simd",
 ]
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hydra_optim.kernels.rounding import HALF, mix, round_stochastically
+from hydra_optim.kernels.rounding import HALF, round_stochastically, words_of
 from hydra_optim.kernels.work import PLAIN, Column, Work, on_device
 
 CPU_BUCKET = 1 << 17
@@ -86,8 +86,7 @@ class Bucket:
         shifts = self.work.counters[self.rows] + [piece.start for piece in self.pieces] - places
         counters = torch.arange(sum(self.sizes), dtype=torch.int32, device=self.device)
         counters += self._spread(on_device(torch.from_numpy(shifts.astype(np.int32)), self.device))
-        words: Tensor = mix(counters)
-        return words
+        return words_of(counters)
 
 
 def buckets(work: Work) -> Iterator[Bucket]:

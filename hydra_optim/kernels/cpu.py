@@ -14,7 +14,7 @@ from hydra_optim.kernels.work import Column, Pass, Work
 SOURCES = Path(__file__).parent / "csrc"
 LIBRARY = SOURCES / "passes.abi3.so"
 
-CHUNK = 1 << 16
+CHUNK = 1 << 17
 """Elements that a thread takes at a time. Norms are summed by chunk, whichever thread took it."""
 
 _INSTRUCTIONS = {"AVX2": 1, "AVX512": 2}

@@ -42,13 +42,14 @@ def lamb_moments(bucket: Bucket, f: Formula) -> list[Tensor]:
     moment, square = _adam_moments(bucket, f, param)
     bucket.store(MOMENT, moment)
     bucket.store(SQUARE, square)
-    return [bucket.norms(param), bucket.norms(_lamb_update(bucket, f, param))]
+    return [bucket.norms(param), bucket.norms(_lamb_update(bucket, f, param, moment, square))]
 
 
 def lamb_weights(bucket: Bucket, f: Formula, trust: Tensor) -> None:
     """The update is computed again from the moments, so that it needs no memory in between."""
     param = bucket.load(PARAM)
-    finish(bucket, param.addcmul(_lamb_update(bucket, f, param), trust, value=-f.lr))
+    update = _lamb_update(bucket, f, param, bucket.load(MOMENT), bucket.load(SQUARE))
+    finish(bucket, param.addcmul(update, trust, value=-f.lr))
 
 
 def novograd(bucket: Bucket, f: Formula, inverse_norm: Tensor) -> None:
@@ -101,9 +102,8 @@ def _adam_direction(bucket: Bucket, f: Formula, moment: Tensor, square: Tensor) 
     return (moment / bias1).div_((square / bias2).sqrt_().add_(f.eps))
 
 
-def _lamb_update(bucket: Bucket, f: Formula, param: Tensor) -> Tensor:
-    direction = _adam_direction(bucket, f, bucket.load(MOMENT), bucket.load(SQUARE))
-    return _with_decay(direction, param, f.decay)
+def _lamb_update(bucket: Bucket, f: Formula, param: Tensor, moment: Tensor, square: Tensor) -> Tensor:
+    return _with_decay(_adam_direction(bucket, f, moment, square), param, f.decay)
 
 
 def _bias(bucket: Bucket, log_beta: float) -> Tensor:

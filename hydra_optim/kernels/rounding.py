@@ -8,7 +8,6 @@ in row-major order. Its word is a hash of the counter. Its weight and each of it
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from torch import Tensor
 
 HALF = (torch.bfloat16, torch.float16)
 
+GOLDEN = 0x9E3779B9
 MULTIPLIER = 0x915F77F5
 """Stream `k` multiplies by its power `k + 1`. The products are successive outputs of a congruential
 generator (Steele and Vigna 2021, arXiv:2001.05304), so their high bits are jointly uniform."""
@@ -40,8 +40,10 @@ class Rounding:
 
     def counters(self) -> NDArray[np.int32]:
         """The counter of each tensor's first element."""
-        keys = np.array(self.keys, np.int64) ^ (self.step * 0x9E3779B9 % 2**32)
-        counters: NDArray[np.int32] = mix(keys.astype(np.int32))
+        words = (np.array(self.keys, np.int64) ^ (self.step * GOLDEN % 2**32)).astype(np.uint32)
+        for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):  # Wellons's lowbias32 hash.
+            words = (words ^ words >> shift) * np.uint32(factor)
+        counters = (words ^ words >> 16).astype(np.int32)
         if self.offsets:
             counters += np.array(self.offsets, np.int64).astype(np.int32)
         return counters
@@ -57,14 +59,14 @@ def moment_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.bfloat16 if dtype in HALF else dtype
 
 
-def mix(words: Any) -> Any:
-    """Hash an int32 tensor or array in place, with the constants of Wellons's `lowbias32`."""
-    words ^= (words >> 16) & 0xFFFF  # The masks undo the shift's copying of the sign.
-    words *= _signed(0x7FEB352D)
-    words ^= (words >> 15) & 0x1FFFF
-    words *= _signed(0x846CA68B)
-    words ^= (words >> 16) & 0xFFFF
-    return words
+def words_of(counters: Tensor) -> Tensor:
+    """Turn int32 counters into random words, in place.
+
+    A light hash will do. A counter is already random from step to step, so this has only to part
+    an element from its neighbours.
+    """
+    counters *= _signed(GOLDEN)
+    return counters.bitwise_xor_((counters >> 15).bitwise_and_(0x1FFFF))  # An unsigned shift.
 
 
 def round_stochastically(values: Tensor, dtype: torch.dtype, words: Tensor, stream: int) -> Tensor:

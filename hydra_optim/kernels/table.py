@@ -4,8 +4,9 @@ It is made anew for every step, since any tensor may have been replaced or moved
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import cache
+from itertools import starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,9 @@ from hydra_optim.kernels.work import PLAIN, Column, Work
 
 FORMATS = {None: 0, torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
 """The dtypes that C and Triton take, and the numbers that they know them by."""
+
+Layout = tuple[torch.Size, tuple[int, ...] | None]
+"""A shape, and strides unless it is contiguous."""
 
 # A row has an address for each column, and then these.
 SIZE, COUNTER, CHANNELS, PLACES, FIRST_CHUNK, WIDTH = range(len(Column), len(Column) + 6)
@@ -42,8 +46,11 @@ def tabulate(work: Work) -> tuple[Table, list[int]]:
     """The table, and those of its rows that must not be used."""
     device = work.params[0].device
     rows = np.zeros((len(work.params), WIDTH), np.int64)
-    layouts = _layouts(work.params, device)
-    rows[:, [SIZE, CHANNELS, PLACES]] = [_measure(layout) for layout in layouts]
+    layouts: list[Layout] = [
+        (p.shape, None if p.layout is not torch.strided or p.is_contiguous() else p.stride())
+        for p in work.params
+    ]
+    rows[:, [SIZE, CHANNELS, PLACES]] = list(starmap(_measure, layouts))
     unfit = rows[:, CHANNELS] == 0
 
     dtypes = {column: tensors[0].dtype for column, tensors in work.columns.items()}
@@ -51,12 +58,7 @@ def tabulate(work: Work) -> tuple[Table, list[int]]:
         dtype = dtypes[column]
         if dtype not in FORMATS or (column == Column.AVERAGE and dtype != torch.float32):
             unfit[:] = True
-        own = layouts if column == Column.PARAM else _layouts(tensors, device)
-        # An address of 0 stands for any misfit.
-        rows[:, column] = [
-            tensor.data_ptr() if layout and layout == wanted and tensor.dtype is dtype else 0
-            for tensor, layout, wanted in zip(tensors, own, layouts, strict=True)
-        ]
+        rows[:, column] = _addresses(tensors, layouts, dtype, device)
     if (slow := dtypes.get(Column.SLOW)) and slow != dtypes[Column.PARAM]:
         unfit[:] = True
 
@@ -73,28 +75,29 @@ def tabulate(work: Work) -> tuple[Table, list[int]]:
     return Table(rows, formats, stochastic), unfit.nonzero()[0].tolist()
 
 
-def _layouts(tensors: Sequence[Tensor], device: torch.device) -> list[Hashable]:
-    """Each tensor's shape, and its strides unless it is contiguous. None if it is not plain
-    memory on the device."""
-    strided = torch.strided
+def _addresses(
+    tensors: Sequence[Tensor], layouts: list[Layout], dtype: torch.dtype, device: torch.device
+) -> list[int]:
+    """Each tensor's address, or 0 unless it is plain memory in this form."""
+    strided, on_cpu = torch.strided, device.type == "cpu"
     return [
-        (tensor.shape, None if tensor.is_contiguous() else tensor.stride())
+        tensor.data_ptr()
         if type(tensor) in PLAIN
+        and tensor.dtype is dtype
         and tensor.layout is strided
-        and tensor.device == device
+        and (tensor.is_cpu if on_cpu else tensor.device == device)
+        and tensor.shape == shape
+        and (tensor.stride() == strides if strides else tensor.is_contiguous())
         and not tensor.is_neg()
         and tensor.untyped_storage().nbytes()
-        else None
-        for tensor in tensors
+        else 0
+        for tensor, (shape, strides) in zip(tensors, layouts, strict=True)
     ]
 
 
 @cache
-def _measure(layout: tuple[torch.Size, tuple[int, ...] | None] | None) -> tuple[int, int, int]:
+def _measure(shape: torch.Size, strides: tuple[int, ...] | None) -> tuple[int, int, int]:
     """Size, channels and places, or zeros for a layout that cannot be described so."""
-    if layout is None:
-        return 0, 0, 0
-    shape, strides = layout
     if strides is None:
         return shape.numel(), 1, 1
     like = torch.empty_strided(shape, strides, device="meta")

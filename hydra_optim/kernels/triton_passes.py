@@ -20,6 +20,7 @@ SIZE, COUNTER, CHANNELS, PLACES, FIRST_CHUNK, WIDTH = map(
     tl.constexpr,
     (table.SIZE, table.COUNTER, table.CHANNELS, table.PLACES, table.FIRST_CHUNK, table.WIDTH),
 )
+GOLDEN = tl.constexpr(rounding.GOLDEN)
 MULTIPLIER = tl.constexpr(rounding.MULTIPLIER)
 SMALLEST_NORMAL_FP16 = tl.constexpr(2.0**-14)
 
@@ -116,16 +117,16 @@ def _run(
                 moment = tl.where(step == 1, grad, moment)
         if FORMATS[SQUARE] != ABSENT:
             square = f.beta2 * _load(at, mask, SQUARE, FORMATS) + f.square_weight * grad * grad
-            stored_square = _store(at, mask, words, square, SQUARE, FORMATS)
+            _store(at, mask, words, square, SQUARE, FORMATS)
         if FORMATS[MOMENT] != ABSENT:
-            stored_moment = _store(at, mask, words, moment, MOMENT, FORMATS)
+            _store(at, mask, words, moment, MOMENT, FORMATS)
         if FORMATS[MAX_SQUARE] != ABSENT:
             most = _load(at, mask, MAX_SQUARE, FORMATS)
             square = tl.maximum(square, most, propagate_nan=tl.PropagateNan.ALL)
             _store(at, mask, words, square, MAX_SQUARE, FORMATS)
 
         if KIND == LAMB_MOMENTS:
-            direction = _adam_direction(stored_moment, stored_square, step, f)
+            direction = _adam_direction(moment, square, step, f)
             update = _with_decay(direction, param, f.decay)
             if mask is not None:  # With eps 0, the lanes past the end have 0 / 0.
                 update = tl.where(mask, update, 0.0)
@@ -220,10 +221,8 @@ def _words(row, start, CHUNK: tl.constexpr):
         channel = (start % channels).to(tl.uint32) + lanes
         below = place + channel // width
         index = ((image + below // height) * width + channel % width) * height + below % height
-    words = index + tl.load(row + COUNTER).to(tl.uint32)
-    words = (words ^ words >> 16) * 0x7FEB352D
-    words = (words ^ words >> 15) * 0x846CA68B
-    return words ^ words >> 16
+    words = (index + tl.load(row + COUNTER).to(tl.uint32)) * GOLDEN
+    return words ^ words >> 15
 
 
 @triton.jit

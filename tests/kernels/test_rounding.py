@@ -87,10 +87,10 @@ def test_the_bits_are_those_that_are_documented(device):
     key, step, offset = 0xFEDCBA98, 2**33 + 5, 2**32 - 100
     first = mix(key ^ step * 0x9E3779B9 % 2**32) + offset
     values = noisy(300)
-    expected = [
-        bits + (mix((first + index) % 2**32) * 0x915F77F5 % 2**32 >> 16) >> 16
-        for index, bits in enumerate(values.view(torch.int32).tolist())
-    ]
+    expected = []
+    for index, bits in enumerate(values.view(torch.int32).tolist()):
+        word = (first + index) * 0x9E3779B9 % 2**32
+        expected.append(bits + ((word ^ word >> 15) * 0x915F77F5 % 2**32 >> 16) >> 16)
     actual = rounded(values.to(device), torch.bfloat16, Rounding([key], step, [offset]))
     assert actual.view(torch.int16).tolist() == expected
 

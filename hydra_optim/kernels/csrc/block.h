@@ -6,13 +6,9 @@
 
 #include "job.h"
 
-#ifndef BLOCK
-#define BLOCK 256 /* So few that every loop after the first finds them in the nearest cache. */
-#endif
-#ifndef AHEAD
-#define AHEAD 0
-#endif
+#define BLOCK 512 /* So few that every loop after the first finds them in the nearest cache. */
 #define CACHE_LINE 64
+#define GOLDEN 0x9E3779B9u
 #define MULTIPLIER 0x915F77F5u
 #define SMALLEST_NORMAL_FP16 0x1p-14f
 #define FP16_REBIAS ((127u - 15u) << 23)
@@ -22,12 +18,12 @@
 
 typedef struct {
     _Alignas(CACHE_LINE) float widened[COLUMNS][BLOCK];
-    uint32_t words[BLOCK];
     float *values[COLUMNS]; /* To be changed in place. In fp32 they are the tensor's very memory. */
     const Job *job;
     const Row *row;
     int64_t start;
     int count;
+    uint32_t position, spacing; /* The first element's counter, and the gap to the next, by GOLDEN. */
 } Block;
 
 static inline uint32_t bits_of(float value) {
@@ -76,31 +72,29 @@ static inline uint16_t nearest_fp16(float value) {
     return to_fp16(value, 0xFFFu + (bits_of(value) >> 13 & 1));
 }
 
-static inline uint32_t mix(uint32_t word) {
-    word = (word ^ word >> 16) * 0x7FEB352Du;
-    word = (word ^ word >> 15) * 0x846CA68Bu;
-    return word ^ word >> 16;
+static inline uint32_t word_of(uint32_t position) { return position ^ position >> 15; }
+
+static inline uint32_t stream_of(Column column) {
+    uint32_t stream = MULTIPLIER;
+    for (int power = 0; power < (int)column; power++) stream *= MULTIPLIER;
+    return stream;
 }
 
-/* Each element's random word, from its index in row-major order. */
-static inline void draw_words(Block *block) {
+/* Move to the next elements before `end`. Their indices in row-major order must be evenly spaced,
+   so in channels_last a block ends with its pixel. */
+static inline void move_to(Block *block, int64_t start, int64_t end) {
     const Row *row = block->row;
-    if (row->places == 1) {
-        uint32_t first = row->counter + block->start;
-        FOR_EACH(i, block->count) block->words[i] = mix(first + i);
-        return;
+    int64_t index = start, count = end - start < BLOCK ? end - start : BLOCK;
+    if (block->job->stochastic && row->places != 1) {
+        int64_t pixel = start / row->channels, channel = start % row->channels;
+        int64_t image = pixel / row->places, place = pixel % row->places;
+        index = (image * row->channels + channel) * row->places + place;
+        count = row->channels - channel < count ? row->channels - channel : count;
     }
-    int64_t pixel = block->start / row->channels, channel = block->start % row->channels;
-    int64_t image = pixel / row->places, place = pixel % row->places;
-    for (int done = 0; done < block->count; channel = 0) {
-        int left = block->count - done;
-        int run = row->channels - channel < left ? row->channels - channel : left;
-        uint32_t first = row->counter + (image * row->channels + channel) * row->places + place;
-        uint32_t stride = row->places, *words = block->words + done;
-        FOR_EACH(i, run) words[i] = mix(first + i * stride);
-        done += run;
-        if (++place == row->places) place = 0, image++;
-    }
+    block->start = start;
+    block->count = count;
+    block->position = (uint32_t)(row->counter + index) * GOLDEN;
+    block->spacing = (uint32_t)row->places * GOLDEN;
 }
 
 static inline int has(const Block *block, Column column) {
@@ -110,16 +104,6 @@ static inline int has(const Block *block, Column column) {
 static inline void *memory(const Block *block, Column column) {
     int width = block->job->formats[column] == FP32 ? 4 : 2;
     return (char *)(intptr_t)block->row->address[column] + block->start * width;
-}
-
-/* Ask for a later block's elements, so that memory is busy while we compute. */
-static inline void prefetch(const Block *block, Column column) {
-#if AHEAD
-    int bytes = BLOCK * (block->job->formats[column] == FP32 ? 4 : 2);
-    uintptr_t later = (uintptr_t)memory(block, column) + AHEAD * bytes;
-    for (int offset = 0; offset < bytes; offset += CACHE_LINE)
-        __builtin_prefetch((const void *)(later + offset), 0, LOC);
-#endif
 }
 
 static inline void load(Block *block, Column column) {
@@ -139,16 +123,16 @@ static inline void store(Block *block, Column column) {
     if (format == ABSENT || format == FP32) return;
     uint16_t *halves = memory(block, column);
     const float *values = block->widened[column];
-    const uint32_t *words = block->words;
-    uint32_t stream = MULTIPLIER;
-    for (int power = 0; power < (int)column; power++) stream *= MULTIPLIER;
+    uint32_t position = block->position, spacing = block->spacing, stream = stream_of(column);
 
     if (format == BF16 && block->job->stochastic) {
-        FOR_EACH(i, count) halves[i] = to_bf16(values[i], words[i] * stream >> 16);
+        for (int i = 0; i < count; i++, position += spacing)
+            halves[i] = to_bf16(values[i], word_of(position) * stream >> 16);
     } else if (format == BF16) {
         FOR_EACH(i, count) halves[i] = nearest_bf16(values[i]);
     } else if (block->job->stochastic) {
-        FOR_EACH(i, count) halves[i] = to_fp16(values[i], words[i] * stream >> 19);
+        for (int i = 0; i < count; i++, position += spacing)
+            halves[i] = to_fp16(values[i], word_of(position) * stream >> 19);
     } else {
         FOR_EACH(i, count) halves[i] = nearest_fp16(values[i]);
     }

@@ -9,13 +9,14 @@
 #include "block.h"
 
 #define LANES 32
+#define PARTS 4
 
 /* The job's numbers, with those that differ from row to row. Passed by value, so that the compiler
    knows that no store to a tensor changes them. */
 typedef struct {
     float lr, grad_scale, l2, decay, keep, eps;
     float beta1, grad_weight, beta2, square_weight;
-    float unbias1, unbias2; /* 1 / (1 - beta1^step) and 1 / sqrt(1 - beta2^step) */
+    float unbias; /* Both bias corrections, which spares a multiply. `eps` is scaled to match. */
     float factor, alpha, average_weight;
     int first_step, nesterov, normalize_first;
 } Formula;
@@ -29,9 +30,23 @@ static inline void add_squares(Sum *sum, const float *values, int count) {
     float lanes[LANES] = {0};
     int start = 0;
     for (; start + LANES <= count; start += LANES)
-        for (int i = 0; i < LANES; i++) lanes[i] += values[start + i] * values[start + i];
-    for (int i = 0; i < LANES; i++) sum->lanes[i] += lanes[i];
+        FOR_EACH(i, LANES) lanes[i] += values[start + i] * values[start + i];
+    FOR_EACH(i, LANES) sum->lanes[i] += lanes[i];
     for (; start < count; start++) sum->lanes[0] += values[start] * values[start];
+}
+
+/* A core fetches several streams of memory faster than one, so read some parts side by side.
+   Returns how many elements that took. */
+static inline int64_t add_squares_in_parts(Sum *sum, const float *values, int64_t count) {
+    int64_t part = count / (PARTS * BLOCK) * BLOCK;
+    for (int64_t block = 0; block < part; block += BLOCK) {
+        float lanes[LANES] = {0};
+        for (int64_t start = block; start < block + BLOCK; start += LANES)
+            for (const float *at = values + start; at < values + PARTS * part; at += part)
+                FOR_EACH(i, LANES) lanes[i] += at[i] * at[i];
+        FOR_EACH(i, LANES) sum->lanes[i] += lanes[i];
+    }
+    return PARTS * part;
 }
 
 static inline double total(const Sum *sum) {
@@ -69,12 +84,17 @@ static inline void adam_moments(Formula f, float grad, float param, float *momen
     *square = f.beta2 * *square + f.square_weight * grad * grad;
 }
 
-static inline float adam_direction(Formula f, float moment, float square) {
-    return moment * f.unbias1 / (sqrtf(square) * f.unbias2 + f.eps);
+/* Adam's direction is `unbias` times this. */
+static inline float adam_ratio(Formula f, float moment, float square) {
+    return moment / (sqrtf(square) + f.eps);
+}
+
+static inline float adam_step(Formula f, float param, float moment, float square) {
+    return f.keep * param - f.lr * f.unbias * adam_ratio(f, moment, square);
 }
 
 static inline float lamb_update(Formula f, float param, float moment, float square) {
-    return with_decay(adam_direction(f, moment, square), param, f.decay);
+    return with_decay(f.unbias * adam_ratio(f, moment, square), param, f.decay);
 }
 
 static inline void adam(Block *block, Formula f) {
@@ -85,12 +105,12 @@ static inline void adam(Block *block, Formula f) {
         FOR_EACH(i, block->count) {
             adam_moments(f, grad[i], param[i], &moment[i], &square[i]);
             most[i] = LARGER(most[i], square[i]);
-            param[i] = f.keep * param[i] - f.lr * adam_direction(f, moment[i], most[i]);
+            param[i] = adam_step(f, param[i], moment[i], most[i]);
         }
     } else {
         FOR_EACH(i, block->count) {
             adam_moments(f, grad[i], param[i], &moment[i], &square[i]);
-            param[i] = f.keep * param[i] - f.lr * adam_direction(f, moment[i], square[i]);
+            param[i] = adam_step(f, param[i], moment[i], square[i]);
         }
     }
 }
@@ -111,18 +131,13 @@ static inline void sgd(Block *block, Formula f) {
     }
 }
 
-static inline void lamb_moments(Block *block, Formula f) {
-    float *param = block->values[PARAM], *grad = block->values[GRAD];
+static inline void lamb_moments(Block *block, Formula f, Sum sums[2]) {
+    float *param = block->values[PARAM], *grad = block->values[GRAD], update[BLOCK];
     float *moment = block->values[MOMENT], *square = block->values[SQUARE];
-    FOR_EACH(i, block->count) adam_moments(f, grad[i], param[i], &moment[i], &square[i]);
-}
-
-/* From the moments as they were rounded, which is how the second pass will find them. */
-static inline void lamb_norms(Block *block, Formula f, Sum sums[2]) {
-    for (Column column = MOMENT; column <= SQUARE; column++) load(block, column);
-    float *param = block->values[PARAM], update[BLOCK];
-    float *moment = block->values[MOMENT], *square = block->values[SQUARE];
-    FOR_EACH(i, block->count) update[i] = lamb_update(f, param[i], moment[i], square[i]);
+    FOR_EACH(i, block->count) {
+        adam_moments(f, grad[i], param[i], &moment[i], &square[i]);
+        update[i] = lamb_update(f, param[i], moment[i], square[i]);
+    }
     add_squares(&sums[0], param, block->count);
     add_squares(&sums[1], update, block->count);
 }
@@ -137,12 +152,18 @@ static inline void novograd(Block *block, Formula f) {
     float *param = block->values[PARAM], *grad = block->values[GRAD];
     float *moment = block->values[MOMENT];
     float scale = f.normalize_first ? f.factor : 1;
-    float rate = f.lr * f.unbias1 * (f.normalize_first ? 1 : f.factor);
+    float rate = f.lr * f.unbias * (f.normalize_first ? 1 : f.factor);
     FOR_EACH(i, block->count) {
         float latest = with_decay(grad[i] * f.grad_scale * scale, param[i], f.l2);
         moment[i] = f.beta1 * moment[i] + f.grad_weight * latest;
         param[i] = f.keep * param[i] - rate * moment[i];
     }
+}
+
+static inline void average(Block *block, Formula f) {
+    load(block, PARAM);
+    float *stored = block->values[PARAM], *average = memory(block, AVERAGE);
+    FOR_EACH(i, block->count) average[i] = lerp(average[i], stored[i], f.average_weight);
 }
 
 /* Sync with Lookahead's slow weights, store the weights, and average what was stored. */
@@ -154,27 +175,20 @@ static inline void finish(Block *block, Formula f, int updated) {
     }
     if (updated || has(block, SLOW)) store(block, PARAM);
     if (has(block, SLOW)) copy(block, SLOW, PARAM);
-    if (has(block, AVERAGE)) {
-        float *average = block->values[AVERAGE];
-        load(block, PARAM);
-        FOR_EACH(i, block->count) average[i] = lerp(average[i], param[i], f.average_weight);
-    }
+    if (has(block, AVERAGE)) average(block, f);
 }
 
 static inline void run_block(Block *block, Formula f, Sum sums[2]) {
     Pass kind = block->job->kind;
     for (Column column = 0; column < COLUMNS; column++) {
         int unread = kind == LAMB_MOMENTS ? column >= SLOW : kind == LAMB_WEIGHTS && column == GRAD;
-        if (unread || !has(block, column)) continue;
-        prefetch(block, column);
-        load(block, column);
+        if (has(block, column) && !unread) load(block, column);
     }
-    if (block->job->stochastic) draw_words(block);
 
     switch (kind) {
     case NORM: add_squares(&sums[0], block->values[PARAM], block->count); return;
     case MAX_NORM: keep_largest(&sums[0], block->values[PARAM], block->count); return;
-    case LAMB_MOMENTS: lamb_moments(block, f); break;
+    case LAMB_MOMENTS: lamb_moments(block, f, sums); break;
     case LAMB_WEIGHTS: lamb_weights(block, f); break;
     case ADAM: adam(block, f); break;
     case SGD: sgd(block, f); break;
@@ -184,19 +198,103 @@ static inline void run_block(Block *block, Formula f, Sum sums[2]) {
 
     if (kind != LAMB_WEIGHTS)
         for (Column column = MOMENT; column <= MAX_SQUARE; column++) store(block, column);
-    if (kind == LAMB_MOMENTS) lamb_norms(block, f, sums);
-    else finish(block, f, kind != FINISH);
+    if (kind != LAMB_MOMENTS) finish(block, f, kind != FINISH);
+}
+
+/* In fp32, memory is the limit, and it is fastest when one loop asks for every column. */
+static inline int suits_one_loop(const Job *job) {
+    for (Column column = 0; column < COLUMNS; column++)
+        if (job->formats[column] != FP32 && job->formats[column] != ABSENT) return 0;
+    return job->kind == ADAM && job->formats[MAX_SQUARE] == ABSENT;
+}
+
+static inline void adam_and_finish(Block *block, Formula f, int syncs, int averages) {
+    float *param = memory(block, PARAM), *grad = memory(block, GRAD);
+    float *moment = memory(block, MOMENT), *square = memory(block, SQUARE);
+    float *slow = syncs ? memory(block, SLOW) : NULL;
+    float *average = averages ? memory(block, AVERAGE) : NULL;
+    FOR_EACH(i, block->count) {
+        adam_moments(f, grad[i], param[i], &moment[i], &square[i]);
+        float updated = adam_step(f, param[i], moment[i], square[i]);
+        if (syncs) slow[i] = updated = lerp(slow[i], updated, f.alpha);
+        if (averages) average[i] = lerp(average[i], updated, f.average_weight);
+        param[i] = updated;
+    }
+}
+
+/* With constant arguments, each call becomes a loop with no tests in it. */
+static inline void adam_in_one_loop(Block *block, Formula f) {
+    if (has(block, SLOW) && has(block, AVERAGE)) adam_and_finish(block, f, 1, 1);
+    else if (has(block, SLOW)) adam_and_finish(block, f, 1, 0);
+    else if (has(block, AVERAGE)) adam_and_finish(block, f, 0, 1);
+    else adam_and_finish(block, f, 0, 0);
+}
+
+/* In bf16, arithmetic takes longer than memory does. So the commonest step has a loop of its own,
+   which gives the same bits as `run_block`. It takes two neighbours as one 32-bit word, and so needs
+   no shuffles. A NaN made from bf16 has no low bits to carry, and so needs no test. */
+typedef uint32_t __attribute__((aligned(2), may_alias)) Pair;
+typedef struct {
+    uint32_t param, moment, square;
+} Carried;
+
+static inline int suits_pairs(const Job *job) {
+    const int32_t *formats = job->formats;
+    return job->kind == ADAM && job->stochastic && job->l2 == 0 && !isnan(job->grad_scale)
+        && formats[PARAM] == BF16 && formats[GRAD] == BF16
+        && formats[MOMENT] == BF16 && formats[SQUARE] == BF16
+        && formats[MAX_SQUARE] == ABSENT && formats[SLOW] == ABSENT
+        && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__;
+}
+
+static inline float half_of(Pair pair, int second) {
+    return from_bits(second ? pair & 0xFFFF0000u : pair << 16);
+}
+
+static inline Pair pair_of(uint32_t first, uint32_t second) {
+    return first >> 16 | (second & 0xFFFF0000u);
+}
+
+/* One of the two, with its noise added but its last bits not yet dropped. */
+static inline Carried adamw_half(Formula f, Carried pairs, Pair grad, int second, uint32_t word) {
+    float param = half_of(pairs.param, second);
+    float moment = half_of(pairs.moment, second), square = half_of(pairs.square, second);
+    adam_moments(f, half_of(grad, second), param, &moment, &square);
+    return (Carried){
+        bits_of(adam_step(f, param, moment, square)) + (word * stream_of(PARAM) >> 16),
+        bits_of(moment) + (word * stream_of(MOMENT) >> 16),
+        bits_of(square) + (word * stream_of(SQUARE) >> 16),
+    };
+}
+
+static inline void adamw_in_pairs(Block *block, Formula f) {
+    Pair *param = memory(block, PARAM), *grad = memory(block, GRAD);
+    Pair *moment = memory(block, MOMENT), *square = memory(block, SQUARE);
+    uint32_t position = block->position, spacing = block->spacing;
+    int count = block->count / 2;
+    f.l2 = 0; /* As it was, but now the compiler knows. */
+#pragma GCC ivdep
+    for (int i = 0; i < count; i++, position += 2 * spacing) {
+        Carried pairs = {param[i], moment[i], square[i]};
+        Carried first = adamw_half(f, pairs, grad[i], 0, word_of(position));
+        Carried second = adamw_half(f, pairs, grad[i], 1, word_of(position + spacing));
+        param[i] = pair_of(first.param, second.param);
+        moment[i] = pair_of(first.moment, second.moment);
+        square[i] = pair_of(first.square, second.square);
+    }
+    if (has(block, AVERAGE)) average(block, f);
 }
 
 static inline Formula formula_of(const Job *job, int64_t row) {
     double step = job->steps ? job->steps[row] : INFINITY;
+    double bias1 = -expm1(step * job->log_beta1);
+    double root_bias2 = job->formats[SQUARE] == ABSENT ? 1 : sqrt(-expm1(step * job->log_beta2));
     return (Formula){
-        .lr = job->lr, .grad_scale = job->grad_scale, .eps = job->eps,
+        .lr = job->lr, .grad_scale = job->grad_scale, .eps = job->eps * root_bias2,
         .l2 = job->l2, .decay = job->decay, .keep = job->keep,
         .beta1 = job->beta1, .grad_weight = job->grad_weight,
         .beta2 = job->beta2, .square_weight = job->square_weight,
-        .unbias1 = 1 / -expm1(step * job->log_beta1),
-        .unbias2 = 1 / sqrt(-expm1(step * job->log_beta2)),
+        .unbias = root_bias2 / bias1,
         .factor = job->factors ? job->factors[row] : 1,
         .alpha = job->alpha, .average_weight = job->average_weight,
         .first_step = step == 1,
@@ -227,9 +325,16 @@ static inline void run_chunk(const Job *job, int64_t chunk, double results[2]) {
     Block block;
     block.job = job;
     block.row = row;
-    for (block.start = start; block.start < end; block.start += BLOCK) {
-        block.count = end - block.start < BLOCK ? end - block.start : BLOCK;
-        run_block(&block, f, sums);
+    if (job->kind == NORM && job->formats[PARAM] == FP32) {
+        const float *values = (const float *)(intptr_t)row->address[PARAM];
+        start += add_squares_in_parts(&sums[0], values + start, end - start);
+    }
+    int in_one_loop = suits_one_loop(job), in_pairs = suits_pairs(job);
+    for (; start < end; start += block.count) {
+        move_to(&block, start, end);
+        if (in_one_loop) adam_in_one_loop(&block, f);
+        else if (in_pairs && block.count % 2 == 0) adamw_in_pairs(&block, f);
+        else run_block(&block, f, sums);
     }
     results[0] = total(&sums[0]);
     results[1] = total(&sums[1]);
