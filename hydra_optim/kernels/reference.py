@@ -102,7 +102,9 @@ def _adam_direction(bucket: Bucket, f: Formula, moment: Tensor, square: Tensor) 
     return (moment / bias1).div_((square / bias2).sqrt_().add_(f.eps))
 
 
-def _lamb_update(bucket: Bucket, f: Formula, param: Tensor, moment: Tensor, square: Tensor) -> Tensor:
+def _lamb_update(
+    bucket: Bucket, f: Formula, param: Tensor, moment: Tensor, square: Tensor
+) -> Tensor:
     return _with_decay(_adam_direction(bucket, f, moment, square), param, f.decay)
 
 

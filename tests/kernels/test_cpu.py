@@ -43,6 +43,21 @@ def test_the_number_of_threads_changes_no_bit():
     assert torch.equal(results(), alone)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_adams_special_loops_change_no_bit(dtype):
+    """AMSGrad with no history is Adam, and takes the general path."""
+    for seed in range(6):
+        special, general = (Case("adam", seed, dtype, "cpu") for _ in range(2))
+        for case in (special, general):
+            case.o |= {"adam_w_mode": True, "amsgrad": case is general}
+            case.rounding = kernels.Rounding(range(len(SHAPES)), seed)
+            case.tensors["grad"][5][:3] = torch.tensor([torch.nan, -torch.inf, 1e38])
+            torch._foreach_zero_(case.tensors["max_exp_avg_sq"])
+            del case.run().tensors["max_exp_avg_sq"]
+        expected = general.values()
+        torch.testing.assert_close(special.values(), expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_the_instructions_change_no_bit(monkeypatch):
     best, levels = results(), ["DEFAULT", "AVX2", "AVX512"]
     capability = torch.backends.cpu.get_cpu_capability()

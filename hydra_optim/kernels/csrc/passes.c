@@ -234,9 +234,6 @@ static inline void adam_in_one_loop(Block *block, Formula f) {
    which gives the same bits as `run_block`. It takes two neighbours as one 32-bit word, and so needs
    no shuffles. A NaN made from bf16 has no low bits to carry, and so needs no test. */
 typedef uint32_t __attribute__((aligned(2), may_alias)) Pair;
-typedef struct {
-    uint32_t param, moment, square;
-} Carried;
 
 static inline int suits_pairs(const Job *job) {
     const int32_t *formats = job->formats;
@@ -251,36 +248,43 @@ static inline float half_of(Pair pair, int second) {
     return from_bits(second ? pair & 0xFFFF0000u : pair << 16);
 }
 
-static inline Pair pair_of(uint32_t first, uint32_t second) {
+static inline Pair rounded_pair(const float values[2], const uint32_t words[2], Column column) {
+    uint32_t first = bits_of(values[0]) + (words[0] * stream_of(column) >> 16);
+    uint32_t second = bits_of(values[1]) + (words[1] * stream_of(column) >> 16);
     return first >> 16 | (second & 0xFFFF0000u);
 }
 
-/* One of the two, with its noise added but its last bits not yet dropped. */
-static inline Carried adamw_half(Formula f, Carried pairs, Pair grad, int second, uint32_t word) {
-    float param = half_of(pairs.param, second);
-    float moment = half_of(pairs.moment, second), square = half_of(pairs.square, second);
-    adam_moments(f, half_of(grad, second), param, &moment, &square);
-    return (Carried){
-        bits_of(adam_step(f, param, moment, square)) + (word * stream_of(PARAM) >> 16),
-        bits_of(moment) + (word * stream_of(MOMENT) >> 16),
-        bits_of(square) + (word * stream_of(SQUARE) >> 16),
-    };
-}
-
+/* Two loops, because in one the wait for a root and then a quotient leaves the core idle. */
 static inline void adamw_in_pairs(Block *block, Formula f) {
     Pair *param = memory(block, PARAM), *grad = memory(block, GRAD);
     Pair *moment = memory(block, MOMENT), *square = memory(block, SQUARE);
+    _Alignas(CACHE_LINE) float above[2][BLOCK / 2], below[2][BLOCK / 2];
+    _Alignas(CACHE_LINE) uint32_t drawn[2][BLOCK / 2];
     uint32_t position = block->position, spacing = block->spacing;
     int count = block->count / 2;
     f.l2 = 0; /* As it was, but now the compiler knows. */
 #pragma GCC ivdep
     for (int i = 0; i < count; i++, position += 2 * spacing) {
-        Carried pairs = {param[i], moment[i], square[i]};
-        Carried first = adamw_half(f, pairs, grad[i], 0, word_of(position));
-        Carried second = adamw_half(f, pairs, grad[i], 1, word_of(position + spacing));
-        param[i] = pair_of(first.param, second.param);
-        moment[i] = pair_of(first.moment, second.moment);
-        square[i] = pair_of(first.square, second.square);
+        float moments[2], squares[2];
+        uint32_t words[2] = {word_of(position), word_of(position + spacing)};
+        for (int half = 0; half < 2; half++) {
+            moments[half] = half_of(moment[i], half), squares[half] = half_of(square[i], half);
+            adam_moments(f, half_of(grad[i], half), 0, &moments[half], &squares[half]);
+            above[half][i] = moments[half], below[half][i] = sqrtf(squares[half]);
+            drawn[half][i] = words[half];
+        }
+        moment[i] = rounded_pair(moments, words, MOMENT);
+        square[i] = rounded_pair(squares, words, SQUARE);
+    }
+#pragma GCC ivdep
+    for (int i = 0; i < count; i++) {
+        float params[2];
+        uint32_t words[2] = {drawn[0][i], drawn[1][i]};
+        for (int half = 0; half < 2; half++) {
+            float ratio = above[half][i] / (below[half][i] + f.eps);
+            params[half] = f.keep * half_of(param[i], half) - f.lr * f.unbias * ratio;
+        }
+        param[i] = rounded_pair(params, words, PARAM);
     }
     if (has(block, AVERAGE)) average(block, f);
 }
