@@ -23,7 +23,7 @@ typedef struct {
     const Row *row;
     int64_t start;
     int count;
-    uint32_t position, spacing; /* The first element's counter, and the gap to the next, by GOLDEN. */
+    uint32_t position, spacing; /* The first counter and the gap to the next, times GOLDEN. */
 } Block;
 
 static inline uint32_t bits_of(float value) {

@@ -231,7 +231,7 @@ static inline void adam_in_one_loop(Block *block, Formula f) {
 }
 
 /* In bf16, arithmetic takes longer than memory does. So the commonest step has a loop of its own,
-   which gives the same bits as `run_block`. It takes two neighbours as one 32-bit word, and so needs
+   which gives the same bits as `run_block`. It takes two neighbours as one 32-bit word, and needs
    no shuffles. A NaN made from bf16 has no low bits to carry, and so needs no test. */
 typedef uint32_t __attribute__((aligned(2), may_alias)) Pair;
 
