@@ -32,8 +32,8 @@ class LrRatiosConfig:
     _target_: str = f"{__name__}.LrRatios"
     budget: int = 16
     """The most jobs."""
-    mode: str = "min"
-    """Whether a lower (`min`) or a higher (`max`) score is better."""
+    mode: str | None = None
+    """Which scores are better, `min` or `max`. Unset, the app function's `score_mode`, or `min`."""
     keys: Any = None
     """The keys to search. Unset, `optimizer.lr` and each lr that the rules set."""
     batch: int | None = None

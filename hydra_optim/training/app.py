@@ -65,6 +65,10 @@ def run_job(cfg: DictConfig) -> float | None:
     return math.nan if result.get("status") == "diverged" else result.get("val_accuracy")
 
 
+# For the sweeper lr_ratios. A config file cannot set a key of one sweeper alone.
+run_job.score_mode = "max"  # type: ignore[attr-defined]
+
+
 def _run(cfg: DictConfig, folder: Path, overrides: list[str]) -> dict[str, Any]:
     settings = read_settings(cfg)
     if settings.resume and not overrides:

@@ -76,10 +76,11 @@ def _remarks(search: Search) -> list[str]:
     lines[0] += f" {'Lower' if search.mode == 'min' else 'Higher'} is better."
     if noise is None:
         lines.append("These are too few runs to tell a gain from noise.")
-    else:
-        lines.append(f"The scatter among like runs puts one run's noise at about {noise:.2g}.")
-    if search.loss(luckiest) < search.loss(best):
-        lines.append(f"The lead of run {luckiest.number} is within noise: its neighbours lack it.")
+    elif search.loss(luckiest) < search.loss(best):
+        lines.append(
+            f"The lead of run {luckiest.number} is within noise: runs near it do not share it, "
+            f"and scores scatter by about {noise:.2g}."
+        )
     if best is not first and (edges := _at_an_edge(search, best)):
         lines.append(
             f"The best lies at the edge of what was tried for {some(edges, 8)}. "

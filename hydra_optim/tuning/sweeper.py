@@ -40,7 +40,7 @@ class Sweep:
                 f"WORLD_SIZE={ranks}: each rank would run a search of its own. Start lr_ratios "
                 "without torchrun, and use a launcher to run its jobs side by side."
             )
-        self.config = config
+        self.config, self.default_mode = config, getattr(task, "score_mode", "min")
         self.cfg = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
         self.record = Record(Path(config.hydra.sweep.dir).absolute())
         self.fixed = OverridesParser.create(context.config_loader).parse_overrides(arguments)
@@ -54,7 +54,7 @@ class Sweep:
             hydra_context=context, task_function=_Recorded(task, self.record), config=config
         )
 
-    def run(self, budget: int, mode: str, keys: list[str] | None, batch: int | None) -> None:
+    def run(self, budget: int, mode: str | None, keys: list[str] | None, batch: int | None) -> None:
         from hydra_optim.tuning.sensitivity_plot import plot_sensitivity  # jobs need no matplotlib
 
         folder = self.record.folder
@@ -68,7 +68,7 @@ class Sweep:
                 self.cfg,
                 self.record,
                 budget=budget,
-                mode=mode,
+                mode=mode or self.default_mode,
                 keys=keys,
                 batch=batch,
             )

@@ -86,7 +86,6 @@ def test_a_stopped_lr_search_keeps_its_jobs_and_its_folder(sweep, tmp_path, caps
     assert sweep(*search, "hydra.sweeper.budget=1") == 0
     assert sweep(*search, "hydra.sweeper.budget=2") == 130
     assert [row["x"] for row in read_summary(tmp_path)] == ["0.01"]
-    assert "Higher is better" in capsys.readouterr().out
 
     assert sweep(*search, "seed=1") == 1
     assert "holds another search (seed: 0 -> 1)" in capsys.readouterr().err

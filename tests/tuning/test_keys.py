@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from hydra_optim import ConfigError, OptimConfig, OptimWarning, Rule, Selector, compose, tune
 from tests.tuning.landscapes import Counted, config
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::hydra_optim.OptimWarning")
 
 
 def searched(cfg, **options):

@@ -30,7 +30,7 @@ _VALIDATION = {"color": "black", "marker": "o", "markersize": 3, "label": "valid
 _DASHES = ("-", "--", ":", "-.")
 _LEGEND_ENTRIES = 60
 _LEGEND_COLUMNS = 3
-_BANDS = "lines: the median over the steps; bands: the middle 80% of the steps"
+_BANDS = "against depth, lines: the median over the steps; bands: the middle 80% of the steps"
 
 
 def plot_curves(folder: Path, val_examples: int | None = None) -> None:

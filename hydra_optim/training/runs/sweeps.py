@@ -70,7 +70,7 @@ class RecordJobs(Callback):
         if config.get("dry_run") or config.get("explain"):
             return
         self._folder = Path(config.hydra.sweep.dir).absolute()
-        sweep = _Sweep(self._folder, _is_lr_search(config.hydra))
+        sweep = _Sweep(self._folder, config.hydra.sweeper._target_.endswith(".LrRatios"))
         if not sweep.is_search:  # an earlier sweep in this folder may have had other jobs
             shutil.rmtree(self._folder / _RECORDS, ignore_errors=True)
         _started_sweep.set(sweep)
@@ -82,6 +82,8 @@ class RecordJobs(Callback):
         if self._folder is None:
             return
         outcome = job_return._return_value  # the public property raises what the job raised
+        if isinstance(outcome, SystemExit | KeyboardInterrupt):  # only Hydra 1.4 reports these
+            return
         if job_return.status is JobStatus.FAILED:
             # Not from result.json: a job that was refused its folder leaves another job's there.
             result = {"status": "failed", "error": describe(outcome)}
@@ -113,18 +115,13 @@ class _NoMetric:
         raise RuntimeError(f"the job has no metric ({self.status})")
 
 
-def _is_lr_search(hydra: DictConfig) -> bool:
-    return str(hydra.sweeper._target_).endswith(".LrRatios")
-
-
 def _aim_search(hydra: DictConfig) -> None:
-    """Left alone, a search would look for the lowest accuracy, and Optuna give up at a failure.
+    """Left alone, Optuna would look for the lowest accuracy and give up at the first failure.
 
     No config file can say this for one sweeper only: the others refuse keys that they don't know.
     """
     given = _by_key(hydra.overrides.hydra)
-    for_optuna = {"direction": "maximize", "max_failure_rate": 1.0}
-    for key, value in ({"mode": "max"} if _is_lr_search(hydra) else for_optuna).items():
+    for key, value in {"direction": "maximize", "max_failure_rate": 1.0}.items():
         if key in hydra.sweeper and f"hydra.sweeper.{key}" not in given:
             hydra.sweeper[key] = value
 
