@@ -18,6 +18,7 @@ from hydra_optim.config.schema import (
 
 if TYPE_CHECKING:
     from hydra_optim.optimizers.build import build_optimizer, freeze
+    from hydra_optim.optimizers.evaluation import eval_weights
     from hydra_optim.optimizers.lookahead import Lookahead
     from hydra_optim.planning.plan import Plan
     from hydra_optim.planning.resolve import resolve
@@ -39,6 +40,7 @@ __all__ = [
     "build_optimizer",
     "build_scheduler",
     "compose",
+    "eval_weights",
     "freeze",
     "resolve",
     "tune",
@@ -50,6 +52,7 @@ _LAZY = {
     "Plan": "planning.plan",
     "build_optimizer": "optimizers.build",
     "build_scheduler": "schedules.build",
+    "eval_weights": "optimizers.evaluation",
     "freeze": "optimizers.build",
     "resolve": "planning.resolve",
     "tune": "tuning.tune",

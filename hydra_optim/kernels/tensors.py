@@ -1,5 +1,6 @@
 """How a tensor lies in memory, and across ranks."""
 
+import functools
 import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
@@ -20,6 +21,36 @@ def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor, sharing its memory."""
     part: Tensor = getattr(tensor, "_local_tensor", tensor)
     return part
+
+
+def across_shards(local_norms: Tensor, like: Tensor, norm_type: float) -> Tensor:
+    """Turn norms of this rank's shards into norms of the whole tensors, all sharded as `like`."""
+    if not is_sharded(like):
+        return local_norms
+    sharded: Any = like
+    for axis, placement in enumerate(sharded.placements):
+        if not placement.is_replicate():
+            # Gathered, not reduced: a reduction by maximum may drop a NaN.
+            ranks = [torch.empty_like(local_norms) for _ in range(sharded.device_mesh.size(axis))]
+            torch.distributed.all_gather(ranks, local_norms, sharded.device_mesh.get_group(axis))
+            local_norms = torch.linalg.vector_norm(torch.stack(ranks), norm_type, dim=0)
+    return local_norms
+
+
+def shard_offset(tensor: Tensor) -> int:
+    """Where this rank's first element stands in the whole tensor, in row-major order."""
+    if type(tensor) is torch.nn.Parameter or not is_sharded(tensor):
+        return 0
+    sharded: Any = tensor
+    return _offset(sharded.shape, sharded.device_mesh, sharded.placements)
+
+
+@functools.cache
+def _offset(shape: torch.Size, mesh: Any, placements: Any) -> int:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    _, corner = compute_local_shape_and_global_offset(shape, mesh, placements)
+    return sum(index * shape[axis + 1 :].numel() for axis, index in enumerate(corner))
 
 
 def kind_of(tensor: Tensor) -> Hashable:

@@ -18,6 +18,8 @@ from hydra_optim.optimizers.groups import (
 )
 from hydra_optim.optimizers.kernel_choice import FusedInputs
 from hydra_optim.optimizers.loop_checks import LoopChecks
+from hydra_optim.optimizers.one_pass import rounds_stochastically
+from hydra_optim.optimizers.rounding import warn_if_cast
 from hydra_optim.optimizers.state import by_name
 from hydra_optim.optimizers.state.blanks import Blanks, is_template_step
 from hydra_optim.optimizers.state.format import StateDict, describe
@@ -36,6 +38,8 @@ class Attachment:
         self.common = common
         """What all its groups share, those added later too."""
         self.checks, self.contained = checks, contained
+        self.counts_on_fp32 = False
+        """Whether the next step is to check that the weights have not been cast since."""
         self.blanks, self._fused = Blanks(optimizer), FusedInputs()
         self._held: list[tuple[Group, Group]] = []
         self._attach(optimizer)
@@ -63,16 +67,21 @@ class Attachment:
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         template = is_template_step(optimizer)
         held = optimizer.param_groups if template else frozen_groups(optimizer)
-        self._held = self._held or [(group, snapshot(group)) for group in held]
+        if not (template and self._held):  # hooks run twice for a class that calls its base's step
+            self._held = [(group, snapshot(group)) for group in held]
         self.blanks.before_step(optimizer, template)
         if not template:
             self.checks.before_step(optimizer, self.contained)
+        if self.counts_on_fp32:
+            self.counts_on_fp32 = False
+            warn_if_cast(optimizer)
 
         def on_gradients(loss: Any = None) -> Any:
             with torch.no_grad():
                 if not template:
                     drop_frozen_gradients(optimizer)
-                self._fused.prepare(optimizer)
+                if "inputs" not in kwargs and not rounds_stochastically(optimizer):
+                    self._fused.prepare(optimizer)  # our own kernels see to their inputs
             return loss
 
         closure = args[1] if len(args) > 1 else kwargs.get("closure")

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -10,6 +11,8 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.config.parsing import mistake
+from hydra_optim.config.schema import OptimConfig
+from hydra_optim.kernels.rounding import HALF
 from hydra_optim.kernels.tensors import is_sharded
 from hydra_optim.optimizers import fused
 from hydra_optim.optimizers.attachment import Attachment
@@ -18,9 +21,11 @@ from hydra_optim.optimizers.groups import Group
 from hydra_optim.optimizers.kernel_choice import torch_flags
 from hydra_optim.optimizers.lookahead import Lookahead
 from hydra_optim.optimizers.loop_checks import LoopChecks
+from hydra_optim.optimizers.master_weights import MasterWeights
+from hydra_optim.optimizers.rounding import half_dtypes, set_up_rounding
 from hydra_optim.optimizers.state.format import run_settings
 from hydra_optim.optimizers.step import Container
-from hydra_optim.optimizers.weight_copies import SlowWeights
+from hydra_optim.optimizers.weight_copies import Average, SlowWeights
 from hydra_optim.planning.groups import GroupPlan
 from hydra_optim.planning.plan import Plan
 from hydra_optim.planning.planned import Planned
@@ -32,50 +37,72 @@ from hydra_optim.selection.models import Model, as_module
 
 def build_optimizer(model: Model, cfg: object) -> Optimizer:
     """The optimizer that `cfg` describes for `model`. Also applies the rules' freezing."""
-    model = as_module(model)
     plan = resolve(model, cfg)
-    config = plan._config
-    parts = {name: _build_part(name, target, plan, model) for name, target in plan._targets.items()}
-    clip = config.grad_clip
-    clipping = None if clip.norm is None and clip.value is None else Clipping(clip)
-    slow = None if config.lookahead.k is None else SlowWeights(config.lookahead)
-    contained = bool(clipping or slow or len(parts) > 1)
-    timed = any(group.freeze_until or group.freeze_from is not None for group in plan.groups)
+    model, config = as_module(model), plan._config
+    parts = {name: build_part(name, plan, model) for name in plan._targets}
+    stages = stages_for(config, parts)
+    contained = any(stages.values()) or len(parts) > 1
     checks = LoopChecks(model, config, len(plan.groups))
-
     for name, part in parts.items():
-        target = plan._targets[name]
-        if traits_of(part).needs_closure and (clipping or len(parts) > 1):
-            fix = "evaluates the model itself, so it cannot go with grad_clip or other optimizers."
-            raise mistake(f"{target.key}._target_", target.path, fix)
+        check_company(part, name, plan, contained)
+        set_up_rounding(part, config.weight_rounding)
         if _follows_torch(part):
-            Attachment(part, Planned(name, run=run_settings(config)), checks, contained)
-        elif contained or timed:
-            fix = (
-                "has neither torch's hooks nor its state format, so it cannot go with "
-                "grad_clip, lookahead, timed freezes or other optimizers."
-            )
-            raise mistake(f"{target.key}._target_", target.path, fix)
+            attached = Attachment(part, Planned(name, run=run_settings(config)), checks, contained)
+            attached.counts_on_fp32 = config.weight_rounding != "nearest" and not half_dtypes(part)
         else:
             warn(f"{type(part).__name__} saves state in its own way: by position, not by name.")
 
-    _apply_freezing(plan, model)
+    apply_freezing(plan, model)
     if not contained:
         [optimizer] = parts.values()
         vars(optimizer).setdefault("skipped_steps", 0)
         return optimizer
-    container = Container.__new__(Lookahead if slow else Container)
-    Container.__init__(container, parts, checks=checks, clipping=clipping, slow=slow)
+    container = Container.__new__(Lookahead if stages["slow"] else Container)
+    Container.__init__(container, parts, checks=checks, **stages)
     return container
+
+
+def stages_for(config: OptimConfig, parts: dict[str, Optimizer]) -> dict[str, Any]:
+    """What the config puts around the parts, as a container's arguments."""
+    clip, rounding, average = config.grad_clip, config.weight_rounding, config.weight_average
+    masters = None
+    if rounding == "master" and any(map(half_dtypes, parts.values())):
+        masters = MasterWeights()
+        for part in parts.values():
+            masters.widen_initial_state(part)
+    return {
+        "clipping": None if clip.norm is None and clip.value is None else Clipping(clip),
+        "slow": None if config.lookahead.k is None else SlowWeights(config.lookahead, rounding),
+        "average": None if average.decay is None else Average(average),
+        "masters": masters,
+    }
+
+
+def check_company(part: Optimizer, name: str, plan: Plan, contained: bool) -> None:
+    """Refuse a class that cannot work with what else the config asks for."""
+    config, target, fix = plan._config, plan._targets[name], None
+    clips = config.grad_clip.norm or config.grad_clip.value
+    timed = any(group.freeze_until or group.freeze_from is not None for group in plan.groups)
+    masters = config.weight_rounding == "master" and half_dtypes(part)
+    if traits_of(part).needs_closure and (clips or len(plan._targets) > 1):
+        fix = "evaluates the model itself, so it cannot go with grad_clip or other optimizers."
+    elif masters and getattr(part, "is_second_order", False):
+        fix = "differentiates through the weights themselves, not masters. Keep the model in fp32."
+    elif (contained or timed) and not _follows_torch(part):
+        fix = (
+            "has neither torch's hooks nor its state format, so it cannot go with grad_clip, "
+            "lookahead, weight_average, master weights, timed freezes or other optimizers."
+        )
+    if fix:
+        raise mistake(f"{target.key}._target_", target.path, fix)
 
 
 def freeze(model: Model, cfg: object) -> None:
     """Apply only the rules' freezing, for trainers that wrap the model in DDP first."""
-    model = as_module(model)
-    _apply_freezing(resolve(model, cfg), model)
+    apply_freezing(resolve(model, cfg), as_module(model))
 
 
-def _apply_freezing(plan: Plan, model: nn.Module) -> None:
+def apply_freezing(plan: Plan, model: nn.Module) -> None:
     tensors = plan._tensors
     changes = [name for name, entry in plan.items() if entry.frozen == tensors[name].requires_grad]
     if changes and any(isinstance(module, DistributedDataParallel) for module in model.modules()):
@@ -88,7 +115,8 @@ def _apply_freezing(plan: Plan, model: nn.Module) -> None:
         tensors[name].grad = None
 
 
-def _build_part(name: str, target: Target, plan: Plan, model: nn.Module) -> Optimizer:
+def build_part(name: str, plan: Plan, model: nn.Module) -> Optimizer:
+    target = plan._targets[name]
     plans = [group for group in plan.groups if group.optimizer == name]
     groups = [_param_group(group, plan._tensors) for group in plans]
     names = [name for group in plans for name in group.param_names]
@@ -98,6 +126,12 @@ def _build_part(name: str, target: Target, plan: Plan, model: nn.Module) -> Opti
     sparse = not {m._parameters.get("weight") for m in embeddings if m.sparse}.isdisjoint(tensors)
     target = dataclasses.replace(target, factory=fused.adapt_target(target.factory))
     flags = torch_flags(target.factory, target.arguments, groups, tensors, sparse)
+    stochastic = plan._config.weight_rounding in ("auto", "stochastic")
+    if target.path.startswith("hydra_optim.") and target.arguments.get("backend", "auto") == "auto":
+        # apex only rounds to the nearest.
+        flags |= (
+            {"backend": "native"} if stochastic and any(t.dtype in HALF for t in tensors) else {}
+        )
     optimizer = target.build(groups, **flags)
     _check_shards(target, traits_of(optimizer), plan, names)  # a factory shows its class only now
     _check_groups(optimizer, target, plans)

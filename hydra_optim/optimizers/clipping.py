@@ -12,7 +12,8 @@ from hydra_optim.config.errors import warn
 from hydra_optim.config.schema import GradClip
 from hydra_optim.kernels import foreach
 from hydra_optim.optimizers.groups import gradients
-from hydra_optim.optimizers.kernel_choice import StepInputs, takes_grad_scale
+from hydra_optim.optimizers.kernel_choice import takes_grad_scale
+from hydra_optim.optimizers.step_inputs import StepInputs
 
 
 class Clipping:

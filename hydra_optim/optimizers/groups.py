@@ -1,13 +1,27 @@
 """Reading parameter groups, and holding them still."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 Group = dict[str, Any]
+Closure = Callable[[], Any]
+
+
+def evaluate(closure: Closure | None) -> Any:
+    with torch.enable_grad():
+        return None if closure is None else closure()
+
+
+def names_in(group: Group) -> dict[int, str]:
+    """By the tensor's id. A group that was made by hand has only their positions."""
+    names, tensors = group.get("param_names", ()), group["params"]
+    names = names if len(names) == len(tensors) else map(str, range(len(tensors)))
+    return dict(zip(map(id, tensors), names, strict=True))
 
 
 def parameters(optimizer: Optimizer) -> Iterator[Tensor]:

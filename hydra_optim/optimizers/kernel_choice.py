@@ -1,54 +1,81 @@
 """Chooses the kernel that updates an optimizer's parameters, and hands it its inputs."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hydra_optim.kernels import foreach
+from hydra_optim.kernels import foreach, has_fast_kernels
 from hydra_optim.kernels.tensors import is_sharded, laid_out
-from hydra_optim.optimizers.groups import Group, gradients
+from hydra_optim.optimizers import chained, one_pass
+from hydra_optim.optimizers.groups import Closure, Group, gradients, parameters
+from hydra_optim.optimizers.step_inputs import StepInputs
 from hydra_optim.planning.targets import signature_of
 from hydra_optim.planning.traits import traits_of
 
-Closure = Callable[[], Any]
+_CHAINED = {"apex_lamb": chained.lamb, "apex_novograd": chained.novograd}
+# With torch's hooks around it, as the class's own step has them.
+_hooked_one_pass = Optimizer.profile_hook_step(one_pass.step)
 
 
-@dataclass(frozen=True)
-class StepInputs:
-    """What the stages before the update have decided."""
-
-    skip: bool = False
-    grad_scale: Tensor | None = None
-    """The gradients are to be divided by this."""
-    found_inf: Tensor | None = None
-    """1 if the step must change nothing; for a GPU, which the host does not wait for."""
-
-
-def update(optimizer: Optimizer, closure: Closure | None, inputs: StepInputs) -> Any:
+def update(optimizer: Any, closure: Closure | None, inputs: StepInputs) -> Any:
+    """One part's step. With nothing to do in the same pass, that is the class's own."""
+    if inputs.grad_scale is not None and not takes_grad_scale(optimizer):
+        foreach.scale_(gradients(optimizer), inputs.grad_scale.reciprocal())
+        inputs = dataclasses.replace(inputs, grad_scale=None)
+    kernel = traits_of(optimizer).kernel
+    if kernel in _CHAINED or one_pass.rounds_stochastically(optimizer):
+        return optimizer.step(closure, inputs=inputs)
+    if inputs.has_work and _is_torch_fused(optimizer) and _has_fast_kernels(optimizer):
+        return _hooked_one_pass(optimizer, closure, inputs=inputs)
     if inputs.grad_scale is None:
         return optimizer.step() if closure is None else optimizer.step(closure)
-    if not takes_grad_scale(optimizer):
-        foreach.scale_(gradients(optimizer), inputs.grad_scale.reciprocal())
-        return optimizer.step()
-    if traits_of(optimizer).kernel in ("lamb", "novograd"):
-        return optimizer.step(inputs=inputs)  # type: ignore[call-overload]
     # torch's fused steps take these two only as attributes, which is how GradScaler gives them.
     vars(optimizer).update(grad_scale=inputs.grad_scale, found_inf=inputs.found_inf)
     try:
         return optimizer.step()
     finally:
-        del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
+        del optimizer.grad_scale, optimizer.found_inf
+
+
+def native_step(optimizer: Optimizer, closure: Closure | None, inputs: StepInputs | None) -> Any:
+    """The step of our LAMB and NovoGrad."""
+    if _is_chained(optimizer):
+        return one_pass.run(_CHAINED[str(traits_of(optimizer).kernel)], optimizer, closure, inputs)
+    return one_pass.step(optimizer, closure, inputs)
 
 
 def takes_grad_scale(optimizer: Optimizer) -> bool:
     """Whether its kernel can divide the gradients as it reads them, and can skip a step."""
-    if traits_of(optimizer).kernel in ("adam", "sgd"):
-        return all(group["fused"] for group in optimizer.param_groups)
-    return bool(getattr(optimizer, "takes_grad_scale", False))
+    kernel = traits_of(optimizer).kernel
+    if kernel in _CHAINED:
+        return not _is_chained(optimizer) or chained.can_skip(optimizer)
+    if one_pass.rounds_stochastically(optimizer):  # timm's count their steps on the host
+        return kernel in ("adam", "sgd") or all(weight.is_cpu for weight in parameters(optimizer))
+    return _is_torch_fused(optimizer)
+
+
+def _is_torch_fused(optimizer: Optimizer) -> bool:
+    groups = optimizer.param_groups
+    return traits_of(optimizer).kernel in ("adam", "sgd") and all(g["fused"] for g in groups)
+
+
+def _has_fast_kernels(optimizer: Optimizer) -> bool:
+    """For fp32: with half precision and no stochastic rounding, torch's behaviour was asked for."""
+    kinds = {(weight.device, weight.dtype) for weight in parameters(optimizer)}
+    return all(dtype == torch.float32 and has_fast_kernels(device) for device, dtype in kinds)
+
+
+def _is_chained(optimizer: Optimizer) -> bool:
+    kinds = {(weight.device, weight.dtype) for weight in parameters(optimizer)}
+    return all(dtype == torch.float32 and _wants_few_launches(device) for device, dtype in kinds)
+
+
+def _wants_few_launches(device: torch.device) -> bool:
+    return device.type == "cuda" and not has_fast_kernels(device)
 
 
 def torch_flags(

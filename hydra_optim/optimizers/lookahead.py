@@ -49,4 +49,4 @@ class Lookahead(Container):
 
     def slow_weights(self) -> AbstractContextManager[None]:
         """Inside the block the model has its slow weights; after it, training goes on unharmed."""
-        return self._slow.put_in_place(self)
+        return self._in_place(self._slow)

@@ -1,21 +1,33 @@
 """The container that holds the user's optimizers, and its step."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.optimizers.attachment import own_attributes
 from hydra_optim.optimizers.clipping import Clipping
-from hydra_optim.optimizers.groups import Group, drop_frozen_gradients, gradients, parameters
-from hydra_optim.optimizers.kernel_choice import Closure, StepInputs, update
+from hydra_optim.optimizers.groups import (
+    Closure,
+    Group,
+    drop_frozen_gradients,
+    evaluate,
+    gradients,
+    parameters,
+)
+from hydra_optim.optimizers.kernel_choice import update
 from hydra_optim.optimizers.loop_checks import LoopChecks
+from hydra_optim.optimizers.master_weights import MasterWeights
 from hydra_optim.optimizers.state import by_name, joint
 from hydra_optim.optimizers.state.blanks import is_template_step
 from hydra_optim.optimizers.state.format import StateDict
-from hydra_optim.optimizers.weight_copies import SlowWeights, WeightCopies
+from hydra_optim.optimizers.step_inputs import StepInputs
+from hydra_optim.optimizers.weight_copies import Average, SlowWeights, WeightCopies, follow
+from hydra_optim.selection.wrappers import reshard
 
 
 class Container(Optimizer):
@@ -32,48 +44,85 @@ class Container(Optimizer):
         checks: LoopChecks | None = None,
         clipping: Clipping | None = None,
         slow: SlowWeights | None = None,
+        average: Average | None = None,
+        masters: MasterWeights | None = None,
     ) -> None:
         self._parts, self._order = parts, joint.GroupOrder()
-        self._checks, self._clipping, self._slow = checks or LoopChecks(), clipping, slow
+        self._checks, self._clipping = checks or LoopChecks(), clipping
+        self._slow, self._average, self._masters = slow, average, masters
+        self._placed: WeightCopies | None = None
         self.__setstate__({})  # torch's hooks, without the parameters that its __init__ insists on
         self._mark_groups()
 
     def step(self, closure: Closure | None = None) -> Any:
-        """closure ─► timed freeze ─► norm, skip, clip ─► update ─► Lookahead"""
+        """closure ─► timed freeze ─► norm, skip, clip ─► update ─► Lookahead, average"""
         self._require_training_weights("step()")
         if is_template_step(self):
             return self._make_template()
+        parts, slow, masters = self._parts.values(), self._slow, self._masters
 
         with self._checks.around_step(self):
-            # Where nothing comes between, the part gets the closure: it may be L-BFGS or SAM.
+            # Closure. Where nothing comes between, the part gets it: that may be L-BFGS or SAM.
             loss = None
-            if closure is not None and (self._clipping or len(self._parts) > 1):
-                with torch.enable_grad():
-                    loss, closure = closure(), None
+            if self._clipping or len(parts) > 1:
+                loss, closure = evaluate(closure), None
 
+            # Timed freeze.
             drop_frozen_gradients(self)
 
-            inputs = StepInputs()
-            if self._clipping and (inputs := self._clipping.measure(self._parts.values())).skip:
+            # Norm, skip, clip.
+            inputs = self._clipping.measure(parts) if self._clipping else StepInputs()
+            if inputs.skip:
                 return loss
 
-            if self._slow:
-                self._slow.prepare(self)
-            for part in self._parts.values():
-                if len(self._parts) == 1 or gradients(part):
-                    returned = update(part, closure, inputs)
-                    loss = loss if closure is None else returned
+            # Update. Our kernels move the copies that are due in the same pass.
+            for copies in self._copies:
+                copies.before_update(self, inputs)
+            with self._on_masters(inputs):
+                closure = masters.around(closure, parts) if masters and closure else closure
+                for part in parts:
+                    if len(parts) == 1 or gradients(part):
+                        returned = update(part, closure, inputs)
+                        loss = returned if closure else loss
 
-            if self._slow:
-                self._slow.follow(self)
+                # Lookahead, then the average, for the copies that are left.
+                follow(self, inputs, slow.steps(self) if slow and slow.stochastic else None)
+            if slow:
+                slow.after_update(self)
             return loss
 
     def _make_template(self) -> None:
-        for part in self._parts.values():
-            part.step()
+        with self._on_masters(StepInputs()):
+            for part in self._parts.values():
+                part.step()
         for copies in self._copies:
             copies.take_missing(self)
             copies.in_template = True
+
+    def _on_masters(self, inputs: StepInputs | None = None) -> AbstractContextManager[None]:
+        """With `inputs` the parts may change the weights; without, only their state."""
+        if self._masters is None:
+            return contextlib.nullcontext()
+        if inputs is None:
+            return self._masters.standing_in(self._parts.values())
+        return self._masters.updating(self._parts.values(), inputs)
+
+    @contextlib.contextmanager
+    def _in_place(self, copies: WeightCopies) -> Iterator[None]:
+        """Give the model these copies for a while."""
+        if self._placed is copies:
+            yield
+            return
+        if self._placed is not None:
+            raise RuntimeError("The average and the slow weights cannot both be in place.")
+        reshard(self._checks.model())
+        with copies.put_in_place(self):
+            self._placed = copies
+            try:
+                yield
+            finally:
+                self._placed = None
+                reshard(self._checks.model())
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
@@ -82,7 +131,7 @@ class Container(Optimizer):
 
     @functools.cached_property
     def optimizer(self) -> Optimizer:
-        """What is stepped once clipping and Lookahead are left out."""
+        """What is stepped once all that goes around it is left out."""
         if self._lone is None and not (self._clipping or self._copies):
             raise AttributeError("optimizer")
         return self._lone or Container(self._parts)
@@ -103,13 +152,14 @@ class Container(Optimizer):
     def __getattr__(self, name: str) -> Any:
         # Private names stay hidden: GradScaler must not take us for the fused optimizer inside.
         if not name.startswith("_") and "_parts" in vars(self):
+            found = [getattr(part, name, None) for part in self._parts.values()]
+            # Trainers switch schedule-free optimizers by these, which move the weights.
+            if name in ("train", "eval") and (any(found) or self._lone is None):
+                return functools.partial(self._switch, found)
             if self._lone is not None:
                 return getattr(self._lone, name)
-            found = [getattr(part, name, None) for part in self._parts.values()]
             if name == "is_second_order":
                 return any(found)
-            if name in ("train", "eval"):  # trainers switch schedule-free optimizers by these
-                return functools.partial(_call_each, found)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __getstate__(self) -> dict[str, Any]:
@@ -160,7 +210,8 @@ class Container(Optimizer):
         self._require_training_weights("state_dict()")
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
-        state_dict = joint.join(self._parts, self._order)
+        with self._on_masters():
+            state_dict = joint.join(self._parts, self._order)
         for copies in self._copies:
             copies.save(self, state_dict)
         for post_hook in self._optimizer_state_dict_post_hooks.values():
@@ -177,8 +228,9 @@ class Container(Optimizer):
 
     def _load_aligned(self, state_dict: StateDict) -> None:
         loaded = [copies.take_out(self, state_dict) for copies in self._copies]
-        for name, share in joint.split(state_dict, self._parts, self._order).items():
-            self._parts[name].load_state_dict(by_name.Aligned(share))
+        with self._on_masters():
+            for name, share in joint.split(state_dict, self._parts, self._order).items():
+                self._parts[name].load_state_dict(by_name.Aligned(share))
         for copies, tensors in zip(self._copies, loaded, strict=True):  # once nothing can fail
             copies.restore(self, tensors)
 
@@ -188,17 +240,17 @@ class Container(Optimizer):
 
     @property
     def _copies(self) -> list[WeightCopies]:
-        return [copies for copies in (self._slow,) if copies]
+        return [copies for copies in (self._slow, self._average, self._masters) if copies]
 
     def _mark_groups(self) -> None:
         for copies in self._copies:
             copies.set_steps(self, copies.steps(self))
 
     def _require_training_weights(self, action: str) -> None:
-        if any(copies.in_place for copies in self._copies):
-            raise RuntimeError(f"{action} cannot run inside `with optimizer.slow_weights():`.")
+        if self._placed is not None:
+            raise RuntimeError(f"{action} cannot run inside eval_weights() or slow_weights().")
 
-
-def _call_each(methods: list[Any]) -> None:
-    for method in filter(None, methods):
-        method()
+    def _switch(self, methods: list[Any]) -> None:
+        with self._on_masters(StepInputs()):
+            for method in filter(None, methods):
+                method()

@@ -5,8 +5,6 @@ import gc
 import weakref
 from collections.abc import Collection, Iterator
 
-from torch import nn
-
 from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import OptimConfig, Rule, Selector
@@ -17,6 +15,7 @@ from hydra_optim.planning.plan import Plan
 from hydra_optim.planning.rules import MAIN, Hit, Outcome, stack
 from hydra_optim.planning.targets import read_target
 from hydra_optim.selection.inventory import Inventory
+from hydra_optim.selection.models import Model
 from hydra_optim.selection.selectors import Matcher
 
 
@@ -33,7 +32,7 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def resolve(model: nn.Module, cfg: object) -> Plan:
+def resolve(model: Model, cfg: object) -> Plan:
     """The plan for `model`. Changes nothing, and works on the meta device."""
     config = read_config(cfg)
     targets = {MAIN: read_target(config.optimizer, "optimizer")} | {

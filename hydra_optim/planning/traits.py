@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from torch.optim import Optimizer
 
-Algorithm = Literal["adam", "sgd", "lamb", "novograd"]
+Kernel = Literal["adam", "sgd", "apex_lamb", "apex_novograd", "timm_lamb", "timm_novograd"]
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,13 @@ class Traits:
     """Switches that it reads from its groups, though its constructor does not name them."""
     keeps_fp32_state: bool = False
     """Its state is fp32 whatever the parameters are, and torch's loader would round it."""
-    fused_flag: Algorithm | None = "adam"
+    rounds_for_itself: bool | str = False
+    """It keeps small updates to bf16 weights: always, or while the option of this name is on."""
+    fused_flag: Literal["adam", "sgd"] | None = "adam"
     """Whose limits hold for its `fused=True`, if it takes that. None: never choose it."""
     same_as: str | None = None
     """The name that it shares with the other back ends of its algorithm."""
-    kernel: Algorithm | None = None
+    kernel: Kernel | None = None
     """Its step is exactly this kernel's, which takes a gradient scale and can skip."""
 
 
@@ -59,13 +61,17 @@ _TABLE: dict[str, dict[str, Any]] = {
     "timm.Adafactor": {"keeps_fp32_state": True},
     "torch.Adam": {"same_as": "Adam", "kernel": "adam"},
     "torch.AdamW": {"same_as": "AdamW", "kernel": "adam"},
-    "torch.SGD": {"kernel": "sgd"},
+    "timm.Lamb": {"same_as": "timm.Lamb", "kernel": "timm_lamb"},
+    "timm.NvNovoGrad": {"same_as": "timm.NvNovoGrad", "kernel": "timm_novograd"},
+    "optimi.*": {"rounds_for_itself": "kahan_sum"},
+    "torchao.*": {"rounds_for_itself": "bf16_stochastic_round"},
+    "torch.SGD": {"same_as": "SGD", "kernel": "sgd"},
     "apex.FusedAdam": {"same_as": "Adam"},
     "apex.FusedLAMB": {"same_as": "FusedLAMB"},
     "apex.FusedNovoGrad": {"same_as": "FusedNovoGrad"},
     "apex.FusedSGD": {"same_as": "SGD"},
-    "hydra_optim.NativeLamb": {"same_as": "FusedLAMB", "kernel": "lamb"},
-    "hydra_optim.NativeNovoGrad": {"same_as": "FusedNovoGrad", "kernel": "novograd"},
+    "hydra_optim.NativeLamb": {"same_as": "FusedLAMB", "kernel": "apex_lamb"},
+    "hydra_optim.NativeNovoGrad": {"same_as": "FusedNovoGrad", "kernel": "apex_novograd"},
 }
 _ABOUT_THE_STEP = ("same_as", "kernel")  # someone else's subclass may have changed it
 

@@ -1,6 +1,7 @@
 """Seeing through what DDP, FSDP, `torch.compile` and activation checkpointing do to a model."""
 
 import re
+from typing import Any, cast
 
 from torch import nn
 
@@ -58,3 +59,10 @@ def without_wrappers(name: str) -> str:
 def bare_name(name: str) -> str:
     """A name from a wrapped model's `named_parameters`, where there is no model to look at."""
     return without_wrappers(name).removeprefix("module.")
+
+
+def reshard(model: nn.Module | None) -> None:
+    """Drop the whole weights that FSDP2 may keep after a forward pass, which would go stale."""
+    for module in model.modules() if model is not None else ():
+        if ("torch", "FSDPModule") in lineage(type(module)):
+            cast(Any, module).reshard()

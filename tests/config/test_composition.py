@@ -14,6 +14,8 @@ from hydra_optim.config.validation import read_config
 from tests.helpers import ADAMW, Net, presets
 
 KEYS = [
+    "weight_average",
+    "weight_rounding",
     "optimizer",
     "group",
     "roles",
@@ -39,7 +41,7 @@ def app(folder, files, *overrides):
         return hydra.compose("config", list(overrides))
 
 
-def test_the_seven_keys():
+def test_the_nine_keys():
     assert sorted(compose()) == sorted(KEYS)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import functools
 import sys
 import warnings
 
@@ -22,6 +23,8 @@ from tests.helpers import Net, composed, distributed_round_trip, through_a_file,
 
 STEPS = 8
 LOOKAHEAD, CLIPPED = ("lookahead.k=3",), ("grad_clip.norm=0.5",)
+AVERAGE = ("weight_average.decay=0.8",)
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 FROZEN = ("+group.late={select:{name:stem},freeze_until:5}",)
 SEVERAL = (
     "+group.second.select.name=hidden",
@@ -37,7 +40,12 @@ SHAPES = {
     "frozen": FROZEN,
     "counts_in_groups": ("optimizer=lamb", *FROZEN),
     "scalar_state": ("optimizer=fusednovograd", "optimizer.backend=native"),
-    "all": LOOKAHEAD + CLIPPED + SEVERAL + FROZEN,
+    "average": (*AVERAGE, "weight_average.warmup=true"),
+    "all": LOOKAHEAD + CLIPPED + SEVERAL + FROZEN + AVERAGE,
+    "bf16": (),
+    "bf16_sgd": ("optimizer=sgd",),
+    "fp16_all": LOOKAHEAD + CLIPPED + SEVERAL + FROZEN + AVERAGE,
+    "bf16_masters": ("weight_rounding=master", *LOOKAHEAD, *CLIPPED, *SEVERAL, *FROZEN, *AVERAGE),
 }
 
 
@@ -56,7 +64,7 @@ class Awkward(Net):
 class Run:
     def __init__(self, shape, seed, mesh=None):
         cfg = composed(*SHAPES[shape], "schedule=cosine", "schedule.warmup=2")
-        self.model = Awkward(seed, scalar=mesh is None)
+        self.model = Awkward(seed, scalar=mesh is None).to(DTYPES.get(shape[:4], torch.float32))
         if mesh is not None:
             fully_shard(self.model, mesh=mesh)
         self.optimizer = hydra_optim.build_optimizer(self.model, cfg)
@@ -68,8 +76,14 @@ class Run:
         return self
 
     def weights(self):
+        """Those that train, and those that are evaluated."""
+        found = self._whole("")
+        with hydra_optim.eval_weights(self.optimizer):
+            return found | self._whole("evaluated ")
+
+    def _whole(self, prefix):
         found = self.model.state_dict().items()
-        return {name: getattr(value, "full_tensor", value.clone)() for name, value in found}
+        return {prefix + name: getattr(w, "full_tensor", w.clone)().clone() for name, w in found}
 
 
 def torchs_own(folder, source, destination):
@@ -101,10 +115,16 @@ WAYS = {
 }
 
 
+@functools.cache
+def _unbroken(shape, mesh):
+    weights = Run(shape, 0, mesh).train_to(STEPS).weights()
+    assert not torch.equal(weights["stem.weight"], Run(shape, 0, mesh).weights()["stem.weight"])
+    return weights
+
+
 def check_resume(shape, way, stop, folder, mesh=None, destination_steps=0):
     """Both the run that was saved and the one that was loaded end as an unbroken run does."""
-    unbroken = Run(shape, 0, mesh).train_to(STEPS).weights()
-    assert not torch.equal(unbroken["stem.weight"], Run(shape, 0, mesh).weights()["stem.weight"])
+    unbroken = _unbroken(shape, mesh)
     source = Run(shape, 0, mesh).train_to(stop)
     destination = Run(shape, 1, mesh).train_to(destination_steps)
     WAYS[way](folder, source.pair, destination.pair)

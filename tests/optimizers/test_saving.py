@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
-@pytest.mark.parametrize("stop", [0, 2, 4])
+@pytest.mark.parametrize("stop", [0, pytest.param(2, marks=pytest.mark.slow), 4])
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_new_optimizer_resumes(shape, way, stop, tmp_path, mesh):
@@ -28,7 +28,7 @@ def test_a_run_goes_back_to_an_earlier_checkpoint(shape, way, tmp_path, mesh):
 
 
 @pytest.mark.parametrize(
-    "shapes", [["all"], pytest.param([s for s in SHAPES if s != "all"], marks=pytest.mark.slow)]
+    "shapes", [["all"], pytest.param(sorted(SHAPES.keys() - {"all"}), marks=pytest.mark.slow)]
 )
 def test_two_fsdp2_ranks_resume(shapes, tmp_path):
     done = torchrun(2, "-m", "tests.optimizers.saving", str(tmp_path), *shapes)

@@ -50,10 +50,19 @@ def test_stored_state_trains_on_to_the_same_weights(stored, name, form):
             optim_state_dict=state["optimizer"],
             options=StateDictOptions(**OPTIONS[form]),
         )
+    if run.stop:
+        groups = saved["optimizer"]["param_groups"]
+        ids = {n: i for g in groups for n, i in zip(g["param_names"], g["params"], strict=True)}
+        entry = saved["optimizer"]["state"][ids["head.weight"]]
+        loaded = optimizer.state[model.head.weight]
+        torch.testing.assert_close(
+            dict(loaded), {key: entry[key] for key in loaded}, rtol=0, atol=0
+        )
+        assert "exp_avg" in loaded
     scheduler.load_state_dict(saved["scheduler"])
     train(model, optimizer, scheduler, range(run.stop, STEPS))
     # Another processor rounds otherwise. A lost moment or count moves weights by 1e-3 or more.
-    tolerance = 2e-6 if run.dtype == torch.float32 else 4e-3
+    tolerance = 2e-6 if run.dtype == torch.float32 else 2e-2  # bf16 now rounds stochastically
     end = torch.load(folder / "end.pt")
     torch.testing.assert_close(model.state_dict(), end, rtol=0, atol=tolerance)
 

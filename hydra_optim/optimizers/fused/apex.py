@@ -10,7 +10,7 @@ import inspect
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.optim import Optimizer
@@ -18,6 +18,8 @@ from torch.optim import Optimizer
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.kernels import foreach
 from hydra_optim.kernels.tensors import laid_out
+from hydra_optim.optimizers import one_pass
+from hydra_optim.optimizers.batches import Batch, widened
 from hydra_optim.optimizers.fused import availability
 from hydra_optim.optimizers.fused.arguments import (
     WHOLE_OPTIMIZER,
@@ -26,15 +28,17 @@ from hydra_optim.optimizers.fused.arguments import (
     check_group,
     parameters_of,
 )
-from hydra_optim.optimizers.fused.base import Batch, FusedOptimizer
-from hydra_optim.optimizers.groups import Group
-from hydra_optim.optimizers.kernel_choice import StepInputs
+from hydra_optim.optimizers.fused.base import FusedOptimizer
+from hydra_optim.optimizers.groups import Closure, Group
+from hydra_optim.optimizers.step_inputs import StepInputs
 
 
 class _Adapter(FusedOptimizer):
     """Comes before apex's class in the subclass's bases."""
 
     apex_class: Any
+    moment_keys: ClassVar[tuple[str, ...]] = ()
+    """State shaped like the parameter, which starts at zero."""
 
     def __init__(self, params: Any, *args: Any, **kwargs: Any) -> None:
         groups = as_groups(params)
@@ -74,7 +78,15 @@ class _Adapter(FusedOptimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         Optimizer.zero_grad(self, set_to_none)
 
-    def update(self, batches: list[Batch], inputs: StepInputs) -> None:
+    def step(self, closure: Closure | None = None) -> Any:
+        return one_pass.run(_Adapter._update, self, closure, None)
+
+    def _update(self, batches: list[Batch], inputs: StepInputs) -> None:
+        for batch in batches:
+            for key in self.moment_keys:
+                batch.moments(
+                    key, widened(batch.params[0].dtype) if key in self.fp32_keys else None
+                )
         shown = [group for batch in batches for group in self.groups_for(batch)]
         swapped = [
             (param, param.grad, grad)
@@ -102,7 +114,7 @@ class _Adapter(FusedOptimizer):
             yield {**batch.group, "params": part.params, "step": step}
 
     def _by_step(self, batch: Batch) -> Iterator[tuple[int, Batch]]:
-        counts = self.scalars(batch, "step", torch.device("cpu"))
+        counts = batch.scalars("step", torch.device("cpu"))
         taken = counts.tolist()
         counts += 1
         return ((int(step), part) for step, part in _partition(batch, taken))
@@ -130,7 +142,7 @@ class _Lamb(_Adapter):
             self.defaults["max_grad_norm"] = math.inf
 
     def grads_for(self, batch: Batch) -> list[torch.Tensor]:
-        return foreach.copies(batch.grads)  # apex overwrites them with the update.
+        return foreach.scaled(batch.grads, 1.0)  # apex overwrites them with the update.
 
 
 class _NovoGrad(_Adapter):
@@ -140,9 +152,9 @@ class _NovoGrad(_Adapter):
     def groups_for(self, batch: Batch) -> Iterator[Group]:
         group = batch.group
         for step, part in self._by_step(batch):
-            norms = self.scalars(part, "exp_avg_norm")
+            norms = part.scalars("exp_avg_norm")
             if step == 0 and not group["init_zero"]:
-                norms.copy_(part.norms(part.grads, 2 if group["norm_type"] == 2 else math.inf))
+                norms.copy_(foreach.norms(part.grads, 2 if group["norm_type"] == 2 else math.inf))
             half = part.params[0].dtype == torch.float16
             by_dtype = [norms, norms[:0]] if half else [norms[:0], norms]
             yield {**group, "params": part.params, "step": step, "exp_avg_sq": by_dtype}

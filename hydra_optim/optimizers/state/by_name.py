@@ -18,10 +18,12 @@ from hydra_optim.optimizers.state.blanks import Blanks
 from hydra_optim.optimizers.state.config_changes import carried, describe_changes, state_carries
 from hydra_optim.optimizers.state.format import (
     COUNTER_OF,
+    ROUNDING_STEP,
     Saved,
     StateDict,
-    list_unstarted,
+    read_notes,
     read_saved,
+    write_notes,
 )
 from hydra_optim.optimizers.state.matching import (
     check_shape,
@@ -46,7 +48,7 @@ def finish_saving(optimizer: Optimizer, state_dict: StateDict, blanks: Blanks) -
     for group, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
         members = zip(group["params"], saved["params"], group["param_names"], strict=False)
         unstarted = [member for member in members if not blanks.has_started(optimizer, member[0])]
-        list_unstarted(saved, [name for *_, name in unstarted])
+        write_notes(saved, [name for *_, name in unstarted], vars(optimizer).get(ROUNDING_STEP, 0))
         index_of |= {parameter: index for parameter, index, _ in unstarted}
         if counts:
             saved.setdefault("step", counts[0] * 0)
@@ -86,7 +88,10 @@ def restore(optimizer: Optimizer, aligned: StateDict, blanks: Blanks) -> None:
         for index, parameter in enumerate(tensors):
             entries.setdefault(index, optimizer.state[parameter])
     generators = [group.pop("generator", None) for group in aligned["param_groups"]]
+    rounding_step = max(group.pop(ROUNDING_STEP, 0) for group in aligned["param_groups"])
     type(optimizer).load_state_dict(optimizer, aligned)
+    if stochastic := ROUNDING_STEP in vars(optimizer):
+        vars(optimizer)[ROUNDING_STEP] = rounding_step
     keeps_fp32 = traits_of(optimizer).keeps_fp32_state
     for index, parameter in enumerate(tensors):
         for key, value in entries.get(index, {}).items():
@@ -94,11 +99,19 @@ def restore(optimizer: Optimizer, aligned: StateDict, blanks: Blanks) -> None:
                 optimizer.state[parameter][key] = value
             elif keeps_fp32 and isinstance(value, Tensor) and value.ndim:
                 optimizer.state[parameter][key] = value.to(parameter.device)
+            elif stochastic and _is_moment_of_fp16(key, value, parameter):
+                optimizer.state[parameter][key] = value.to(parameter.device, torch.bfloat16)
     device, _, random_state = (generators[0] or "").partition(":")
     if device == tensors[0].device.type:
         generator = torch.Generator(tensors[0].device)
         generator.set_state(torch.tensor(list(bytes.fromhex(random_state)), dtype=torch.uint8))
         vars(optimizer)["generator"] = generator
+
+
+def _is_moment_of_fp16(key: str, value: Any, parameter: Tensor) -> bool:
+    """In the parameter's own dtype, it would underflow."""
+    moment = key in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
+    return moment and parameter.dtype == torch.float16 and isinstance(value, Tensor)
 
 
 def _is_spoilt_by_torch(key: str, value: Any, parameter: Tensor) -> bool:
@@ -138,6 +151,7 @@ def _align(optimizer: Optimizer, state_dict: Any) -> tuple[Aligned, str]:
     # Some optimizers keep entries of their own beside the parameters'.
     state = {key: copy.deepcopy(v) for key, v in state_dict["state"].items() if key not in ids}
     changes: dict[str, list[str]] = defaultdict(list)
+    notes = {id(group): read_notes(group) for group in state_dict["param_groups"]}
     packed, positions = [], itertools.count()
     for group, members in zip(groups, sources, strict=True):
         usable = _usable(group, members, by_name, changes)
@@ -146,6 +160,8 @@ def _align(optimizer: Optimizer, state_dict: Any) -> tuple[Aligned, str]:
             if source and (entry := _fitted(source, parameter, group)):
                 state[index] = entry
         merged = carried(group, [source.group for source in usable if source], config_wins=by_name)
+        if any(counts := [notes[id(source.group)][ROUNDING_STEP] for source in usable if source]):
+            merged[ROUNDING_STEP] = max(counts)
         packed.append({**merged, "params": new_ids})
     used = {id(source) for members in sources for source in members}
     if vanished := [str(entry.name) for entry in saved if id(entry) not in used]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from hydra_optim.optimizers.groups import Group
-from hydra_optim.optimizers.state.format import COUNTER_OF, LOOKAHEAD_STEP, UNSTARTED
+from hydra_optim.optimizers.state.format import AVERAGE, COUNTER_OF, MASTER, SLOW_WEIGHT, UNSTARTED
 from hydra_optim.planning.diff import changed_settings
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.targets import BACKEND_KEYS
@@ -19,6 +19,7 @@ _DERIVED_FROM = {
     "freeze_until": ("lr", "frozen"),
     "freeze_from": ("lr", "frozen"),
 }
+_SWITCHES = {SLOW_WEIGHT: "Lookahead", AVERAGE: "weight_average", MASTER: "weight_rounding=master"}
 _OPTIONS_WITH_STATE = ("amsgrad", "centered", "momentum", "beta1")
 
 
@@ -41,8 +42,9 @@ def describe_changes(group: Group, saved: Group) -> list[str]:
         return ["Changed group"]
     now, then = _configured(group), _configured(saved)
     changes = [f"Changed {k} from {then[k]} to {now[k]}" for k in _changed_keys(group, saved)]
-    if (LOOKAHEAD_STEP in group) != (LOOKAHEAD_STEP in saved):
-        changes.append(f"Lookahead is now {'on' if LOOKAHEAD_STEP in group else 'off'}")
+    for key, label in _SWITCHES.items():
+        if (on := COUNTER_OF[key] in group) != (COUNTER_OF[key] in saved):
+            changes.append(f"{label} is now {'on' if on else 'off'}")
     return changes
 
 

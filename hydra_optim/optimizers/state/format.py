@@ -19,11 +19,13 @@ StateDict = dict[str, Any]
 
 UNSTARTED = "unstarted"
 SCHEDULED_STEP = "scheduled_step"
+ROUNDING_STEP = "rounding_step"
 SLOW_WEIGHT, LOOKAHEAD_STEP = "lookahead_slow", "lookahead_step"
-COUNTER_OF = {SLOW_WEIGHT: LOOKAHEAD_STEP}
+AVERAGE, MASTER = "weight_average", "master_weight"
+COUNTER_OF = {SLOW_WEIGHT: LOOKAHEAD_STEP, AVERAGE: "average_step", MASTER: "master_step"}
 """Each copy of the weights in a parameter's state, and the group's key that counts its steps."""
 
-_FORMAT_WITH_BLANKS = 1.1
+_FORMAT_WITH_NOTES = 1.1
 _TIMM_SLOW_WEIGHT = "lookahead_slow_buff"
 
 
@@ -31,6 +33,8 @@ def run_settings(config: OptimConfig) -> dict[str, str | None]:
     """As text, because a distributed checkpoint loads only what keeps its structure."""
     keys = ("schedule", "weight_decay_schedule", "lookahead", "grad_clip")
     settings = {key: stated(getattr(config, key)) for key in keys}
+    if config.weight_average.decay is not None:  # a new key would stop older checkpoints loading
+        settings["weight_average"] = stated(config.weight_average)
     if settings["schedule"] == {"kind": "constant"}:
         settings["schedule"] = None
     return {
@@ -56,23 +60,27 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, int | float | str)
 
 
-def list_unstarted(saved: Group, names: list[str]) -> None:
-    """A full distributed load lays a saved list, item by item, over the loader's own.
+def write_notes(saved: Group, unstarted: list[str], rounding_step: int) -> None:
+    """These are one text, under a key that format 1 has, as a distributed load needs them to be.
 
-    So the names are one text, which replaces the loader's whole. The rest is room for format 1's.
+    It fails on a key that a checkpoint lacks, and in its full form it lays a saved list over its
+    own, item by item. The rest of the list is room for format 1's.
     """
-    saved[UNSTARTED] = [json.dumps(names), *[""] * (len(saved["params"]) - 1)]
-    planned = Planned.of(saved) or Planned()
-    saved |= planned.as_entry(format=_FORMAT_WITH_BLANKS if names else FORMAT)
+    notes = json.dumps({UNSTARTED: unstarted, ROUNDING_STEP: rounding_step})
+    saved[UNSTARTED] = [notes, *[""] * (len(saved["params"]) - 1)]
+    version = _FORMAT_WITH_NOTES if unstarted or rounding_step else FORMAT
+    saved |= (Planned.of(saved) or Planned()).as_entry(format=version)
 
 
-def _unstarted(saved: Group) -> list[str]:
+def read_notes(saved: Group) -> dict[str, Any]:
     version = (Planned.of(saved) or Planned()).format
-    if version > _FORMAT_WITH_BLANKS:
+    if version > _FORMAT_WITH_NOTES:
         raise ConfigError(f"This optimizer state has format {version}. Upgrade hydra_optim.")
-    # Format 1 lists the names themselves. Any text there is the loader's own, and names nothing.
     listed = list(saved.get(UNSTARTED, ()))
-    return json.loads(listed[0]) if version == _FORMAT_WITH_BLANKS else listed
+    if version == _FORMAT_WITH_NOTES:
+        return dict(json.loads(listed[0]))
+    # Format 1 lists the names themselves. Any other text there is the loader's own.
+    return {UNSTARTED: listed, ROUNDING_STEP: 0}
 
 
 @dataclass
@@ -93,7 +101,7 @@ def is_distributed(saved: Group) -> bool:
 def read_saved(state_dict: Mapping[str, Any], our_name: Mapping[str, str]) -> Iterator[Saved]:
     """`our_name` translates the ids of a distributed checkpoint."""
     groups = state_dict["param_groups"]
-    unstarted = {name for group in groups for name in _unstarted(group)}
+    unstarted = {name for group in groups for name in read_notes(group)[UNSTARTED]}
     for group in groups:
         ids, distributed = group["params"], is_distributed(group)
         names = group.get("param_names", [None] * len(ids))
@@ -115,7 +123,7 @@ def read_saved(state_dict: Mapping[str, Any], our_name: Mapping[str, str]) -> It
 def _check_complete(
     name: str, entry: dict[str, Any], group: Group, started: bool, stateless: bool
 ) -> None:
-    copies = {key for key, counter in COUNTER_OF.items() if group.get(counter)}
+    copies = {key for key in (SLOW_WEIGHT, AVERAGE) if group.get(COUNTER_OF[key])}
     # An unstarted weight still equals its copies, unless its optimizer keeps no state at all.
     lacks_copies = (started or stateless) and copies - entry.keys()
     if lacks_copies or (started and not entry.keys() - COUNTER_OF.keys()):

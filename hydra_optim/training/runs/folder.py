@@ -33,6 +33,8 @@ _INCIDENTAL = set(ACTIONS) | {
         "tensorboard",
     )
 }
+# An older run lacks these keys, and is the same run as one that has them at their defaults.
+_NEWER_DEFAULTS = {"weight_average.warmup": False, "weight_rounding": "auto"}
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class RunFolder:
     def changes(self, config: dict[str, Any]) -> list[str]:
         """How `config` differs from the one that the run here was given."""
         recorded = self.recorded().config
-        old, new = _flatten(recorded), _flatten(config)
+        old, new = (_NEWER_DEFAULTS | _flatten(each) for each in (recorded, config))
         changed = [
             f"{key}: {old.get(key)!r} -> {new.get(key)!r}"
             for key in old | new

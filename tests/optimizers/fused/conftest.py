@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from hydra_optim.kernels import foreach
+from hydra_optim.optimizers import kernel_choice
 from hydra_optim.optimizers.fused import availability
 from tests.optimizers.fused import apex_stand_in
 from tests.optimizers.fused.helpers import APEX, NATIVE, Backend
@@ -26,6 +27,9 @@ def choose(name, monkeypatch):
         return Backend("apex", "cuda")
     if name == "gpu_code_on_cpu":
         monkeypatch.setattr(foreach, "_on_host", lambda tensor: False)
+        monkeypatch.setattr(kernel_choice, "_wants_few_launches", lambda device: True)
+    if name == "reference":
+        monkeypatch.setenv("HYDRA_OPTIM_KERNELS", "torch")
     return Backend("native", "cuda" if name == "cuda" else "cpu")
 
 

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from hydra_optim.optimizers import fused
-from hydra_optim.optimizers.kernel_choice import FusedInputs, StepInputs, update
+from hydra_optim.optimizers.kernel_choice import FusedInputs, takes_grad_scale, update
+from hydra_optim.optimizers.step_inputs import StepInputs
 from tests.optimizers.fused import formulas
 
-NATIVE = ["cpu", "gpu_code_on_cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+NATIVE = ["cpu", "reference", "gpu_code_on_cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 APEX = ["stand_in", pytest.param("real_apex", marks=pytest.mark.gpu)]
 APEX_NAMES = {
     "adam": "FusedAdam",
@@ -86,7 +87,8 @@ class Run:
                 self.expected[i], grad, self.states[i], self.options[i] | whole, self.counts[i]
             )
         scale, zero = torch.tensor([divisor or 1.0, 0], device=self.params[0].device)
-        inputs = StepInputs(grad_scale=scale, found_inf=zero) if divisor else StepInputs()
+        skip = zero if takes_grad_scale(self.optimizer) else None
+        inputs = StepInputs(grad_scale=scale, found_inf=skip) if divisor else StepInputs()
         update(self.optimizer, None, inputs)
 
     def check(self, tolerance=2e-5):

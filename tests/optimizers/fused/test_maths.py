@@ -4,9 +4,9 @@ import pytest
 import timm.optim
 import torch
 
-from hydra_optim.optimizers import fused
-from hydra_optim.optimizers.fused import native as native_module
-from hydra_optim.optimizers.kernel_choice import StepInputs
+from hydra_optim.optimizers import chained, fused
+from hydra_optim.optimizers.kernel_choice import takes_grad_scale
+from hydra_optim.optimizers.step_inputs import StepInputs
 from tests.optimizers.fused.helpers import (
     ALGORITHMS,
     Backend,
@@ -75,8 +75,7 @@ def test_other_precisions(backend, algorithm, dtype, tolerance):
 
 
 def test_the_size_of_lambs_batches_does_not_matter(native, monkeypatch):
-    monkeypatch.setattr(native_module, "CPU_BATCH", 100)
-    monkeypatch.setattr(native_module, "GPU_BATCH", 100)
+    monkeypatch.setattr(chained, "SCRATCH", 100)
     run = Run("lamb", native)
     for step in range(3):
         run.step(step)
@@ -108,7 +107,7 @@ def test_a_change_of_memory_format_during_training(backend, algorithm):
 @pytest.mark.parametrize("algorithm", OURS)
 def test_a_gradient_scale_divides_the_gradients(native, algorithm):
     run = Run(algorithm, native)
-    assert run.optimizer.takes_grad_scale
+    assert takes_grad_scale(run.optimizer)
     for step, divisor in enumerate([4.0, 2.0, 1.0, 1000.0]):
         run.step(step, divisor=divisor)
     run.check()
@@ -139,8 +138,11 @@ def test_a_step_with_found_inf_changes_nothing_even_as_the_first(native, algorit
         ("novograd", {"betas": (0, 0.9)}),
     ],
 )
-def test_forms_that_cannot_skip_a_step_take_no_gradient_scale(algorithm, options):
-    assert not Run(algorithm, Backend("native", "cpu"), **options).optimizer.takes_grad_scale
+def test_forms_that_a_chained_kernel_cannot_scale_are_scaled_too(native, algorithm, options):
+    run = Run(algorithm, native, **options)
+    for step, divisor in enumerate([4.0, 2.0]):
+        run.step(step, divisor=divisor)
+    run.check()
 
 
 def test_novograd_in_fp16_survives_a_rate_beyond_its_range(native):

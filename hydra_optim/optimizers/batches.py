@@ -1,0 +1,143 @@
+"""An optimizer's groups and state, as the parallel lists that a kernel takes."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hydra_optim.config.errors import ConfigError
+from hydra_optim.kernels.tensors import (
+    across_shards,
+    is_dense,
+    is_sharded,
+    kind_of,
+    laid_out,
+    local,
+)
+from hydra_optim.optimizers.groups import Group
+
+
+@dataclass
+class Batch:
+    """Parameters of one group and one kind that all have a gradient, with their state.
+
+    `params` and `grads` are this rank's parts of `owners` and of their gradients. Fast kernels walk
+    memory without looking at strides, so these and the moments are dense and laid out alike.
+    """
+
+    optimizer: Optimizer
+    group: Group
+    owners: list[Tensor]
+    params: list[Tensor]
+    grads: list[Tensor]
+    states: list[dict[str, Any]]
+
+    def moments(self, key: str, dtype: torch.dtype | None = None) -> list[Tensor]:
+        """State of the parameters' shape, at first 0. Unless given, in the parameters' dtype."""
+        dtype, found = dtype or self.params[0].dtype, []
+        for owner, param, state in zip(self.owners, self.params, self.states, strict=True):
+            if (moment := state.get(key)) is None:
+                moment = state[key] = torch.zeros_like(owner, dtype=dtype)
+            elif moment.dtype is not dtype or moment.is_sparse or _differ(local(moment), param):
+                moment = state[key] = torch.empty_like(owner, dtype=dtype).copy_(moment.to_dense())
+            found.append(local(moment))
+        return found
+
+    def scalars(self, key: str, device: torch.device | None = None) -> Tensor:
+        """One scalar of each parameter's state, at first 0, as a vector to update in place.
+
+        The entries in the state are views of it, so a batch's arithmetic on them is one launch.
+        """
+        owner, vectors = self.owners[0], vars(self.optimizer).setdefault("_vectors", _Vectors())
+        device = device or owner.device
+        current = [state.get(key) for state in self.states]
+        vector: Tensor | None
+        vector, views = vectors.get((id(owner), key), (None, ()))
+        if (
+            vector is None
+            or vector.device != device
+            or len(views) != len(current)
+            or not all(map(operator.is_, views, current))
+        ):
+            dtype = torch.float32 if key == "step" else widened(owner.dtype)
+            zero = torch.zeros((), dtype=dtype, device=device)
+            vector = torch.stack(
+                [zero if value is None else torch.as_tensor(value).to(zero) for value in current]
+            )
+            views = vector.unbind()
+            for state, view in zip(self.states, views, strict=True):
+                state[key] = view
+            vectors[id(owner), key] = vector, views
+        return vector
+
+    def count_step(self, found_inf: Tensor | None) -> Tensor:
+        """Count this step, unless it is skipped, and return each parameter's count."""
+        return self.scalars("step").add_(1 if found_inf is None else 1 - self.beside(found_inf))
+
+    def beside(self, scalar: Any) -> Any:
+        return None if scalar is None else scalar.to(self.params[0].device)
+
+    def whole(self, local_norms: Tensor, norm_type: float = 2) -> Tensor:
+        """From norms of this rank's shards to those of the whole tensors."""
+        return across_shards(local_norms, self.owners[0], norm_type)
+
+    def write_back(self) -> None:
+        """Update the owners for which `params` has a dense copy."""
+        if self.params is not self.owners:
+            for owner, param in zip(map(local, self.owners), self.params, strict=True):
+                if param is not owner:
+                    owner.copy_(param)
+
+    def select(self, indices: Sequence[int]) -> "Batch":
+        columns: list[list[Any]] = [self.owners, self.params, self.grads, self.states]
+        chosen = ([column[index] for index in indices] for column in columns)
+        return Batch(self.optimizer, self.group, *chosen)
+
+
+def gather(optimizer: Optimizer, takes_sparse: bool = False) -> list[Batch]:
+    batches = []
+    for group in optimizer.param_groups:
+        kinds = defaultdict(list)
+        for param in group["params"]:
+            if param.grad is not None:
+                kinds[kind_of(param)].append(param)
+        batches += [_batch(optimizer, group, owners, takes_sparse) for owners in kinds.values()]
+    return batches
+
+
+def _batch(optimizer: Optimizer, group: Group, owners: list[Any], takes_sparse: bool) -> Batch:
+    params, grads = owners, [param.grad for param in owners]
+    if any(grad.is_sparse for grad in grads):
+        if not takes_sparse:
+            raise ConfigError(
+                f"optimizer: {type(optimizer).__name__} cannot take sparse gradients. "
+                "Build the embedding with sparse=False, or give it optimizer=sgd with no decay."
+            )
+        grads = [grad.to_dense() for grad in grads]
+    if is_sharded(owners[0]):
+        params = [local(param) for param in owners]
+        grads = [local(p.grad.redistribute(placements=p.placements)) for p in owners]
+    if not all(map(is_dense, params)):
+        params = [param if is_dense(param) else param.clone() for param in params]
+    if any(map(_differ, grads, params)):
+        grads = list(map(laid_out, grads, params))
+    state = optimizer.state
+    return Batch(optimizer, group, owners, params, grads, [state[param] for param in owners])
+
+
+def _differ(tensor: Tensor, param: Tensor) -> bool:
+    return tensor.stride() != param.stride()
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+class _Vectors(dict[Hashable, tuple[Tensor, tuple[Tensor, ...]]]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Vectors, ()  # A copy starts empty: pickling would part the views from their vector.
