@@ -17,9 +17,11 @@ from hydra_optim.config.schema import (
 )
 
 if TYPE_CHECKING:
-    from hydra_optim.optimizers.build import build_optimizer, freeze
+    from hydra_optim.optimizers.build import build_optimizer
     from hydra_optim.optimizers.evaluation import eval_weights
+    from hydra_optim.optimizers.freezing import freeze
     from hydra_optim.optimizers.lookahead import Lookahead
+    from hydra_optim.optimizers.replan import replan
     from hydra_optim.planning.plan import Plan
     from hydra_optim.planning.resolve import resolve
     from hydra_optim.schedules.build import build_scheduler
@@ -42,6 +44,7 @@ __all__ = [
     "compose",
     "eval_weights",
     "freeze",
+    "replan",
     "resolve",
     "tune",
 ]
@@ -53,7 +56,8 @@ _LAZY = {
     "build_optimizer": "optimizers.build",
     "build_scheduler": "schedules.build",
     "eval_weights": "optimizers.evaluation",
-    "freeze": "optimizers.build",
+    "freeze": "optimizers.freezing",
+    "replan": "optimizers.replan",
     "resolve": "planning.resolve",
     "tune": "tuning.tune",
 }

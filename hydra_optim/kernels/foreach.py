@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hydra_optim.kernels import steps
+from hydra_optim.kernels import has_fast_kernels, steps
 from hydra_optim.kernels.rounding import HALF
 from hydra_optim.kernels.tensors import (
     across_shards,
     by_kind,
+    in_memory_order,
     is_dense,
     is_sharded,
     local,
@@ -66,12 +67,22 @@ def norms(tensors: list[Tensor], norm_type: float) -> Tensor:
     """A vector of each tensor's norm, fp32 or wider. The tensors are plain and of one kind."""
     dtype = torch.promote_types(tensors[0].dtype, torch.float32)
     if _on_host(tensors[0]):
-        if norm_type in (2, math.inf):
+        if norm_type in (2, math.inf) and has_fast_kernels(tensors[0].device):
             return steps.norms(tensors, max_norm=norm_type == math.inf)
-        dtype = torch.float64  # The CPU adds up in a few registers: 0.25% off after 40M elements.
+        tensors = [_shortened(tensor, norm_type, dtype) for tensor in tensors]
     if norm_type == math.inf:  # An empty shard has no largest element.
         tensors = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in tensors]
     return torch.stack(torch._foreach_norm(tensors, norm_type, dtype=dtype))
+
+
+def _shortened(tensor: Tensor, norm_type: float, dtype: torch.dtype) -> Tensor:
+    """A vector with the same norm. Taken at once, the CPU's is 0.25% off after 40M elements."""
+    if tensor.numel() <= 8 * _SHORT:
+        return tensor
+    flat = in_memory_order(tensor).reshape(-1)
+    spare = flat.numel() % _SHORT
+    rows = torch.linalg.vector_norm(flat[spare:].view(-1, _SHORT), norm_type, dim=1, dtype=dtype)
+    return torch.cat([rows, flat[:spare]])
 
 
 def _joined(tensors: list[Tensor]) -> list[Tensor]:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, some, warn
@@ -17,6 +16,7 @@ from hydra_optim.kernels.tensors import is_sharded
 from hydra_optim.optimizers import fused
 from hydra_optim.optimizers.attachment import Attachment
 from hydra_optim.optimizers.clipping import Clipping
+from hydra_optim.optimizers.freezing import apply_freezing
 from hydra_optim.optimizers.groups import Group
 from hydra_optim.optimizers.kernel_choice import torch_flags
 from hydra_optim.optimizers.lookahead import Lookahead
@@ -36,24 +36,25 @@ from hydra_optim.selection.models import Model, as_module
 
 
 def build_optimizer(model: Model, cfg: object) -> Optimizer:
-    """The optimizer that `cfg` describes for `model`. Also applies the rules' freezing."""
-    plan = resolve(model, cfg)
-    model, config = as_module(model), plan._config
-    parts = {name: build_part(name, plan, model) for name in plan._targets}
-    stages = stages_for(config, parts)
-    contained = any(stages.values()) or len(parts) > 1
-    checks = LoopChecks(model, config, len(plan.groups))
-    for name, part in parts.items():
-        check_company(part, name, plan, contained)
-        set_up_rounding(part, config.weight_rounding)
-        if _follows_torch(part):
-            attached = Attachment(part, Planned(name, run=run_settings(config)), checks, contained)
-            attached.counts_on_fp32 = config.weight_rounding != "nearest" and not half_dtypes(part)
-        else:
-            warn(f"{type(part).__name__} saves state in its own way: by position, not by name.")
+    """The optimizer that `cfg` describes for `model`. Also applies the rules' freezing.
 
+    Args:
+        model: A module, or a mapping of modules and parameters, whose keys start their names.
+        cfg: An app's whole config, as a `DictConfig`, a dict or an `OptimConfig`.
+
+    Raises:
+        ConfigError: For a mistake in `cfg`, or a class that cannot work on this model.
+
+    >>> import hydra_optim
+    >>> optimizer = build_optimizer(nn.Linear(2, 2), hydra_optim.compose("optimizer=sgd"))
+    >>> [(group["name"], group["weight_decay"]) for group in optimizer.param_groups]
+    [('default', 0.0001), ('no_decay', 0.0)]
+    """
+    plan, model = resolve(model, cfg), as_module(model)
+    checks = LoopChecks(model, plan._config, len(plan.groups))
+    parts, stages = build_parts(plan, model, checks)
     apply_freezing(plan, model)
-    if not contained:
+    if len(parts) == 1 and not any(stages.values()):
         [optimizer] = parts.values()
         vars(optimizer).setdefault("skipped_steps", 0)
         return optimizer
@@ -62,14 +63,32 @@ def build_optimizer(model: Model, cfg: object) -> Optimizer:
     return container
 
 
-def stages_for(config: OptimConfig, parts: dict[str, Optimizer]) -> dict[str, Any]:
-    """What the config puts around the parts, as a container's arguments."""
+def build_parts(
+    plan: Plan, model: nn.Module, checks: LoopChecks, contained: bool = False
+) -> tuple[dict[str, Optimizer], dict[str, Any]]:
+    """The user's optimizers, and the stages that a container would run around them."""
+    config = plan._config
+    parts = {name: _build_part(name, plan, model) for name in plan._targets}
+    stages = _stages(config, parts)
+    contained = contained or any(stages.values()) or len(parts) > 1
+    for name, part in parts.items():
+        _check_company(part, name, plan, contained)
+        set_up_rounding(part, config.weight_rounding)
+        if _follows_torch(part):
+            attached = Attachment(part, Planned(name, run=run_settings(config)), checks, contained)
+            attached.counts_on_fp32 = config.weight_rounding != "nearest" and not half_dtypes(part)
+        else:
+            warn(f"{type(part).__name__} saves state in its own way: by position, not by name.")
+    return parts, stages
+
+
+def _stages(config: OptimConfig, parts: dict[str, Optimizer]) -> dict[str, Any]:
     clip, rounding, average = config.grad_clip, config.weight_rounding, config.weight_average
     masters = None
     if rounding == "master" and any(map(half_dtypes, parts.values())):
         masters = MasterWeights()
         for part in parts.values():
-            masters.widen_initial_state(part)
+            masters.widen_state(part)
     return {
         "clipping": None if clip.norm is None and clip.value is None else Clipping(clip),
         "slow": None if config.lookahead.k is None else SlowWeights(config.lookahead, rounding),
@@ -78,7 +97,7 @@ def stages_for(config: OptimConfig, parts: dict[str, Optimizer]) -> dict[str, An
     }
 
 
-def check_company(part: Optimizer, name: str, plan: Plan, contained: bool) -> None:
+def _check_company(part: Optimizer, name: str, plan: Plan, contained: bool) -> None:
     """Refuse a class that cannot work with what else the config asks for."""
     config, target, fix = plan._config, plan._targets[name], None
     clips = config.grad_clip.norm or config.grad_clip.value
@@ -97,25 +116,7 @@ def check_company(part: Optimizer, name: str, plan: Plan, contained: bool) -> No
         raise mistake(f"{target.key}._target_", target.path, fix)
 
 
-def freeze(model: Model, cfg: object) -> None:
-    """Apply only the rules' freezing, for trainers that wrap the model in DDP first."""
-    apply_freezing(resolve(model, cfg), as_module(model))
-
-
-def apply_freezing(plan: Plan, model: nn.Module) -> None:
-    tensors = plan._tensors
-    changes = [name for name, entry in plan.items() if entry.frozen == tensors[name].requires_grad]
-    if changes and any(isinstance(module, DistributedDataParallel) for module in model.modules()):
-        raise ConfigError(
-            f"The rules freeze or unfreeze {some(changes)}, but DDP has already chosen what to "
-            "synchronise. Call hydra_optim.freeze(model, cfg) before wrapping the model."
-        )
-    for name in changes:
-        tensors[name].requires_grad_(not plan[name].frozen)
-        tensors[name].grad = None
-
-
-def build_part(name: str, plan: Plan, model: nn.Module) -> Optimizer:
+def _build_part(name: str, plan: Plan, model: nn.Module) -> Optimizer:
     target = plan._targets[name]
     plans = [group for group in plan.groups if group.optimizer == name]
     groups = [_param_group(group, plan._tensors) for group in plans]

@@ -1,6 +1,6 @@
-"""LAMB and NovoGrad for fp32 weights on a GPU, chained from torch's multi-tensor kernels.
+"""LAMB and NovoGrad for fp32 weights, chained from torch's multi-tensor kernels.
 
-There, few launches matter more than few passes, and this takes far fewer than the reference.
+Where neither C nor Triton runs, this takes far fewer launches and passes than the reference.
 """
 
 import math

@@ -71,11 +71,11 @@ def _has_fast_kernels(optimizer: Optimizer) -> bool:
 
 def _is_chained(optimizer: Optimizer) -> bool:
     kinds = {(weight.device, weight.dtype) for weight in parameters(optimizer)}
-    return all(dtype == torch.float32 and _wants_few_launches(device) for device, dtype in kinds)
+    return all(dtype == torch.float32 and _wants_chained(device) for device, dtype in kinds)
 
 
-def _wants_few_launches(device: torch.device) -> bool:
-    return device.type == "cuda" and not has_fast_kernels(device)
+def _wants_chained(device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda") and not has_fast_kernels(device)
 
 
 def torch_flags(

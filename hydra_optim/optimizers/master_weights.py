@@ -33,12 +33,19 @@ class MasterWeights(WeightCopies):
         vars(master).update(vars(weight))  # marks that an optimizer may read
         return master
 
-    def widen_initial_state(self, part: Optimizer) -> None:
-        """For a class that makes its state when it is built, as Adagrad does."""
+    def widen_state(self, part: Optimizer) -> None:
+        """For state that was made without masters, as Adagrad makes it when it is built."""
         for weight in filter(self.covers, parameters(part)):
             for key, value in (entry := part.state.get(weight, {})).items():
                 if isinstance(value, Tensor) and value.dtype in HALF:
                     entry[key] = value.float()
+
+    def narrow_state(self, part: Optimizer) -> None:
+        """For state that goes on without masters."""
+        for weight in filter(self.covers, parameters(part)):
+            for key, value in (entry := part.state.get(weight, {})).items():
+                if isinstance(value, Tensor) and value.ndim and value.shape == weight.shape:
+                    entry[key] = value.to(weight.dtype)
 
     @contextlib.contextmanager
     def standing_in(self, parts: Collection[Optimizer]) -> Iterator[None]:

@@ -39,28 +39,28 @@ class Blanks:
         """What the class puts in the state before any step, as Adahessian does."""
         self.wanted = bool(self.initial_keys)
         """Until then the state dict stays empty, as a fresh torch optimizer's is."""
-        self._only_template = False
+        self.only_template = False
 
     def before_step(self, optimizer: Optimizer, template: bool) -> None:
-        if self._only_template:
+        if self.only_template:
             optimizer.state.clear()
-        self.wanted, self._only_template = True, template
+        self.wanted, self.only_template = True, template
         for group in optimizer.param_groups if template else ():
             group["weight_decay"] = 0.0  # Adafactor can decay whatever the group's lr
 
     def after_load(self) -> None:
-        self.wanted, self._only_template = True, False
+        self.wanted, self.only_template = True, False
 
     def has_started(self, optimizer: Optimizer, parameter: Tensor) -> bool:
         keys = optimizer.state.get(parameter, {}).keys()
         # A class that makes all its state up front, as Adagrad does, counts steps from the start.
         made_by_a_step = bool(keys - self.initial_keys) or "step" in keys
-        return made_by_a_step and not self._only_template
+        return made_by_a_step and not self.only_template
 
     def state_for(self, optimizer: Optimizer, unstarted: list[Tensor]) -> dict[Tensor, Any]:
         if not (unstarted and self.wanted):
             return {}
-        if self._only_template:
+        if self.only_template:
             entries = {parameter: optimizer.state.get(parameter) for parameter in unstarted}
         else:
             entries = _first_state(optimizer, unstarted)

@@ -73,7 +73,7 @@ def load(
         state_dict, changes = _align(optimizer, state_dict)
     optimizer._optimizer_load_state_dict_pre_hooks = OrderedDict()
     try:
-        with _undone_on_error(optimizer):
+        with undone_on_error(optimizer):
             if changes:
                 warn(f"The optimizer state comes from another plan. {changes}")
             load_aligned(state_dict)
@@ -123,13 +123,15 @@ def _is_spoilt_by_torch(key: str, value: Any, parameter: Tensor) -> bool:
 
 
 @contextlib.contextmanager
-def _undone_on_error(optimizer: Optimizer) -> Iterator[None]:
+def undone_on_error(optimizer: Optimizer) -> Iterator[None]:
     # A load replaces the state and the groups rather than editing them, so references suffice.
-    before = [(layer, dict(vars(layer))) for layer in layers(optimizer)]
+    before = [(layer, type(layer), dict(vars(layer))) for layer in layers(optimizer)]
     try:
         yield
     except BaseException:
-        for layer, attributes in before:
+        for layer, cls, attributes in before:
+            layer.__class__ = cls
+            vars(layer).clear()
             vars(layer).update(attributes)
         raise
 

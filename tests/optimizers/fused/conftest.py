@@ -27,9 +27,10 @@ def choose(name, monkeypatch):
         return Backend("apex", "cuda")
     if name == "gpu_code_on_cpu":
         monkeypatch.setattr(foreach, "_on_host", lambda tensor: False)
-        monkeypatch.setattr(kernel_choice, "_wants_few_launches", lambda device: True)
+        monkeypatch.setattr(kernel_choice, "_wants_chained", lambda device: True)
     if name == "reference":
         monkeypatch.setenv("HYDRA_OPTIM_KERNELS", "torch")
+        monkeypatch.setattr(kernel_choice, "_wants_chained", lambda device: False)
     return Backend("native", "cuda" if name == "cuda" else "cpu")
 
 

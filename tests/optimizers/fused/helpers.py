@@ -12,7 +12,12 @@ from hydra_optim.optimizers.kernel_choice import FusedInputs, takes_grad_scale, 
 from hydra_optim.optimizers.step_inputs import StepInputs
 from tests.optimizers.fused import formulas
 
-NATIVE = ["cpu", "reference", "gpu_code_on_cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+NATIVE = [
+    "cpu",
+    pytest.param("reference", marks=pytest.mark.slow),
+    "gpu_code_on_cpu",
+    pytest.param("cuda", marks=pytest.mark.gpu),
+]
 APEX = ["stand_in", pytest.param("real_apex", marks=pytest.mark.gpu)]
 APEX_NAMES = {
     "adam": "FusedAdam",

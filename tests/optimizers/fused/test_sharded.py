@@ -54,7 +54,7 @@ def check_rank(rank, rendezvous):
 
     for on_host in True, False:
         foreach._on_host = lambda tensor, answer=on_host: answer
-        kernel_choice._wants_few_launches = lambda device, answer=not on_host: answer
+        kernel_choice._wants_chained = lambda device, answer=not on_host: answer
         for factory, options in [
             (fused.fused_adam, {}),
             (fused.fused_sgd, {"momentum": 0.9}),

@@ -1,0 +1,75 @@
+"""Carries out the rules' `freeze`, and remembers what it took out of training."""
+
+import contextlib
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
+
+from hydra_optim.config.errors import ConfigError, some
+from hydra_optim.planning.plan import Plan
+from hydra_optim.planning.resolve import resolve
+from hydra_optim.selection.inventory import Inventory, Slot
+from hydra_optim.selection.models import Collection, Model, as_module
+
+# By the owning module, which outlives its tensors when it is sharded: their attributes.
+_FROZEN_BY_RULES = WeakIdKeyDictionary()
+
+
+def freeze(model: Model, cfg: object) -> None:
+    """Apply only the rules' freezing, for trainers that wrap the model in DDP first.
+
+    Args:
+        model: A module, or a mapping of modules and parameters.
+        cfg: As for `build_optimizer`.
+
+    Raises:
+        ConfigError: For a mistake in `cfg`, or if DDP has wrapped the model already.
+
+    >>> model = nn.Linear(1, 1)
+    >>> rule = {"select": {"name": "bias"}, "freeze": True}
+    >>> freeze(model, {"optimizer": {"_target_": "torch.optim.SGD"}, "group": {"still": rule}})
+    >>> model.bias.requires_grad
+    False
+    """
+    apply_freezing(resolve(model, cfg), as_module(model))
+
+
+def apply_freezing(plan: Plan, model: nn.Module) -> None:
+    tensors = plan._tensors
+    changes = [name for name, entry in plan.items() if entry.frozen == tensors[name].requires_grad]
+    if not changes:
+        return
+    if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
+        raise ConfigError(
+            f"The rules freeze or unfreeze {some(changes)}, but DDP has already chosen what to "
+            "synchronise. Call hydra_optim.freeze(model, cfg) before wrapping the model."
+        )
+    slots = {slot.name: slot for slot in Inventory(model).slots}
+    for name in changes:
+        tensors[name].requires_grad_(not plan[name].frozen)
+        tensors[name].grad = None
+        attributes = _FROZEN_BY_RULES.setdefault(_owner(slots[name]), set())
+        (attributes.add if plan[name].frozen else attributes.discard)(slots[name].attribute)
+
+
+@contextlib.contextmanager
+def earlier_freezes_lifted(model: nn.Module) -> Iterator[None]:
+    """So that a new config, and not the old one's traces, decides what trains."""
+    tensors = [
+        slot.parameter.tensor
+        for slot in Inventory(model).slots
+        if slot.attribute in _FROZEN_BY_RULES.get(_owner(slot), ())
+    ]
+    lifted = [tensor.requires_grad_() for tensor in tensors if not tensor.requires_grad]
+    try:
+        yield
+    finally:
+        for tensor in lifted:
+            tensor.requires_grad_(False)
+
+
+def _owner(slot: Slot) -> nn.Module | Tensor:
+    module = slot.owner.module
+    return slot.parameter.tensor if isinstance(module, Collection) else module
