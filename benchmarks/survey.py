@@ -1,53 +1,70 @@
 """Check the stock presets on real architectures, built on the meta device.
 
-    python -m benchmarks.survey              # everything
-    python -m benchmarks.survey swin Llava   # the models whose names contain one of these
+    python -m benchmarks.survey                                   # everything
+    python -m benchmarks.survey timm diffusers --models swin Flux
 
-Each result is compared with facts that do not come from hydra_optim. A check is right, refused
-(a ConfigError) or wrong. The exit status is 1 if any is wrong or over 5% of the models refuse.
+Each plan is compared with facts that do not come from hydra_optim. It is right, warned of, refused
+(a ConfigError) or wrong in silence. The exit status is 1 if any is wrong, or if more than one in
+ten is warned of or refused.
 """
 
 import argparse
 import sys
 from collections import Counter
 
-from benchmarks import survey_timm, survey_transformers
+from benchmarks import survey_libraries, survey_timm, survey_transformers
 from benchmarks.survey_checks import Verdict, judge
+from benchmarks.survey_flow import Suite
 
-SUITES = {"timm": survey_timm, "transformers": survey_transformers}
-MOST_REFUSED = 0.05
+SUITES = {
+    "timm": survey_timm,
+    "transformers": survey_transformers,
+    "torchvision": Suite(survey_libraries.torchvision_models),
+    "diffusers": Suite(survey_libraries.diffusers_models),
+    "open_clip": Suite(survey_libraries.open_clip_models),
+    "segmentation_models_pytorch": Suite(survey_libraries.segmentation_models),
+}
+MOST_DOUBTED = 0.1
 
 
 def run_suite(title, suite, names):
-    """Print what is not right, then the counts. Returns whether the suite passed."""
-    checks, models = Counter(), Counter()
+    """Print what is not right, then the counts. Returns the count of each verdict."""
+    checks, plans = Counter(), Counter()
     for name in names:
-        worst = Verdict.RIGHT
         for label, check in suite.checks(name):
             verdict, detail = judge(check)
             checks[label, verdict] += 1
-            worst = max(worst, verdict)
+            plans[verdict] += 1
             if verdict is not Verdict.RIGHT:
                 print(f"{verdict.name.lower()}: {name}, {label}: {detail}", flush=True)
-        models[worst] += 1
-    print(f"\n| {title} | right | refused | wrong |\n|---|---|---|---|")
+    print(f"\n| {title}, {len(names)} models | right | warned | refused | wrong |")
+    print("|---|---|---|---|---|")
     for label in dict.fromkeys(label for label, _ in checks):
         print(f"| {label} | {' | '.join(str(checks[label, verdict]) for verdict in Verdict)} |")
-    print(f"| **models** | {' | '.join(str(models[verdict]) for verdict in Verdict)} |\n")
-    return not models[Verdict.WRONG] and models[Verdict.REFUSED] <= MOST_REFUSED * len(names)
+    print(f"| **plans** | {' | '.join(str(plans[verdict]) for verdict in Verdict)} |\n")
+    return plans
+
+
+def passes(plans):
+    doubted = plans[Verdict.WARNED] + plans[Verdict.REFUSED]
+    return not plans[Verdict.WRONG] and doubted <= MOST_DOUBTED * plans.total()
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", help="survey only models whose names contain one")
-    parts = parser.parse_args(arguments).parts or [""]
-    results = []
-    for title, suite in SUITES.items():
-        if names := [name for name in suite.names() if any(part in name for part in parts)]:
-            results.append(run_suite(title, suite, names))
-    if not results:
-        parser.error(f"no model's name contains any of {parts}")
-    return 0 if all(results) else 1
+    parser.add_argument("libraries", nargs="*", help=f"of {', '.join(SUITES)}; by default all")
+    parser.add_argument("--models", nargs="+", default=[""], help="parts of their names")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.libraries) - SUITES.keys():
+        parser.error(f"no library is called {', '.join(unknown)}")
+    plans = Counter()
+    for title in options.libraries or SUITES:
+        suite = SUITES[title]
+        if names := [name for name in suite.names() if any(p in name for p in options.models)]:
+            plans += run_suite(title, suite, names)
+    if not plans:
+        parser.error(f"no model's name contains any of {options.models}")
+    return 0 if passes(plans) else 1
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
 """Where each transformers architecture keeps its blocks and towers.
 
-A stack maps the blocks' path (N is a number) to the config field that counts them; the survey
-stops if the two disagree. A tower is a module's path, and None where there is none to check.
+A stack maps the blocks' path (a regex; N is a number) to the config fields that count them. The
+survey stops if they disagree. A tower is a module's path, or None if there is none to check.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 LAYERS = "num_hidden_layers"
 TEXT_LAYERS = f"text_config.{LAYERS}"
@@ -16,6 +16,8 @@ class Facts:
     stacks: dict[str, str]
     vision: str | None = None
     text: str | None = None
+    headless: tuple[str, ...] = ()
+    """Parts whose last layers give features, and so need not be in the head."""
 
 
 def text(blocks, count=LAYERS):
@@ -136,14 +138,19 @@ MULTIMODAL = {
     "Idefics3ForConditionalGeneration": towers("model.vision_model", "model.text_model"),
     "InstructBlipForConditionalGeneration": BLIP2,
     "LlavaForConditionalGeneration": LLAVA,
-    "MllamaForConditionalGeneration": towers(
+    "MllamaForConditionalGeneration": Facts(
+        {
+            "model.vision_model.(global_)?transformer.layers.N": (
+                f"{VISION_LAYERS} vision_config.num_global_layers"
+            ),
+            "model.language_model.layers.N": TEXT_LAYERS,
+        },
         "model.vision_model",
         "model.language_model",
-        image_blocks="transformer.layers.N",
-        **{"model.vision_model.global_transformer.layers.N": "vision_config.num_global_layers"},
     ),
-    "OwlViTForObjectDetection": towers(
-        "owlvit.vision_model", "owlvit.text_model", language_blocks="encoder.layers.N"
+    "OwlViTForObjectDetection": replace(
+        towers("owlvit.vision_model", "owlvit.text_model", language_blocks="encoder.layers.N"),
+        headless=("owlvit",),
     ),
     "PaliGemmaForConditionalGeneration": LLAVA,
     "Qwen2AudioForConditionalGeneration": Facts(
@@ -155,7 +162,28 @@ MULTIMODAL = {
     ),
     "Qwen2VLForConditionalGeneration": QWEN_VL,
     "Qwen3VLForConditionalGeneration": QWEN_VL,
-    "SiglipModel": CLIP,
+    "SiglipModel": replace(CLIP, headless=("vision_model", "text_model")),
     "ViltForQuestionAnswering": Facts({"vilt.encoder.layer.N": LAYERS}),
 }
 ARCHITECTURES = TEXT | EXPERTS | VISION | AUDIO | MULTIMODAL
+
+# Their passes need real values or a processor's inputs, and at full size the CPU is too slow.
+UNTRACED = {
+    "Blip2ForConditionalGeneration",
+    "ClapModel",
+    "DebertaV2ForSequenceClassification",
+    "DeformableDetrForObjectDetection",
+    "Gemma3ForConditionalGeneration",
+    "GroundingDinoForObjectDetection",
+    "Idefics3ForConditionalGeneration",
+    "InstructBlipForConditionalGeneration",
+    "LlavaForConditionalGeneration",
+    "MllamaForConditionalGeneration",
+    "PaliGemmaForConditionalGeneration",
+    "Qwen2AudioForConditionalGeneration",
+    "Qwen2VLForConditionalGeneration",
+    "Qwen3VLForConditionalGeneration",
+    "SwitchTransformersForConditionalGeneration",
+    "ViltForQuestionAnswering",
+    "XLNetLMHeadModel",
+}

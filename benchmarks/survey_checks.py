@@ -5,6 +5,8 @@ import math
 import warnings
 from functools import cache
 
+from omegaconf import OmegaConf
+
 import hydra_optim
 
 DECAY = 0.75  # of group=layer_decay
@@ -13,51 +15,58 @@ LOW = 0.1  # of group=vision_lowlr and group=text_lowlr
 
 class Verdict(enum.IntEnum):
     RIGHT = 0
-    REFUSED = 1
-    WRONG = 2
+    WARNED = 1
+    REFUSED = 2
+    WRONG = 3
 
 
 @cache
 def _config(preset):
-    return hydra_optim.compose(
+    cfg = hydra_optim.compose(
         "optimizer=adamw", "optimizer.lr=1", "optimizer.weight_decay=0.1", f"group={preset}"
     )
+    return OmegaConf.to_container(cfg, resolve=True)
+
+
+def planned(model, preset):
+    """The plan, from a base lr of 1."""
+    return hydra_optim.resolve(model, _config(preset))
 
 
 def settings(model, preset):
-    """Each trainable tensor's name and planned settings, from a base lr of 1."""
-    plan = hydra_optim.resolve(model, _config(preset))
+    """Each trainable tensor's name and planned settings."""
+    plan = planned(model, preset)
     named = model.named_parameters()
     return {tensor: (name, plan[name]) for name, tensor in named if tensor.requires_grad}
 
 
-def wrong_lrs(planned, expected):
+def wrong_lrs(entries, expected):
     """Faults among the tensors in `expected`, which maps each to its lr."""
-    for tensor, (name, entry) in planned.items():
+    for tensor, (name, entry) in entries.items():
         if tensor in expected and not math.isclose(entry.lr, expected[tensor], rel_tol=1e-9):
             yield f"{name} has lr {entry.lr:.4g}, not {expected[tensor]:.4g}"
 
 
-def wrong_members(planned, has, what, *, inside=(), outside=()):
+def wrong_members(entries, has, what, *, inside=(), outside=()):
     """Faults among tensors that must, or must not, have some property."""
     for tensors, wanted in ((inside, True), (outside, False)):
         for tensor in tensors:
-            if tensor in planned and has(planned[tensor][1]) != wanted:
-                yield f"{planned[tensor][0]} is {'not ' if wanted else ''}{what}"
+            if tensor in entries and has(entries[tensor][1]) != wanted:
+                yield f"{entries[tensor][0]} is {'not ' if wanted else ''}{what}"
 
 
 def wrong_decay(model, *, exempt, decayed):
-    planned = settings(model, "no_decay")
+    entries = settings(model, "no_decay")
     return wrong_members(
-        planned, lambda entry: entry.weight_decay > 0, "decayed", inside=decayed, outside=exempt
+        entries, lambda entry: entry.weight_decay > 0, "decayed", inside=decayed, outside=exempt
     )
 
 
 def wrong_muon(model, *, hidden, others):
-    planned = settings(model, "muon")
-    others = [*others, *(tensor for tensor in planned if tensor.ndim < 2)]
+    entries = settings(model, "muon")
+    others = [*others, *(tensor for tensor in entries if tensor.ndim < 2)]
     return wrong_members(
-        planned,
+        entries,
         lambda entry: entry.optimizer != "default",
         "on Muon",
         inside=hidden,
@@ -66,19 +75,19 @@ def wrong_muon(model, *, hidden, others):
 
 
 def wrong_tower(model, preset, tower):
-    planned = settings(model, preset)
-    return wrong_lrs(planned, {tensor: LOW if tensor in tower else 1 for tensor in planned})
+    entries = settings(model, preset)
+    return wrong_lrs(entries, {tensor: LOW if tensor in tower else 1 for tensor in entries})
 
 
 def judge(check):
-    """Run a check, which gives its faults. Stock presets must not warn either."""
+    """Run a check, which gives its faults. A plan is wrong if it has one and gave no warning."""
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            faults = list(check())
+            faults = sorted(set(check()))
     except hydra_optim.ConfigError as error:
         return Verdict.REFUSED, str(error)
-    faults += [str(w.message) for w in caught if w.category.__module__.startswith("hydra_optim")]
-    if faults:
-        return Verdict.WRONG, f"{'; '.join(faults[:3])} ({len(faults)} in all)"
-    return Verdict.RIGHT, ""
+    found = f"{'; '.join(faults[:3])} ({len(faults)} in all)" if faults else ""
+    if doubts := [str(w.message) for w in caught if w.category is hydra_optim.OptimWarning]:
+        return Verdict.WARNED, f"{doubts[0]} [{found or 'no fault'}]"
+    return Verdict.WRONG if faults else Verdict.RIGHT, found

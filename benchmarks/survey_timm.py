@@ -16,6 +16,7 @@ from benchmarks.survey_checks import (
     wrong_muon,
     wrong_tower,
 )
+from benchmarks.survey_flow import Specimen, judge_of
 
 CLASSES = 997  # no hidden layer has this width
 
@@ -51,6 +52,9 @@ def checks(name):
     # The layers at the two ends are those that change with the channels and the classes.
     ends = {p for n, p in net.named_parameters() if n not in variant or variant[n].shape != p.shape}
     classifier = {p for p in ends if len(p) == CLASSES} | _classifier_by_accessor(net)
+    size = net.pretrained_cfg["input_size"]
+    traced = judge_of(name, net, Specimen(lambda: net, lambda: (torch.zeros(2, *size),), ""))
+    ends |= {net.get_parameter(layer) for layer in traced.first}
     for place, model in (("bare", net), ("nested", nested)):
         yield f"no_decay, {place}", partial(_no_decay, model, net)
         if hasattr(net, "group_matcher"):
@@ -58,6 +62,7 @@ def checks(name):
     yield "muon, bare", partial(_muon, net, ends | classifier)
     yield "vision_lowlr, bare", partial(wrong_tower, net, "vision_lowlr", everything - classifier)
     yield "vision_lowlr, nested", partial(wrong_tower, nested, "vision_lowlr", everything)
+    yield from ((f"{label}, traced", check) for label, check in traced.checks())
 
 
 def _classifier_by_accessor(net):

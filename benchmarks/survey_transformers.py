@@ -13,7 +13,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
-from benchmarks.survey_architectures import ARCHITECTURES
+from benchmarks.survey_architectures import ARCHITECTURES, EXPERTS, UNTRACED
 from benchmarks.survey_checks import (
     DECAY,
     settings,
@@ -22,6 +22,7 @@ from benchmarks.survey_checks import (
     wrong_muon,
     wrong_tower,
 )
+from benchmarks.survey_flow import Specimen, judge_of
 
 LORA = "+LoRA"
 
@@ -44,19 +45,29 @@ def checks(name):
     yield "no_decay", partial(_no_decay, model, net, stacks)
     yield "layer_decay", partial(_layer_decay, model, net, stacks)
     if lrs := _lrs_by_running_order(net, stacks):
-        yield "layer_decay, traced", lambda: wrong_lrs(settings(model, "layer_decay"), lrs)
+        yield "layer_decay, ends of a stack", lambda: wrong_lrs(settings(model, "layer_decay"), lrs)
     yield "muon", partial(_muon, model, net, stacks)
     for preset, path in (("vision_lowlr", facts.vision), ("text_lowlr", facts.text)):
         if path is not None:
             tower = set(net.get_submodule(path).parameters()) - _untied_output(net)
             yield preset, partial(wrong_tower, model, preset, tower)
+    if name.removesuffix(LORA) not in UNTRACED:
+        build, inputs = partial(_in_bf16, name, model), partial(_inputs, net)
+        specimen = Specimen(build, inputs, headless=facts.headless)
+        for label, check in judge_of(name, model, specimen).checks():
+            yield f"{label}, traced", check
+
+
+def _in_bf16(name, model):
+    """The experts' kernel takes nothing else."""
+    return model.bfloat16() if name in EXPERTS else model
 
 
 def _blocks(net, pattern, count):
     """The modules at these paths, which must be as many as the config says."""
-    regex = re.escape(pattern).replace("N", r"\d+")
+    regex = pattern.replace("N", r"\d+")
     blocks = [module for path, module in net.named_modules() if re.fullmatch(regex, path)]
-    stated = attrgetter(count)(net.config)
+    stated = attrgetter(*count.split())(net.config)
     if len(blocks) != (stated if isinstance(stated, int) else sum(stated)):
         raise LookupError(f"{type(net).__name__}: {len(blocks)} at {pattern}, {count} is {stated}")
     return blocks
@@ -181,16 +192,25 @@ def _lrs_by_running_order(net, stacks):
 
 def _trace(model):
     """As much of a forward pass as the meta device allows: it has no values to branch on."""
-    config = model.config
     with _FirstUse() as use, torch.device("meta"), torch.no_grad(), contextlib.suppress(Exception):
-        size = getattr(config, "image_size", 224)
-        size = (size, size) if isinstance(size, int) else size
-        inputs = {
-            "input_ids": torch.zeros(1, 8, dtype=torch.long),
-            "pixel_values": torch.zeros(1, 3, *size),
-            "input_values": torch.zeros(1, 4000),
-            "input_features": torch.zeros(1, getattr(config, "num_mel_bins", 80), 3000),
-        }
-        accepted = inspect.signature(model.forward).parameters
-        model.eval()(**{name: value for name, value in inputs.items() if name in accepted})
+        model.eval()(**_inputs(model))
     return use.order
+
+
+def _inputs(model):
+    config = model.config
+    size = getattr(getattr(config, "vision_config", config), "image_size", 224)
+    size = (size, size) if isinstance(size, int) else size
+    frames = [config.num_frames] if hasattr(config, "num_frames") else []
+    inputs = {
+        "input_ids": torch.zeros(2, 8, dtype=torch.long),
+        "pixel_values": torch.zeros(2, *frames, 3, *size),
+        "input_values": torch.zeros(2, 8000),
+        "input_features": torch.zeros(2, getattr(config, "num_mel_bins", 80), 3000),
+    }
+    if hasattr(config, "time_stride"):  # a spectrogram
+        inputs["input_values"] = torch.zeros(2, config.max_length, config.num_mel_bins)
+    if config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = torch.zeros(2, 8, dtype=torch.long)
+    accepted = inspect.signature(model.forward).parameters
+    return {name: value for name, value in inputs.items() if name in accepted}

@@ -31,7 +31,7 @@ def audit_roles(config: OptimConfig) -> list[str]:
         *config.roles.values(),
         *(s for rule in rules for s in (rule.select, rule.exclude)),
     ]
-    known = {*BUILT_IN, *(role for selector in selectors for role in _roles_in(selector))}
+    known = {*BUILT_IN, *(role for selector in selectors for role in roles_in(selector))}
     return [
         f"roles.{role} is used by no rule. Did you mean roles.{near}?"
         for role in config.roles
@@ -40,11 +40,11 @@ def audit_roles(config: OptimConfig) -> list[str]:
     ]
 
 
-def _roles_in(selector: Selector | None) -> Iterator[str]:
+def roles_in(selector: Selector | None) -> Iterator[str]:
     if selector is not None:
         yield from selector.role or ()
         for inner in (selector.exclude, *(selector.any or ())):
-            yield from _roles_in(inner)
+            yield from roles_in(inner)
 
 
 def _doubt(name: str, rules: Mapping[str, Rule], outcomes: list[Outcome]) -> str | None:

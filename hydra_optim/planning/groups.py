@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from hydra_optim.config.schema import Duration, OptimConfig, Schedule, stated
 from hydra_optim.planning.rules import MAIN, Hit, Outcome
+
+_MOST_ALTERNATIVES = 4
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ def group_parameters(parameters: Iterable[ParameterPlan], config: OptimConfig) -
     for group in sorted(members.values(), key=lambda group: rank[group[0]._outcome.optimizer]):
         outcomes = list(dict.fromkeys(parameter._outcome for parameter in group))
         first = outcomes[0]
-        name = label = _label(outcomes)
+        name = label = _label(outcomes, rank)
         while taken[name]:
             taken[label] += 1
             name = f"{label}#{taken[label]}"
@@ -153,11 +155,20 @@ def _reads_multiplier(schedule: object) -> bool:
     return schedule.mult_above_min or any(_reads_multiplier(stage.schedule) for stage in stages)
 
 
-def _label(outcomes: Sequence[Outcome]) -> str:
-    """The rules that all members share or, with none, those of the plainest member."""
+def _label(outcomes: Sequence[Outcome], rank: Mapping[str, int]) -> str:
+    """The rules that all members share or, with none, the alternatives: `vision|text`."""
     shared = tuple(hit for hit in outcomes[0].hits if all(hit in o.hits for o in outcomes))
-    hits = shared or min((outcome.hits for outcome in outcomes), key=len)
-    return "+".join(map(_hit_label, hits)) or MAIN
+    if shared or not all(outcome.hits for outcome in outcomes):
+        return "+".join(map(_hit_label, shared)) or MAIN
+    plainest: list[list[str]] = []
+    for outcome in sorted(outcomes, key=lambda o: (len(o.hits), rank[o.rules[0]])):
+        labels = list(map(_hit_label, outcome.hits))
+        if not any(set(known) <= set(labels) for known in plainest):
+            plainest.append(labels)
+    names = ["+".join(labels) for labels in plainest]
+    if len(names) > _MOST_ALTERNATIVES:
+        names[_MOST_ALTERNATIVES - 1 :] = ["others"]
+    return "|".join(names)
 
 
 def _hit_label(hit: Hit) -> str:

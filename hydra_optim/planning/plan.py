@@ -3,6 +3,7 @@
 import dataclasses
 import fnmatch
 import json
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from hydra_optim.config.schema import OptimConfig
 from hydra_optim.planning import diff
 from hydra_optim.planning.explain import explanation
 from hydra_optim.planning.groups import GroupPlan, ParameterPlan
-from hydra_optim.planning.table import table
+from hydra_optim.planning.table import WIDTH, Findings, Table, table
 from hydra_optim.planning.targets import Target
 
 FORMAT = 1
@@ -23,6 +24,8 @@ FORMAT = 1
 class Plan(Mapping[str, ParameterPlan]):
     """Maps each parameter's name to its settings. Made by `resolve`; print it for a table."""
 
+    _findings: Findings | None = None  # a pickled plan may have none
+
     def __init__(
         self,
         parameters: Sequence[ParameterPlan],
@@ -30,6 +33,7 @@ class Plan(Mapping[str, ParameterPlan]):
         targets: dict[str, Target],
         config: OptimConfig,
         tensors: Mapping[str, Tensor],
+        findings: Findings | None = None,
     ) -> None:
         self.groups = groups
         self._parameters = {parameter.name: parameter for parameter in parameters}
@@ -37,6 +41,7 @@ class Plan(Mapping[str, ParameterPlan]):
         self._targets = targets
         self._config = config
         self._tensors = tensors
+        self._findings = findings
 
     def __getitem__(self, name: str) -> ParameterPlan:
         return self._parameters.get(name) or self._aliases[name]
@@ -54,10 +59,14 @@ class Plan(Mapping[str, ParameterPlan]):
         return {**vars(self), "_tensors": {}}
 
     def __repr__(self) -> str:
-        return table(self._parameters, self.groups, self._targets, self._config).as_text()
+        return self._table().as_text(shutil.get_terminal_size((WIDTH, 0)).columns)
 
     def _repr_html_(self) -> str:
-        return table(self._parameters, self.groups, self._targets, self._config).as_html()
+        return self._table().as_html()
+
+    def _table(self) -> Table:
+        findings = self._findings or Findings()
+        return table(self._parameters, self.groups, self._targets, self._config, findings)
 
     def explain(self, name: str) -> str:
         """The arithmetic behind a parameter's settings. `name` may be a glob or a module path."""

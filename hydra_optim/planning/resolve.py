@@ -1,37 +1,23 @@
 """Matches rules against a model, and makes the plan."""
 
-import contextlib
-import gc
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Mapping
 
 from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import OptimConfig, Rule, Selector
 from hydra_optim.config.validation import read_config
-from hydra_optim.planning.audit import audit_roles, audit_rules
+from hydra_optim.planning.audit import audit_roles, audit_rules, roles_in
 from hydra_optim.planning.groups import ParameterPlan, group_parameters
 from hydra_optim.planning.plan import Plan
 from hydra_optim.planning.rules import MAIN, Hit, Outcome, stack
+from hydra_optim.planning.table import Findings
 from hydra_optim.planning.targets import read_target
 from hydra_optim.selection.inventory import Inventory
 from hydra_optim.selection.models import Model
 from hydra_optim.selection.selectors import Matcher
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning makes objects for every tensor; collecting among them would double its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
 def resolve(model: Model, cfg: object) -> Plan:
     """The plan for `model`. Changes nothing, and works on the meta device."""
     config = read_config(cfg)
@@ -41,12 +27,12 @@ def resolve(model: Model, cfg: object) -> Plan:
         if rule.optimizer is not None
     }
     inventory = Inventory(model)
-    hits, doubts = _match_rules(inventory, config)
+    hits, doubts, findings = _match_rules(inventory, config)
 
     outcomes: dict[tuple[tuple[Hit, ...], bool], Outcome] = {}
     parameters = []
     for info, own_hits in zip(inventory.parameters, hits, strict=True):
-        case = (tuple(own_hits), not info.tensor.requires_grad)
+        case = (own_hits, not info.tensor.requires_grad)
         if (outcome := outcomes.get(case)) is None:
             outcome = outcomes[case] = stack(info.name, *case, config.group, targets)
         if not (info.tensor.is_floating_point() or info.tensor.is_complex()):
@@ -66,17 +52,24 @@ def resolve(model: Model, cfg: object) -> Plan:
         {name: target for name, target in targets.items() if name in used},
         config,
         weakref.WeakValueDictionary({info.name: info.tensor for info in inventory.parameters}),
+        findings,
     )
 
 
-def _match_rules(inventory: Inventory, config: OptimConfig) -> tuple[list[list[Hit]], list[str]]:
-    """Each parameter's hits, in rule order, and the warnings that matching gave."""
+def _match_rules(
+    inventory: Inventory, config: OptimConfig
+) -> tuple[list[tuple[Hit, ...]], list[str], Findings]:
+    """Each parameter's hits, in rule order; the warnings that matching gave; and what it found."""
     matcher = Matcher(inventory, config.roles)
-    hits: list[list[Hit]] = [[] for _ in inventory.parameters]
+    hits: list[tuple[Hit, ...]] = [()] * len(inventory.parameters)
+    findings = Findings()
     doubts: list[str] = []
 
     def matching(selector: Selector, key: str, required: bool) -> frozenset[int]:
         match = matcher.match(selector, key)
+        for role in roles_in(selector):
+            if role not in findings.roles:
+                findings.roles[role] = matcher.modules_of(role)
         if required:
             if not match.indices:
                 raise ConfigError(
@@ -101,16 +94,29 @@ def _match_rules(inventory: Inventory, config: OptimConfig) -> tuple[list[list[H
                     f"{key}.exclude={describe(rule.exclude)} removes all that {key}.select "
                     "matches. Narrow it, or mark the rule optional."
                 )
-        for index, hit in _hits(name, rule, selected, matcher).items():
-            hits[index].append(hit)
-    return hits, list(dict.fromkeys(doubts))
+        depths: Mapping[int, int] = {}
+        if rule.layer_decay is not None and selected:
+            layers = matcher.layers_above(selected, key, rule.stacks)
+            depths, findings.depths[name] = layers.above, layers.outline
+            doubts += [layers.doubt] if layers.doubt and required else []
+        _append(hits, _hits(name, rule, selected, depths, matcher))
+    return hits, list(dict.fromkeys(doubts)), findings
 
 
-def _hits(name: str, rule: Rule, selected: Collection[int], matcher: Matcher) -> dict[int, Hit]:
+def _append(hits: list[tuple[Hit, ...]], new: Mapping[int, Hit]) -> None:
+    """Parameters with equal hits share one tuple: a list for each would keep the collector busy."""
+    longer: dict[tuple[tuple[Hit, ...], Hit], tuple[Hit, ...]] = {}
+    for index, hit in new.items():
+        case = hits[index], hit
+        hits[index] = longer.get(case) or longer.setdefault(case, (*hits[index], hit))
+
+
+def _hits(
+    name: str, rule: Rule, selected: Collection[int], depths: Mapping[int, int], matcher: Matcher
+) -> dict[int, Hit]:
     hits = dict.fromkeys(selected, Hit(name))
-    if rule.layer_decay is not None and selected:
-        depths = matcher.layers_above(selected, f"group.{name}.layer_decay")
-        hits = {index: Hit(name, depths[index]) for index in selected}
+    at_depth = {depth: Hit(name, depth) for depth in set(depths.values())}
+    hits |= {index: at_depth[depth] for index, depth in depths.items()}
     if rule.lr_mult_from_model is not None:
         key = f"group.{name}.lr_mult_from_model"
         factors = matcher.factors_from_model(rule.lr_mult_from_model, key)

@@ -3,38 +3,72 @@
 import html
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rich.cells import cell_len
 
+from hydra_optim.config.errors import some
 from hydra_optim.config.schema import Duration, OptimConfig
+from hydra_optim.planning.fitting import labelled_list, shared_prefix, shortened
 from hydra_optim.planning.groups import GroupPlan, ParameterPlan
 from hydra_optim.planning.rules import Outcome
 from hydra_optim.planning.targets import Target
 
+WIDTH = 100
+"""Of the text, where there is no terminal to ask."""
+
 _NUMERIC = ("tensors", "params", "lr", "decay")
+_EXAMPLE = "for example"
+_NARROWEST_EXAMPLE = 30
+_MOST_PATHS_IN_HTML = 12
+
+
+@dataclass
+class Findings:
+    """The modules that each role took, and those at each depth of each rule with layer decay."""
+
+    roles: dict[str, list[str]] = field(default_factory=dict)
+    depths: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+
+    def notes(self) -> list[tuple[str, list[str]]]:
+        notes = [(f"{role}:", paths or ["nothing"]) for role, paths in self.roles.items()]
+        for rule, rows in self.depths.items():
+            notes.append((f"{rule}, by layers above:", []))
+            width = max(map(len, rows))
+            notes += [(f"  {depth:>{width}}:", paths) for depth, paths in rows.items()]
+        return notes
 
 
 @dataclass
 class Table:
     title: str
     rows: list[dict[str, str]]
+    examples: list[list[str]]
+    """The first and last name in each row."""
+    notes: list[tuple[str, list[str]]]
 
     def _columns(self) -> list[str]:
         return [column for column in self.rows[0] if any(row[column] for row in self.rows)]
 
-    def as_text(self) -> str:
-        columns = self._columns()
-        rows = [{column: column for column in columns}, *self.rows]
-        cells = [[printable(row[column]) for column in columns] for row in rows]
-        widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    def as_text(self, width: int) -> str:
+        """To fit `width`, names are shortened; then the rules go, which the groups name."""
+        rows = [{column: column for column in self._columns()}]
+        rows += [{column: printable(row[column]) for column in rows[0]} for row in self.rows]
+        widths = {column: max(cell_len(row[column]) for row in rows) for column in rows[0]}
+        longest = max(cell_len(printable(names[0])) for names in self.examples)
+        if width - sum(widths.values()) - 2 * len(widths) < min(longest, _NARROWEST_EXAMPLE):
+            del widths["rules"]
+        room = width - sum(widths.values()) - 2 * len(widths)
+        prefix = printable(shared_prefix([name for names in self.examples for name in names]))
         lines = [printable(self.title)]
-        for row in cells:
-            padded = []
-            for column, text, width in zip(columns, row, widths, strict=True):
-                padding = " " * (width - cell_len(text))
-                padded.append(padding + text if column in _NUMERIC else text + padding)
-            lines.append("  ".join(padded).rstrip())
+        for row, names in zip(rows, [[_EXAMPLE], *self.examples], strict=True):
+            cells = [_padded(row[column], size, column) for column, size in widths.items()]
+            example = printable(", ".join(names))
+            if cell_len(example) > room:
+                example = shortened(printable(names[0]), room, prefix)
+            lines.append("  ".join([*cells, example if room >= len(_EXAMPLE) else ""]).rstrip())
+        for label, paths in self.notes:
+            lines += labelled_list(printable(label), list(map(printable, paths)), width)
         return "\n".join(lines)
 
     def as_html(self) -> str:
@@ -42,11 +76,24 @@ class Table:
             side = "right" if column in _NUMERIC else "left"
             return f'<{tag} style="text-align: {side}">{_literal_html(text)}</{tag}>'
 
-        columns = self._columns()
+        columns = [*self._columns(), _EXAMPLE]
         rows = [[cell("th", column, column) for column in columns]]
-        rows += [[cell("td", column, row[column]) for column in columns] for row in self.rows]
+        for row, names in zip(self.rows, self.examples, strict=True):
+            texts = row | {_EXAMPLE: ", ".join(names)}
+            rows.append([cell("td", column, texts[column]) for column in columns])
         body = "".join(f"<tr>{''.join(row)}</tr>" for row in rows)
-        return f"<table><caption>{_literal_html(self.title)}</caption>{body}</table>"
+        notes = "".join(
+            f'<tr><td colspan="{len(columns)}" style="text-align: left; white-space: pre-wrap">'
+            f"{_literal_html(f'{label} {some(paths, _MOST_PATHS_IN_HTML)}')}</td></tr>"
+            for label, paths in self.notes
+        )
+        footer = f"<tfoot>{notes}</tfoot>" if notes else ""
+        return f"<table><caption>{_literal_html(self.title)}</caption>{body}{footer}</table>"
+
+
+def _padded(text: str, width: int, column: str) -> str:
+    padding = " " * (width - cell_len(text))
+    return padding + text if column in _NUMERIC else text + padding
 
 
 def table(
@@ -54,6 +101,7 @@ def table(
     groups: Sequence[GroupPlan],
     targets: Mapping[str, Target],
     config: OptimConfig,
+    findings: Findings,
 ) -> Table:
     def size(names: Sequence[str]) -> int:
         return sum(math.prod(parameters[name].shape) for name in names)
@@ -70,7 +118,6 @@ def table(
             "decay": brief(group.weight_decay) if group else "-",
             "also": ", ".join(extras(group)) if group else "",
             "rules": ", ".join(rules) or "-",
-            "for example": ", ".join(dict.fromkeys((names[0], names[-1]))),
         }
 
     rows = [row(group.name, group.param_names, group.rules, group) for group in groups]
@@ -84,8 +131,12 @@ def table(
     clip = config.grad_clip
     parts += [f"clip {k}={v:g}" for k, v in (("norm", clip.norm), ("value", clip.value)) if v]
     total = size(list(parameters))
+    members = filter(None, [*(group.param_names for group in groups), frozen])
     return Table(
-        f"{', '.join(parts)}: trains {total - size(frozen):,} of {total:,} parameters", rows
+        f"{', '.join(parts)}: trains {total - size(frozen):,} of {total:,} parameters",
+        rows,
+        [list(dict.fromkeys((names[0], names[-1]))) for names in members],
+        findings.notes(),
     )
 
 

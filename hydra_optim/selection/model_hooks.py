@@ -10,8 +10,11 @@ from torch import Tensor, nn
 
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.selection.inventory import Inventory, Node
-from hydra_optim.selection.patterns import glob_test
+from hydra_optim.selection.patterns import glob_test, vocabulary, words
 from hydra_optim.selection.wrappers import without_wrappers
+
+_DECAY = vocabulary("decay wd")
+_REFUSAL = vocabulary("no skip disable exclude without")
 
 
 @dataclass(frozen=True)
@@ -141,3 +144,17 @@ def factors_of(
             found = answer.containing(word, inventory)
             slots.setdefault((word, float(factor)), set()).update(found)
     return [(word, factor, inventory.indices(found)) for (word, factor), found in slots.items()]
+
+
+def is_marked_no_decay(tensor: Tensor) -> bool:
+    """Mamba sets `_no_weight_decay = True` on a tensor, and S4 `_optim = {"weight_decay": 0}`."""
+    return any(_refuses_decay(name, value) for name, value in vars(tensor).items())
+
+
+def _refuses_decay(name: object, value: object, levels: int = 2) -> bool:
+    if isinstance(value, Mapping):
+        return levels > 0 and any(_refuses_decay(*item, levels - 1) for item in value.items())
+    said = words(str(name))
+    if not (said & _DECAY and isinstance(value, numbers.Real)) or said & {"lr", "layer", "ema"}:
+        return False
+    return bool(value) == bool(said & _REFUSAL)

@@ -11,11 +11,14 @@ from hydra_optim.config.errors import ConfigError, some, suggest
 from hydra_optim.config.schema import BareIndex, Selector, block_slice
 from hydra_optim.selection import model_hooks, regex_search, suggestions
 from hydra_optim.selection.depth.blocks import Stack, StackFinder
-from hydra_optim.selection.depth.layers_above import StackDepths, by_parameter, timm_depths
+from hydra_optim.selection.depth.chains import stated_order
+from hydra_optim.selection.depth.doubts import doubt_of
+from hydra_optim.selection.depth.layers_above import Depths, by_parameter
+from hydra_optim.selection.depth.timm_count import timm_depths
 from hydra_optim.selection.inventory import Inventory, slots_of
+from hydra_optim.selection.outline import outline_of_depths, outline_of_role
 from hydra_optim.selection.patterns import glob_test
 from hydra_optim.selection.roles.builtin import BUILT_IN, BuiltInRoles, how_to_define
-from hydra_optim.selection.roles.heads import Heads
 from hydra_optim.selection.roles.towers import Towers
 from hydra_optim.selection.structure import Structure
 
@@ -48,6 +51,15 @@ class Match:
     """What had to be assumed, each with the config that would settle it."""
 
 
+@dataclass(frozen=True)
+class Layers:
+    above: dict[int, int]
+    """By position in `Inventory.parameters`."""
+    outline: dict[str, list[str]]
+    """The modules at each depth."""
+    doubt: str | None
+
+
 class Matcher:
     """Answers questions about one model. What is costly is worked out on demand, once."""
 
@@ -56,7 +68,7 @@ class Matcher:
         self._user_roles = roles
         self._structure = Structure(inventory)
         self._towers = Towers(self._structure)
-        self._built_in = BuiltInRoles(self._structure, self._towers, self._by_role)
+        self._built_in = BuiltInRoles(self._structure, self._towers, self._by_role, self._doubt)
         self._role_slots: dict[str, set[int]] = {}
         self._dead_in_role: dict[str, list[str]] = {}
         self._open_roles: list[str] = []
@@ -103,20 +115,44 @@ class Matcher:
         """The model's table for `lr_mult_from_model`: substring, factor and parameters."""
         return model_hooks.factors_of(self._inventory, attribute, key)
 
-    def layers_above(self, indices: Collection[int], key: str) -> dict[int, int]:
-        """For `layer_decay`: how many layers lie above each of these parameters."""
-        above = timm_depths(self._inventory, key)
-        if len(above) < len(self._inventory.slots):
+    def layers_above(
+        self, indices: Collection[int], key: str, stacks: list[list[str]] | None = None
+    ) -> Layers:
+        """For the `layer_decay` of the rule at `key`: the layers above each of these parameters."""
+        inventory, wanted = self._inventory, frozenset(indices)
+        selected = inventory.where(lambda slot: slot.parameter.index in wanted)
+        order = stated_order(inventory, stacks or [], f"{key}.stacks")
+        counted = timm_depths(inventory, f"{key}.layer_decay")
+        above, doubt = counted.get(inventory.root), None
+        if above is None or order:
             embeddings, head = self._by_role("embedding", key), self._by_role("head", key)
-            around = StackDepths(self._structure, self._stacks, self._towers.all, embeddings, head)
-            above = around.above | above
-        return by_parameter(self._structure, self._towers.all, above, indices, key)
+            depths = Depths(
+                self._structure,
+                self._towers,
+                self._all_stacks,
+                counted,
+                order,
+                selected,
+                embeddings,
+                head,
+            )
+            above, doubt = depths.above, doubt_of(self._structure, depths, selected, key)
+        layers = by_parameter(self._structure, self._towers.all, above, indices, key)
+        by_slot = {slot: layers[inventory.slots[slot].parameter.index] for slot in selected}
+        return Layers(layers, outline_of_depths(inventory, by_slot), doubt)
+
+    def modules_of(self, role: str) -> list[str]:
+        """What the role found, in a few paths."""
+        return outline_of_role(self._inventory, self._by_role(role, "roles"))
 
     @cached_property
-    def _stacks(self) -> list[Stack]:
+    def _all_stacks(self) -> list[Stack]:
         # The built-in head, since a user's may itself be defined by blocks.
-        head = Heads(self._structure, self._towers).slots()
-        return StackFinder(self._structure, self._towers.all, head).stacks()
+        return StackFinder(self._structure, self._towers.all, self._built_in.head("")).stacks()
+
+    @property
+    def _stacks(self) -> list[Stack]:
+        return [stack for stack in self._all_stacks if not stack.is_one_of_many]
 
     def _select(self, selector: Selector, key: str, dead: list[str]) -> set[int]:
         slots = self._included(selector, key, dead)
@@ -216,6 +252,9 @@ class Matcher:
             )
         return slots_of(block for stack in stacks for block in stack.parts_of(block_slice(text)))
 
+    def _doubt(self, message: str) -> None:
+        self._doubts.append(message)
+
     def _doubt_base_60(self, entries: list[str], key: str) -> None:
         """The last block, or one of a run of neighbours, is surely meant as a number."""
         for entry in entries:
@@ -228,7 +267,7 @@ class Matcher:
                     f"number; for the slice, quote it: '{written}'."
                 )
             if index + 1 not in sizes and {str(index - 1), str(index + 1)}.isdisjoint(entries):
-                self._doubts.append(
+                self._doubt(
                     f"{key}={index} is taken as block {index}, but YAML also reads {written} as "
                     f"this number. Quote what you mean: '{index}' or '{written}'."
                 )

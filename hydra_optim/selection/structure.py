@@ -5,11 +5,16 @@ import inspect
 from functools import cached_property
 from itertools import accumulate
 
+from torch import nn
+
 from hydra_optim.selection.class_names import lineage, per_class
-from hydra_optim.selection.inventory import Inventory, Node, slots_of
+from hydra_optim.selection.flow.graph import DataFlow, mask_of
+from hydra_optim.selection.flow.values import FROM_INPUT
+from hydra_optim.selection.inventory import Inventory, Node, Slot, slots_of
 from hydra_optim.selection.patterns import vocabulary
 from hydra_optim.selection.roles.layer_kinds import Kind, adapter_slots, kind_of
 
+CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _WEIGHTS = (Kind.MATRIX, Kind.PIXEL_INPUT, Kind.OTHER)
 
 
@@ -47,11 +52,64 @@ class Structure:
     def adapters(self) -> set[int]:
         return adapter_slots(self.inventory)
 
+    @cached_property
+    def weights(self) -> set[int]:
+        """The matrices and kernels, less adapters, which change no structure."""
+        return self.slots(*_WEIGHTS) - self.adapters
+
+    @cached_property
+    def flow(self) -> DataFlow:
+        return DataFlow(self.inventory, self.slots(*_WEIGHTS, Kind.LOOKUP) - self.adapters)
+
+    @cached_property
+    def input_layers(self) -> set[int]:
+        """The matrices and kernels that read the input itself, and are no part of every block."""
+        flow, slots = self.flow, self.inventory.slots
+        return {
+            slot
+            for slot in self.weights
+            if (data := flow.before.get(slot))
+            and data.marks == FROM_INPUT
+            and not data.layers & flow.weights
+            and not _is_recurrent(slots[slot])
+            and not self._repeats(slots[slot])
+        }
+
+    def is_branch(self, node: Node) -> bool:
+        """Whether it lies after other weights, and feeds none."""
+        inside = set(node.span)
+        starts = self.slots(Kind.PIXEL_INPUT) | self.input_layers
+        is_fed = self.flow.reaching(inside).layers & self.flow.weights & ~mask_of(node.span)
+        return bool(is_fed) and starts.isdisjoint(inside) and not self.flow.fed_by(node.span)
+
+    def twins_in_series(self, node: Node) -> list[Node]:
+        """The modules of its class that feed it, or that it feeds."""
+        if type(node.module) in CONTAINERS:
+            return []
+        own, before = mask_of(node.span), self.flow.reaching(node.span).layers
+        return [
+            twin
+            for twin in self.inventory.nodes
+            if type(twin.module) is type(node.module) and not mask_of(twin.span) & own
+            if before & mask_of(twin.span) or self.flow.reaching(twin.span).layers & own
+        ]
+
+    def _repeats(self, slot: Slot) -> bool:
+        """Cross-attention reads the text in each block; a bare stack's first block, the input."""
+        slots = self.inventory.slots
+        blocks = (node for node in slot.owner.upwards() if self.weights_in(node) > 1)
+        return any(
+            slots[other].name == twin.prefix + slot.name[len(block.prefix) :]
+            and slots[other].parameter.shape == slot.parameter.shape
+            for block in blocks
+            for twin in self.twins_in_series(block)
+            for other in twin.span
+        )
+
     def slots(self, *kinds: Kind) -> set[int]:
         return set().union(*(self._slots_by_kind[kind] for kind in kinds))
 
     def weights_in(self, node: Node) -> int:
-        """How many matrices and kernels it holds, less adapters, which change no structure."""
         return self._weights_before[node.span.stop] - self._weights_before[node.span.start]
 
     def has_norm(self, node: Node) -> bool:
@@ -66,8 +124,12 @@ class Structure:
 
     @cached_property
     def _weights_before(self) -> list[int]:
-        weights = self.slots(*_WEIGHTS) - self.adapters
-        return [0, *accumulate(slot in weights for slot in range(len(self.kinds)))]
+        return [0, *accumulate(slot in self.weights for slot in range(len(self.kinds)))]
+
+
+def _is_recurrent(slot: Slot) -> bool:
+    is_rnn = isinstance(slot.owner.module, nn.RNNBase | nn.RNNCellBase)
+    return is_rnn and slot.attribute.removesuffix("_reverse") not in ("weight_ih", "weight_ih_l0")
 
 
 def is_transformers_model(node: Node) -> bool:

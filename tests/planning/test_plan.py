@@ -1,14 +1,23 @@
+import itertools
 import json
 import pickle
+import re
 
 import pytest
 import timm.optim
 import torch
+from torch import nn
 
 from hydra_optim import ConfigError, build_optimizer, compose, resolve
 from tests.helpers import ADAMW, Net, model_of, presets
+from tests.selection.helpers import Parts, image_trunk, text_trunk
 
 SLOW = "+group.slow={select:{name:stem},lr_mult:0.1}"
+
+
+@pytest.fixture(autouse=True)
+def wide_terminal(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
 
 
 def test_the_table():
@@ -21,7 +30,45 @@ def test_the_table():
         "no_decay             3      48   0.001      0  no_decay        norm.weight, hidden.bias",
         "default              1     256   0.001   0.05  -               hidden.weight",
         "(frozen)             2      51       -      -  still           head.weight, head.bias",
+        "no_decay: stem.bias, norm, hidden.bias, head.bias",
     ]
+
+
+def test_the_plan_shows_what_roles_and_layer_decay_took():
+    model = Parts(visual=image_trunk(4), text=text_trunk(2), head=nn.Linear(8, 2))
+    late = "+group.late={select:{role:late},lr_mult:2}"
+    cfg = compose("group=[none,vision_lowlr,layer_decay]", late, "+roles.late.blocks='1:'")
+    plan = resolve(model, cfg)
+    assert str(plan).splitlines()[-9:] == [
+        "vision: visual",
+        "late: visual.blocks.1 … visual.blocks.3, text.blocks.1",
+        "layer_decay, by layers above:",
+        "    5: visual.stem",
+        "  4–1: visual.blocks.0 … blocks.3",
+        "    3: text.table",
+        "    2: text.blocks.0",
+        "    1: text.blocks.1",
+        "    0: head",
+    ]
+    assert "<code>vision: visual</code>" in plan._repr_html_()
+
+
+@pytest.mark.parametrize("width", [80, 100])
+def test_long_names_fit_the_terminal(width, monkeypatch):
+    monkeypatch.setenv("COLUMNS", str(width))
+    layer = "base_model.model.model.{}.encoder.layers.{}.self_attn.q_proj.lora_{}.default.weight"
+    names = itertools.product(["vision_tower", "language_model"], range(12), "AB")
+    model = model_of({layer.format(*name): [8, 8] for name in names})
+    text = str(resolve(model, compose("group=[none,lora_plus,vision_lowlr]")))
+    assert max(map(len, text.splitlines())) <= width
+    row = next(line for line in text.splitlines() if line.startswith("lora_plus+vision"))
+    assert re.search("vision_tower….*lora_B$", row)
+
+
+def test_a_merged_group_has_a_name_that_is_true_of_all_its_members():
+    model = Parts(visual=image_trunk(), text=text_trunk())
+    plan = resolve(model, compose("group=[vision_lowlr,text_lowlr]"))
+    assert [group.name for group in plan.groups] == ["vision|text", "no_decay"]
 
 
 def test_explain_shows_the_arithmetic():

@@ -33,7 +33,7 @@ def under(model, *paths):
 
 def depths(model):
     parameters = Inventory(model).parameters
-    above = matcher(model).layers_above(range(len(parameters)), "layer_decay")
+    above = matcher(model).layers_above(range(len(parameters)), "group.r").above
     return {parameter.name: above[parameter.index] for parameter in parameters}
 
 

@@ -25,10 +25,16 @@ LRS = [
         "vision_model.encoder.layers.11.mlp.fc1.weight": 0.2,
         "text_projection.weight": 2,
     },
+    {
+        "text_projection.weight": 0.5,
+        "text_model.encoder.layers.11.mlp.fc1.weight": 0.25,
+        "vision_model.encoder.layers.10.mlp.fc1.weight": 0.125,
+        "vision_model.embeddings.patch_embedding.weight": 0.5**14,
+    },
 ]
 
 
-@pytest.mark.parametrize(("example", "lrs"), list(zip(EXAMPLES, LRS, strict=True)), ids=["0", "1"])
+@pytest.mark.parametrize(("example", "lrs"), list(zip(EXAMPLES, LRS, strict=True)), ids="012")
 def test_example(example, lrs):
     with torch.device("meta"):
         model = transformers.CLIPModel(transformers.CLIPConfig())

@@ -88,6 +88,28 @@ def test_no_decay_adds_what_any_submodule_asks_for():
     assert selected(model, role="no_decay") == {"inner.a.weight", "inner.b.weight"}
 
 
+@pytest.mark.parametrize(
+    ("mark", "value", "is_exempt"),
+    [
+        ("_no_weight_decay", True, True),
+        ("no_wd", True, True),
+        ("skip_weight_decay", 1, True),
+        ("weight_decay", 0.0, True),
+        ("_optim", {"lr": 0.1, "weight_decay": 0}, True),
+        ("optim_overrides", {"optimizer": {"weight_decay": 0.0}}, True),
+        ("_no_weight_decay", False, False),
+        ("_optim", {"weight_decay": 0.1}, False),
+        ("_optim", {"weight_decay": None}, False),
+        ("lr_decay", 0, False),
+        ("_no_reinit", True, False),
+    ],
+)
+def test_no_decay_follows_a_mark_on_the_parameter(mark, value, is_exempt):
+    model = Parts(a=linear(), b=linear())
+    setattr(model.a.weight, mark, value)
+    assert selected(model, role="no_decay") == ({"a.weight"} if is_exempt else set())
+
+
 def test_a_tied_embedding_is_no_hidden_matrix_by_any_name():
     model = Parts(embed=nn.Embedding(8, 8), middle=linear(), other=linear(), head=linear())
     model.middle.weight = model.embed.weight

@@ -207,7 +207,7 @@ def test_any_selector_on_any_model_gives_a_match_or_a_config_error():
             model = random_module(rng)
         everything = range(len(list(model.parameters())))
         with contextlib.suppress(ConfigError):
-            assert min(matcher(model).layers_above(everything, "k").values(), default=0) >= 0
+            assert min(matcher(model).layers_above(everything, "k").above.values(), default=0) >= 0
         for _ in range(6):
             with contextlib.suppress(ConfigError):
                 roles = (

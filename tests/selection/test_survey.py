@@ -5,11 +5,11 @@ import pytest
 import torch
 import transformers
 
-from benchmarks import survey, survey_timm, survey_transformers
+from benchmarks import survey, survey_timm, survey_trace, survey_transformers
 from benchmarks.survey_checks import Verdict, judge
 from hydra_optim import ConfigError
 from hydra_optim.selection.roles.builtin import BuiltInRoles
-from hydra_optim.selection.selectors import Matcher
+from hydra_optim.selection.selectors import Layers, Matcher
 from tests.selection.helpers import selected, under
 
 TIMM = ["test_vit", "resnet18", "convnext_atto", "swinv2_tiny_window8_256", "pit_ti_224"]
@@ -24,6 +24,11 @@ TRANSFORMERS = [
     "CLIPModel",
     "LlavaForConditionalGeneration+LoRA",
 ]
+
+
+@pytest.fixture(autouse=True)
+def fresh_traces(monkeypatch, tmp_path):
+    monkeypatch.setattr(survey_trace, "CACHE", tmp_path)
 
 
 def build(name):
@@ -49,19 +54,25 @@ def test_transformers(name):
 
 
 @pytest.mark.parametrize(
-    ("suite", "name"), [(survey_timm, "test_vit"), (survey_transformers, "BloomForCausalLM")]
+    ("suite", "name"), [(survey_timm, "test_vit"), (survey.SUITES["torchvision"], "resnet18")]
 )
 def test_every_check_can_fail(suite, name, monkeypatch):
-    for role in ("no_decay", "hidden_matrix", "vision", "text"):
+    for role in ("no_decay", "hidden_matrix", "head"):
+        monkeypatch.setattr(BuiltInRoles, role, lambda self, key: {3})
+    for role in ("vision", "text"):
         monkeypatch.setattr(BuiltInRoles, role, lambda self, key: {0})
-    monkeypatch.setattr(Matcher, "layers_above", lambda self, these, key: dict.fromkeys(these, 0))
+
+    def upside_down(self, indices, key, stacks):
+        return Layers({index: index for index in indices}, {"0": []}, None)
+
+    monkeypatch.setattr(Matcher, "layers_above", upside_down)
     assert {judge(check)[0] for _, check in suite.checks(name)} == {Verdict.WRONG}
-    assert not survey.run_suite("broken", suite, [name])
+    assert not survey.passes(survey.run_suite("broken", suite, [name]))
 
 
 def test_the_command_prints_the_counts(capsys):
-    assert survey.main(["Bloom"]) == 0
-    assert "| **models** | 1 | 0 | 0 |" in capsys.readouterr().out
+    assert survey.main(["torchvision", "--models", "alexnet"]) == 0
+    assert "| **plans** | 5 | 0 | 0 | 0 |" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

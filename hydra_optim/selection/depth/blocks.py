@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from hydra_optim.selection.depth.forward_order import in_running_order
+from hydra_optim.selection.flow.running_order import in_running_order
 from hydra_optim.selection.inventory import Node
 from hydra_optim.selection.patterns import vocabulary, words
-from hydra_optim.selection.roles.heads import is_named_head
+from hydra_optim.selection.roles.head_names import is_named_head
 from hydra_optim.selection.structure import Structure, is_library_model
 
 # Lists under these names hold alternatives or accessories, not steps in depth.
@@ -38,10 +38,15 @@ class Stack:
     repeats: bool  # some class of block occurs twice
     # Members of parallel lists, such as `norms[i]` beside `layers[i]`, and their block's number.
     companions: dict[Node, int] = field(default_factory=dict)
+    is_one_of_many: bool = False  # too many in its tower for an index to mean anything
 
     def __post_init__(self) -> None:
         self.blocks = [block for stage in self.stages for block in stage]
         self.is_staged = len(self.blocks) > len(self.stages)
+
+    @property
+    def has_full_blocks(self) -> bool:
+        return self.grade is _Grade.BLOCKS
 
     def parts_of(self, blocks: slice) -> list[Node]:
         """These blocks, with the pieces of them that the model keeps in other lists."""
@@ -65,8 +70,8 @@ class StackFinder:
         found += [stack for stack in self._best_in(root) if stack.grade >= bar]
         for tower in self._towers:
             inside = [stack for stack in found if tower.holds(stack.home)]
-            if len(inside) > _MOST_STACKS_IN_A_TOWER:
-                found = list(set(found).difference(inside))
+            for stack in inside:
+                stack.is_one_of_many |= len(inside) > _MOST_STACKS_IN_A_TOWER
         homes = {node for stack in found for node in stack.blocks[0].upwards()}
         for stack in found:
             self._attach_companions(stack, homes)
@@ -79,7 +84,7 @@ class StackFinder:
             child
             for child in node.children
             if child.children or self._structure.weights_in(child)
-            if not (child in self._towers or words(child.name) & _BESIDE or is_named_head(child))
+            if not (child in self._towers or words(child.name) & _BESIDE or self._is_head(child))
         ]
         series = _numbered_series(parts)
         found = [stack for members in series for stack in self._from_series(node, members)]
@@ -88,6 +93,9 @@ class StackFinder:
             if part.children and part not in numbered:
                 found += self._best_in(part)
         return _best(found)
+
+    def _is_head(self, node: Node) -> bool:
+        return is_named_head(node) or (bool(node.children) and self._head.issuperset(node.span))
 
     def _from_series(self, home: Node, members: list[Node]) -> list[Stack]:
         weights_in = self._structure.weights_in
@@ -175,7 +183,11 @@ class StackFinder:
 
 def _has_block_names(stack: Stack) -> bool:
     block = stack.blocks[0]
-    return block is stack.home or bool(_BLOCK_NAME.search(block.name))
+    if block is stack.home:
+        return True
+    if not stack.is_staged:  # `conv1.0` and `conv2.0` are still parts of one block
+        block = next(node for node in block.upwards() if node.parent is stack.home)
+    return bool(_BLOCK_NAME.search(block.name))
 
 
 def _lists_layers(node: Node) -> bool:

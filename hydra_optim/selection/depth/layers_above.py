@@ -1,21 +1,197 @@
-"""How many layers lie above each parameter, for layer-wise lr decay."""
+"""How many layers lie above each parameter, for layer-wise lr decay.
 
-from collections import Counter
-from collections.abc import Collection, Iterable
+A step's depth is the longest path of steps from it to the end of its chain. What lies between the
+steps goes by its position, as far as the data flow allows.
+"""
+
+from collections.abc import Collection
+from itertools import pairwise, permutations
 
 from hydra_optim.config.errors import ConfigError, some
 from hydra_optim.selection.depth.blocks import Stack
-from hydra_optim.selection.depth.forward_order import in_running_order
-from hydra_optim.selection.inventory import Inventory, Node
-from hydra_optim.selection.model_hooks import nodes_with
-from hydra_optim.selection.patterns import vocabulary, words
-from hydra_optim.selection.roles.heads import is_named_head
+from hydra_optim.selection.depth.chains import Chain, separate_parts
+from hydra_optim.selection.depth.positions import Positions
+from hydra_optim.selection.depth.steps import find_steps, usable_stacks
+from hydra_optim.selection.flow.graph import mask_of
+from hydra_optim.selection.inventory import Node
 from hydra_optim.selection.roles.layer_kinds import Kind
-from hydra_optim.selection.structure import Structure
+from hydra_optim.selection.roles.towers import Towers
+from hydra_optim.selection.structure import Modality, Structure, is_transformers_model
 
-_FIRST = vocabulary("emb embed embeds embedding embeddings embedder stem patch")
-_LAST = vocabulary("final last pooler logit")
 _MOST_WEIGHTS_WITHOUT_DEPTH = 4  # a tower this shallow may simply stay at the full lr
+
+
+class Depths:
+    """`above` has the layers above each slot that lies in or around a chain."""
+
+    def __init__(
+        self,
+        structure: Structure,
+        towers: Towers,
+        stacks: list[Stack],
+        counted: dict[Node, dict[int, int]],
+        order: list[list[Node]],
+        selected: set[int],
+        embeddings: set[int],
+        head: set[int],
+    ) -> None:
+        self._structure, self._flow, self._head = structure, structure.flow, head
+        self.stacks = usable_stacks(structure, stacks)
+        self.above: dict[int, int] = {}
+        self.undecayed: list[Node] = []
+        """The steps that stay at the full lr because they follow a tower."""
+        stated = [node for nodes in order for node in nodes]
+        self._counted = {n: d for n, d in counted.items() if not _holds_another(n, stated)}
+        homes = separate_parts(structure, towers.all) | self._counted.keys()
+        self._chains = {n: Chain(n) for n in homes if not any(s.holds(n) for s in stated)}
+        self._chains |= {node: Chain(node, is_stated=True) for node in stated}
+        self._rest = Chain(None)
+        self._before: dict[Node, int] = {}
+        self._find_steps(stated)
+        self._first_halves = self._interleaved()
+
+        base = 0
+        for nodes in reversed(order):
+            for node in nodes:
+                self._chains[node].base = base
+                self._count(self._chains[node], [])
+            base = max(self._chains[node].top for node in nodes)
+        for chain in self._chains.values():
+            if not chain.is_stated:
+                self._count(chain, [])
+        self._leave_out_what_follows(selected, towers)
+        self._count(self._rest, list(self._chains.values()))
+        self._place_others(Positions(structure, self.stacks, towers.all, embeddings, head))
+
+    @property
+    def chains(self) -> list[Chain]:
+        return [self._rest, *self._chains.values()]
+
+    def chain_of(self, node: Node) -> Chain:
+        return next((self._chains[n] for n in node.upwards() if n in self._chains), self._rest)
+
+    def _find_steps(self, stated: list[Node]) -> None:
+        found = find_steps(self._structure, self.stacks, self._counted.keys(), self._head)
+        steps = [step for step in found if not _holds_another(step, stated)]
+        holders = {node for step in steps for node in step.upwards()}
+        for step in [*steps, *(node for node in stated if node not in holders)]:
+            self.chain_of(step).steps.append(step)
+            self._before[step] = self._flow.reaching(step.span).layers & ~mask_of(step.span)
+        for stack in self.stacks:
+            for one, other in pairwise(b for b in stack.blocks if b in self._before):
+                if _in_transformers(one) or not self._flow.shows_order(one, other):
+                    self._before[other] |= self._before[one] | mask_of(one.span)
+
+    def _interleaved(self) -> set[Node]:
+        """Where one loop runs two lists, as in `zip(blocks, cross_blocks)`, a pair is one layer."""
+        found: set[Node] = set()
+        lists = [s.blocks for s in self.stacks if all(block in self._before for block in s.blocks)]
+        for first, second in permutations((blocks for blocks in lists if len(blocks) > 1), 2):
+            if len(first) == len(second):
+                woven = [block for pair in zip(first, second, strict=True) for block in pair]
+                if all(self._before[later] & mask_of(one.span) for one, later in pairwise(woven)):
+                    found.update(first)
+        return found
+
+    def _count(self, chain: Chain, later: list[Chain]) -> None:
+        # What comes later has more behind it, so this is an order from the output down.
+        for step in sorted(chain.steps, key=self._size_of_past, reverse=True):
+            own = mask_of(step.span)
+            below = max(chain.base, *(other.deepest_fed(own) for other in (chain, *later)))
+            height = 0 if below and step in self._first_halves else 1
+            depths = self._counted.get(step) or dict.fromkeys(step.span, height)
+            self.above |= {slot: below + depth for slot, depth in depths.items()}
+            chain.add(own, self._before[step], below + max(depths.values()))
+
+    def _size_of_past(self, step: Node) -> int:
+        return self._before[step].bit_count() + len(step.span)
+
+    def _leave_out_what_follows(self, selected: set[int], towers: Towers) -> None:
+        """A decoder or a neck is new, where the tower under it is pretrained."""
+        chains = list(self._chains.values())
+        decayed = mask_of(s for c in chains for step in c.steps for s in step.span if s in selected)
+        text = set() if Modality.TEXT in towers.nodes else towers.slots(Modality.TEXT) or set()
+        for step in self._rest.steps:
+            leads_on = any(c.is_stated and c.deepest_fed(mask_of(step.span)) for c in chains)
+            if self._before[step] & decayed and step.span.start not in text and not leads_on:
+                self.undecayed.append(step)
+                self.above |= dict.fromkeys(step.span, 0)
+        self._rest.steps = [step for step in self._rest.steps if step not in self.undecayed]
+
+    def _place_others(self, positions: Positions) -> None:
+        slots, before = self._structure.inventory.slots, self._flow.before
+        tokens = self._structure.slots(Kind.POSITION, Kind.POSITION_BIAS)  # any block may read them
+        others = [slot for slot in range(len(slots)) if slot not in self.above]
+        by_position = {
+            slot: self._in_chain(*positions.places[slot])
+            for slot in others
+            if slot in positions.places
+        }
+        placed = {chain: dict(chain.at_depth) for chain in self.chains}
+        placed[self._rest][0] = mask_of(s for step in self.undecayed for s in step.span)
+        for slot in sorted(
+            others, key=lambda s: before[s].layers.bit_count() if s in before else 0
+        ):
+            chain = self.chain_of(slots[slot].owner)
+            depth = by_position.get(slot)
+            if slot in before and not (depth and slot in tokens):
+                depth = self._within_flow(slot, depth, chain, placed)
+            if chain.is_stated:
+                depth = max(depth or 0, chain.base)
+            if depth is not None:
+                self.above[slot] = depth
+                if slot in self._structure.weights:
+                    placed[chain][depth] = placed[chain].get(depth, 0) | 1 << slot
+
+    def _in_chain(self, stack: Stack, layers: int) -> int:
+        """From a depth in one stack to the depth in its chain."""
+        count = len(stack.blocks)
+        nearest = stack.blocks[min(max(count - layers, 0), count - 1)]
+        depth = self.above.get(nearest.span.start, 0)
+        return depth and depth + (layers > count) - (layers == 0)
+
+    def _within_flow(
+        self, slot: int, depth: int | None, chain: Chain, placed: dict[Chain, dict[int, int]]
+    ) -> int | None:
+        """`depth`, if that is no less than what the slot feeds and no more than what feeds it."""
+        past, own = self._flow.before[slot].layers, 1 << slot
+        if slot in self._flow.last_weights and slot in self._head:
+            return depth and 0
+        after = [c for c in placed if any(past & slots for slots in c.at_depth.values())]
+        is_inside = chain.is_stated or (chain.home is not None and _in_transformers(chain.home))
+        near = [chain] if is_inside or (chain.home and chain.steps) else list(placed)
+        if not after:
+            tops = [_top_of_what_it_feeds(other, own) for other in near]
+            return max(tops) + 1 if any(tops) else depth
+        if chain not in after and not any(other.is_stated for other in after):
+            if is_inside:
+                return depth
+            if not chain.deepest_fed(own):
+                return depth and 0  # a connector
+        near = [c for c in near if c is chain or c.is_stated or chain in after]
+        least = max(other.deepest_fed(own) for other in near)
+        above_it = (n for other in near for n, slots in placed[other].items() if slots & past)
+        most = min(above_it, default=least + 1)
+        if depth is not None and least <= depth <= most:
+            return depth
+        return min(least + 1, most) if least else 0
+
+
+def _top_of_what_it_feeds(chain: Chain, slots: int) -> int:
+    """The deepest step among those that the slots feed, and those that feed them in turn."""
+    fed = 0
+    for before in chain.feeding.values():
+        fed |= before if before & slots else 0
+    tops = (depth for depth, steps in chain.at_depth.items() if steps & fed)
+    return max(chain.deepest_fed(slots), max(tops, default=0))
+
+
+def _holds_another(node: Node, others: list[Node]) -> bool:
+    return any(node.holds(other) and node is not other for other in others)
+
+
+def _in_transformers(node: Node) -> bool:
+    return any(map(is_transformers_model, node.upwards()))
 
 
 def by_parameter(
@@ -37,144 +213,7 @@ def by_parameter(
         if part and placed.keys().isdisjoint(part):
             names = some(inventory.parameters[index].name for index in sorted(part))
             raise ConfigError(
-                f"{key}: found no stack of blocks for {names}. Keep the blocks in an "
-                "nn.ModuleList, give the model a timm-style group_matcher(), or exclude them."
+                f"{key}.layer_decay: found no stack of blocks for {names}. List its modules from "
+                f"input to output with '+{key}.stacks=[PATH,PATH]', or exclude them."
             )
     return {index: placed.get(index, 0) for index in indices}
-
-
-def timm_depths(inventory: Inventory, key: str) -> dict[int, int]:
-    """Layers above each slot of the modules that have a `group_matcher`, as timm counts them."""
-    above: dict[int, int] = {}
-    for node in nodes_with(inventory, "group_matcher"):
-        if node.span and node.span.start not in above:
-            above.update(_ask_timm(inventory, node, key))
-    return above
-
-
-def _ask_timm(inventory: Inventory, node: Node, key: str) -> dict[int, int]:
-    from timm.models._manipulate import group_with_matcher
-
-    first_names: dict[int, str] = {}  # timm sees a tied tensor once
-    name_of = {
-        slot: first_names.setdefault(
-            inventory.slots[slot].parameter.index, inventory.names[slot][len(node.prefix) :]
-        )
-        for slot in node.span
-    }
-    try:
-        matcher = getattr(node.module, "group_matcher")(coarse=False)  # noqa: B009
-        named = ((name, None) for name in first_names.values())
-        layer_of = group_with_matcher(named, matcher, reverse=True)
-    except Exception as error:
-        raise ConfigError(
-            f"{key}: model.{node.prefix}group_matcher failed with {type(error).__name__}: "
-            f"{error}. It must take coarse=False and give what timm's models give."
-        ) from error
-    top = max(layer_of.values())
-    return {slot: top - layer_of[name] for slot, name in name_of.items()}
-
-
-class StackDepths:
-    """Layers above the slots around each stack: embeddings, then each block, then the rest.
-
-    A stack's territory is the widest module that holds no other stack and is no wider than its
-    tower. Outside all territories, only what feeds a stack gets a depth.
-    """
-
-    def __init__(
-        self,
-        structure: Structure,
-        stacks: list[Stack],
-        towers: set[Node],
-        embeddings: set[int],
-        head: set[int],
-    ) -> None:
-        self._inventory = structure.inventory
-        self._towers = towers
-        self._head = head
-        self._embeddings = embeddings
-        self._pixels = structure.slots(Kind.PIXEL_INPUT)
-        self._weights_in = structure.weights_in
-        self.above: dict[int, int] = {}
-        reachable: dict[Node, list[Stack]] = {}
-        for stack in stacks:
-            for node in stack.home.upwards():
-                reachable.setdefault(node, []).append(stack)
-                if node in towers:
-                    break
-        stacks_under = Counter(node for stack in stacks for node in stack.home.upwards())
-        territories = {}
-        for node, near in reachable.items():
-            if stacks_under[node] == 1:
-                territories[near[0]] = node  # the last is the widest
-            else:
-                self._place_inputs(node, reachable)
-        for stack in stacks:
-            self._place_around(stack, territories.get(stack))
-
-    def _place(self, slots: Iterable[int], layers: int) -> None:
-        self.above.update(dict.fromkeys(slots, layers))
-
-    def _place_around(self, stack: Stack, territory: Node | None) -> None:
-        count = len(stack.blocks)
-        if territory:
-            spine = {node for block in stack.blocks for node in block.upwards()}
-            self._walk(territory, stack, spine - set(stack.blocks), 0)
-        for number, block in enumerate(stack.blocks):
-            self._place(block.span, count - number)
-        for node, number in stack.companions.items():
-            is_stem = number == 0 and stack.is_staged and self._is_first(node)
-            self._place(node.span, count + 1 if is_stem else count - number)
-
-    def _walk(self, node: Node, stack: Stack, spine: set[Node], passed: int) -> int:
-        """Place what lies before, between and after the blocks. Returns the blocks passed."""
-        count, blocks = len(stack.blocks), set(stack.blocks)
-        in_stage = node is not stack.home and stack.home.holds(node)
-        entered_at = passed
-        for slot in node.own:
-            if in_stage and passed:
-                self.above[slot] = count - passed
-            else:
-                self.above[slot] = count + 1 if self._is_first_tensor(slot) else 0
-        for child in in_running_order(node):
-            if child in blocks:
-                passed += 1
-            elif child in spine:
-                passed = self._walk(child, stack, spine, passed)
-            elif in_stage and 0 < passed == entered_at:
-                self._place(child.span, count - passed)  # downsampling joins the next block
-            elif passed < count and (in_stage or passed):
-                self._place(child.span, count + 1 - passed)
-            elif child not in self._towers:
-                is_first = self._is_first(child) or not (passed or self._is_last(child))
-                self._place(child.span, count + 1 if is_first else 0)
-        return passed
-
-    def _place_inputs(self, node: Node, reachable: dict[Node, list[Stack]]) -> None:
-        """In a module with several stacks, an embedding feeds the next one to run."""
-        waiting = list(filter(self._is_first_tensor, node.own))
-        leading = node in self._towers
-        for child in in_running_order(node):
-            if child in reachable and child not in self._towers:
-                self._place(waiting, len(reachable[child][0].blocks) + 1)
-                waiting, leading = [], False
-            elif child not in self._towers and not self._is_last(child):
-                waiting += child.span if leading or self._is_first(child) else ()
-        self._place(waiting, len(reachable[node][0].blocks) + 1)
-
-    def _is_first(self, node: Node) -> bool:
-        if self._is_last(node):
-            return False
-        if words(node.name) & _FIRST or not self._pixels.isdisjoint(node.span):
-            return True
-        # A decoder that holds its own queries is no embedding.
-        return not self._embeddings.isdisjoint(node.span) and self._weights_in(node) < 2
-
-    def _is_last(self, node: Node) -> bool:
-        is_head = is_named_head(node) or self._head.issuperset(node.span)
-        return is_head or bool(words(node.name) & _LAST)
-
-    def _is_first_tensor(self, slot: int) -> bool:
-        said = words(self._inventory.slots[slot].attribute)
-        return slot in self._embeddings or bool(said & _FIRST)

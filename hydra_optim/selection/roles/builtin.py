@@ -1,10 +1,12 @@
 """The built-in roles."""
 
 from collections.abc import Callable
+from functools import cached_property
 
-from hydra_optim.config.errors import ConfigError
+from hydra_optim.config.errors import ConfigError, some
 from hydra_optim.selection.inventory import slots_of
-from hydra_optim.selection.model_hooks import keywords_of, listed_by
+from hydra_optim.selection.model_hooks import is_marked_no_decay, keywords_of, listed_by
+from hydra_optim.selection.outline import paths_of
 from hydra_optim.selection.roles.heads import Heads
 from hydra_optim.selection.roles.layer_kinds import Kind
 from hydra_optim.selection.roles.towers import Towers
@@ -34,12 +36,17 @@ class BuiltInRoles:
     """
 
     def __init__(
-        self, structure: Structure, towers: Towers, role: Callable[[str, str], set[int]]
+        self,
+        structure: Structure,
+        towers: Towers,
+        role: Callable[[str, str], set[int]],
+        doubt: Callable[[str], None],
     ) -> None:
         self._inventory = structure.inventory
         self._structure = structure
         self._towers = towers
         self._role = role
+        self._doubt = doubt
 
     def bias(self, key: str) -> set[int]:
         slots = self._inventory.slots
@@ -58,12 +65,17 @@ class BuiltInRoles:
         return self._structure.adapters
 
     def head(self, key: str) -> set[int]:
+        return self._head
+
+    @cached_property
+    def _head(self) -> set[int]:
         return Heads(self._structure, self._towers).slots()
 
     def no_decay(self, key: str) -> set[int]:
         inventory = self._inventory
         return inventory.with_ties(
             inventory.where(lambda slot: len(slot.parameter.shape) < 2)
+            | inventory.where(lambda slot: is_marked_no_decay(slot.parameter.tensor))
             | self._role("bias", key)
             | self._role("norm", key)
             | self._structure.slots(Kind.GAIN, Kind.POSITION, Kind.POSITION_BIAS)
@@ -73,11 +85,22 @@ class BuiltInRoles:
 
     def hidden_matrix(self, key: str) -> set[int]:
         others = set().union(*(self._role(r, key) for r in ("embedding", "head", "norm", "bias")))
+        others |= self._structure.input_layers
         with_ties = self._inventory.with_ties
         return with_ties(self._structure.slots(Kind.MATRIX)) - with_ties(others)
 
     def vision(self, key: str) -> set[int]:
-        return self._tower(Modality.VISION, key)
+        tower = self._tower(Modality.VISION, key)
+        if not tower & (decoder := self._towers.loose_decoder()):
+            return tower
+        encoder = tower - decoder
+        paths = paths_of(self._inventory, encoder)
+        self._doubt(
+            "role vision: this model has a decoder, but no one module is its encoder. All before "
+            f"the first upsampling is taken as the vision tower: {some(paths)}. To settle it, "
+            f"list the modules: '+roles.vision.name=[{','.join(paths)}]'."
+        )
+        return encoder
 
     def text(self, key: str) -> set[int]:
         return self._tower(Modality.TEXT, key)

@@ -3,9 +3,12 @@
 from torch import nn
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.selection.depth.forward_order import in_running_order
-from hydra_optim.selection.inventory import Node, slots_of
+from hydra_optim.selection.flow.graph import mask_of
+from hydra_optim.selection.flow.running_order import in_running_order
+from hydra_optim.selection.inventory import Node, Slot, slots_of
 from hydra_optim.selection.patterns import vocabulary, words
+from hydra_optim.selection.roles.head_names import DETECTION_HEADS, is_named_head
+from hydra_optim.selection.roles.layer_kinds import Kind
 from hydra_optim.selection.roles.towers import Towers
 from hydra_optim.selection.structure import (
     Structure,
@@ -15,24 +18,15 @@ from hydra_optim.selection.structure import (
     listed_in_timm_cfg,
 )
 
-_HEAD = vocabulary("head heads classifier classifiers predictor logits unembed unembedding")
-_DETECTION_HEADS = ("class_embed", "bbox_embed")
 _PROJECTION = vocabulary("connector projection projector proj")
-_ATTENTION = vocabulary("attn attention multi")
 _BLOCK = vocabulary("block layer attention bottleneck")
-
-
-def is_named_head(node: Node) -> bool:
-    said = words(node.name)
-    if said & _HEAD:
-        return not said & _ATTENTION
-    return node.name == "fc" or node.name.endswith(_DETECTION_HEADS)
 
 
 class Heads:
     """Searches from the root and stops at the first level that has a head.
 
-    So the unused classifier of a backbone is not the head of the model built around it.
+    So the unused classifier of a backbone is not the head of the model built around it. The data
+    flow then adds the outputs that the search missed, and drops what is no output after all.
     """
 
     def __init__(self, structure: Structure, towers: Towers) -> None:
@@ -41,7 +35,58 @@ class Heads:
         self._towers = towers.all if towers.is_multimodal else set()
 
     def slots(self) -> set[int]:
-        return self._search(self._inventory.root)
+        root = self._inventory.root
+        found = self._search(root)
+        if is_library_model(root):
+            return found
+        for part in root.outermost(lambda node: found.issuperset(node.span)):
+            if self._is_hidden(part, found):
+                found.difference_update(part.span)
+        has_named = any(map(is_named_head, root.outermost(lambda n: found.issuperset(n.span))))
+        missed = self._structure.flow.last_weights - found
+        return found.union(*(self._around_last(slot, has_named) for slot in missed))
+
+    def _is_hidden(self, part: Node, found: set[int]) -> bool:
+        """A name counts unless the part lies in the first half: EDSR's `head` reads the image."""
+        flow = self._structure.flow
+        if _library_model_around(part) or not flow.last_weights.isdisjoint(part.span):
+            return False
+        before = flow.reaching(part.span).layers & flow.weights & ~mask_of(part.span)
+        after = flow.fed_by(part.span) - found
+        return len(after) > (before.bit_count() if is_named_head(part) else 0)
+
+    def _around_last(self, slot: int, beside_named_head: bool) -> set[int]:
+        """The head that ends in this weight, or nothing if it only ends a backbone."""
+        structure, owner = self._structure, self._inventory.slots[slot].owner
+        if model := _library_model_around(owner):
+            declared = self._search(model)
+            return declared if slot in declared else set()
+        if structure.kinds[slot] is Kind.LOOKUP or self._ends_a_block(slot):
+            return set()
+        head = {slot} if owner.children and _layer(owner) is owner.module else set(owner.span)
+        for node in owner.upwards():
+            if node in self._towers or not structure.is_branch(node):
+                break
+            is_small = 4 * structure.weights_in(node) <= structure.weights_in(self._inventory.root)
+            if is_named_head(node) or (beside_named_head and is_small):
+                head = set(node.span)
+        return head
+
+    def _ends_a_block(self, slot: int) -> bool:
+        """A block keeps the width of its features, or widens it stage by stage. A head does not."""
+        structure, slots = self._structure, self._inventory.slots
+        owner = slots[slot].owner
+        if isinstance(owner.module, nn.RNNBase | nn.MultiheadAttention):
+            return True
+        gives = _widths(slots[slot])[1]
+        for block in owner.upwards():
+            if block.parent and structure.weights_in(block) > 1:
+                takes = _widths(slots[min(structure.weights.intersection(block.span))])[0]
+                if gives == takes and _is_named_block(block):
+                    return True
+                if gives >= takes and structure.twins_in_series(block):
+                    return True
+        return False
 
     def _search(self, node: Node) -> set[int]:
         if is_timm_model(node) and hasattr(node.module, "get_classifier"):
@@ -67,7 +112,7 @@ class Heads:
             found |= slots_of(
                 p for p in parts if p is not base and not p.outermost(is_library_model)
             )
-            found |= slots_of(node.outermost(lambda part: part.name in _DETECTION_HEADS))
+            found |= slots_of(node.outermost(lambda part: part.name in DETECTION_HEADS))
         return found
 
     def _output_embeddings(self, node: Node) -> set[int]:
@@ -144,8 +189,22 @@ def _base_model(node: Node) -> Node | None:
 
 
 def _is_block(node: Node) -> bool:
-    module = node.module
-    return isinstance(module, nn.ModuleList) or bool(words(type(module).__name__) & _BLOCK)
+    return isinstance(node.module, nn.ModuleList) or _is_named_block(node)
+
+
+def _is_named_block(node: Node) -> bool:
+    return bool(words(type(node.module).__name__) & _BLOCK)
+
+
+def _library_model_around(node: Node) -> Node | None:
+    return next(filter(is_library_model, reversed(list(node.upwards()))), None)
+
+
+def _widths(slot: Slot) -> tuple[int, int]:
+    """How many features a weight takes and gives."""
+    (rows, columns, *_), module = slot.parameter.shape, slot.owner.module
+    columns *= getattr(module, "groups", 1)
+    return (rows, columns) if getattr(module, "transposed", False) else (columns, rows)
 
 
 def _layer(node: Node) -> nn.Module:

@@ -2,9 +2,12 @@
 
 from functools import cached_property
 
+from torch import nn
+
 from hydra_optim.selection.class_names import lineage
 from hydra_optim.selection.inventory import Node, slots_of
 from hydra_optim.selection.patterns import vocabulary, words
+from hydra_optim.selection.roles.encoders import decoder_slots, encoder_module
 from hydra_optim.selection.roles.layer_kinds import Kind
 from hydra_optim.selection.structure import (
     Modality,
@@ -95,8 +98,18 @@ class Towers:
         """DETR takes only images, yet what people call its vision tower is the backbone."""
         backbones = [] if _named_for(tower) else _backbones(tower)
         pixels = self._structure.slots(Kind.PIXEL_INPUT).intersection(tower.span)
-        holds_input = not pixels or not pixels.isdisjoint(slots_of(backbones))
-        return backbones if backbones and holds_input else [tower]
+        if backbones and (not pixels or not pixels.isdisjoint(slots_of(backbones))):
+            return backbones
+        layers = [
+            layer for layer in self._loose_inputs.get(Modality.VISION, []) if tower.holds(layer)
+        ]
+        return [(layers and encoder_module(self._structure, tower, layers)) or tower]
+
+    def loose_decoder(self) -> set[int]:
+        """In a U-shaped model with no encoder module, the slots from the first upsampling on."""
+        layers = self._loose_inputs.get(Modality.VISION, [])
+        whole = [t for t in self._around(layers, Modality.VISION) if not _is_backbone(t)]
+        return set().union(*(decoder_slots(self._structure, t) for t in whole if t in self.all))
 
     @cached_property
     def _claims(self) -> list[tuple[Node, Modality, bool]]:
@@ -128,7 +141,7 @@ class Towers:
             layers = (self._inventory.slots[slot].owner for slot in sorted(slots))
             return [layer for layer in layers if _may_read(layer, kind)]
 
-        pixels = owners(Modality.VISION)
+        pixels = owners(Modality.VISION) or self._wide_images(claimed)
         tokens = [node for node in owners(Modality.TEXT) if not words(node.name) & _NOT_VOCABULARY]
         if others := pixels + [node for node, _, _ in self._claims]:
             # Beside another modality, a lone table may as well hold labels or camera ids.
@@ -142,6 +155,19 @@ class Towers:
             ]
         found = {Modality.VISION: pixels, Modality.TEXT: tokens}
         return {kind: layers for kind, layers in found.items() if layers}
+
+    def _wide_images(self, claimed: set[int]) -> list[Node]:
+        """Convolutions over latents or many spectral bands, which only the flow tells apart."""
+        slots = self._inventory.slots
+        convolutions = {
+            slot
+            for slot in self._structure.weights - claimed
+            if isinstance(conv := slots[slot].owner.module, nn.Conv2d | nn.Conv3d)
+            and conv.kernel_size[-2] == conv.kernel_size[-1]
+        }
+        if not convolutions or self._claims:
+            return []
+        return [slots[slot].owner for slot in sorted(convolutions & self._structure.input_layers)]
 
     def _around(self, layers: list[Node], kind: Modality) -> list[Node]:
         """The widest modules that hold these input layers and nothing of another modality."""

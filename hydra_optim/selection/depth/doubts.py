@@ -1,0 +1,89 @@
+"""What the count of layers had to assume, with the line of config that would settle it."""
+
+from itertools import pairwise
+
+from hydra_optim.config.errors import some
+from hydra_optim.selection.depth.blocks import Stack
+from hydra_optim.selection.depth.layers_above import Depths
+from hydra_optim.selection.flow.graph import mask_of
+from hydra_optim.selection.flow.values import UPSAMPLED
+from hydra_optim.selection.inventory import Node
+from hydra_optim.selection.patterns import vocabulary, words
+from hydra_optim.selection.roles.layer_kinds import Kind
+from hydra_optim.selection.structure import CONTAINERS, Structure, is_library_model
+
+_DECODER = vocabulary("decoder decode neck fpn")
+
+
+def doubt_of(structure: Structure, depths: Depths, selected: set[int], key: str) -> str | None:
+    """One warning at most. `key` is the rule's."""
+    stacks = [
+        stack
+        for stack in depths.stacks
+        if any(not selected.isdisjoint(block.span) for block in stack.blocks)
+    ]
+    return _open_order(structure, depths, stacks, key) or _trunk_after_tower(
+        structure, depths, stacks, key
+    )
+
+
+def _open_order(structure: Structure, depths: Depths, stacks: list[Stack], key: str) -> str | None:
+    own = [stack for stack in stacks if not any(map(is_library_model, stack.home.upwards()))]
+    for one, other in pairwise(own):
+        first, second = one.blocks[-1], other.blocks[0]
+        chain = depths.chain_of(first)
+        if chain is not depths.chain_of(second) or structure.flow.shows_order(first, second):
+            continue
+        if _starts_anew(structure, first, second) and _starts_anew(structure, second, first):
+            continue
+        together = [stack for stack in own if depths.chain_of(stack.blocks[0]) is chain]
+        together.sort(key=lambda stack: -depths.above.get(stack.blocks[-1].span.start, 0))
+        paths = [path for stack in together for path in _paths(stack)]
+        in_series = depths.above.get(together[0].blocks[-1].span.start, 0) > 1
+        return (
+            f"{key}.layer_decay: no readable forward shows how {some(paths)} connect, so "
+            f"{'they are counted in series' if in_series else 'each is counted from its own end'}. "
+            f"State it: '+{key}.stacks=[{','.join(paths)}]' for one after another, or "
+            f"'+{key}.stacks=[[{','.join(paths)}]]' for side by side."
+        )
+    return None
+
+
+def _starts_anew(structure: Structure, block: Node, other: Node) -> bool:
+    """Whether it lies in a model of its own, as a student does beside a teacher."""
+    apart = [node for node in block.upwards() if not node.holds(other)][-1]
+    starts = structure.slots(Kind.PIXEL_INPUT, Kind.LOOKUP)
+    return not starts.isdisjoint(apart.span)
+
+
+def _trunk_after_tower(
+    structure: Structure, depths: Depths, stacks: list[Stack], key: str
+) -> str | None:
+    """Blocks after a tower that neither upsample nor are called a decoder may be pretrained too."""
+    for stack in stacks:
+        last = stack.blocks[-1]
+        if last not in depths.undecayed or not (stack.repeats and stack.has_full_blocks):
+            continue
+        past = structure.flow.reaching(last.span)
+        if past.marks & UPSAMPLED or words(last.prefix) & _DECODER:
+            continue
+        fed_by = [chain for chain in depths.chains if chain.home and chain.steps]
+        towers = [c for c in fed_by if c.home and mask_of(c.home.span) & past.layers]
+        if any(chain.is_stated for chain in towers):
+            continue
+        names = sorted(chain.home.prefix[:-1] for chain in towers if chain.home)
+        paths, below = _paths(stack), names[0] if len(names) == 1 else f"[{','.join(names)}]"
+        return (
+            f"{key}.layer_decay: {some(paths)} follows {some(names)}, so it is taken as new and "
+            f"trains at the full lr. To count them as one chain, add "
+            f"'+{key}.stacks=[{below},{','.join(paths)}]'; to confirm, '+{key}.stacks=[{below}]'."
+        )
+    return None
+
+
+def _paths(stack: Stack) -> list[str]:
+    if isinstance(stack.home.module, CONTAINERS) and stack.home.parent:
+        return [stack.home.prefix[:-1]]
+    holders = {node for block in stack.blocks for node in block.upwards()}
+    parts = [child for child in stack.home.children if child in holders] or [stack.home]
+    return [part.prefix[:-1] for part in parts]

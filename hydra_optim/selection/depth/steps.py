@@ -1,0 +1,93 @@
+"""What counts as one layer of depth."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+from hydra_optim.selection.depth.blocks import Stack
+from hydra_optim.selection.flow.graph import mask_of
+from hydra_optim.selection.inventory import Node
+from hydra_optim.selection.structure import CONTAINERS, Structure, is_transformers_model
+
+_MOST_WEIGHTS_IN_A_STEM = 5  # a longer run of layers outside all blocks has depth of its own
+_MOST_WEIGHTS_IN_A_UNIT = 4
+_MOST_WEIGHTS_IN_AN_ODD_BLOCK = 12
+
+
+def usable_stacks(structure: Structure, stacks: list[Stack]) -> list[Stack]:
+    """Among many, only real lists that the flow reaches: the others are a block's branches."""
+    return [
+        stack
+        for stack in stacks
+        if not stack.is_one_of_many
+        or (
+            isinstance(stack.home.module, CONTAINERS)
+            and structure.weights_in(stack.blocks[0]) > 1
+            and not structure.flow.unread.intersection(stack.home.upwards())
+        )
+    ]
+
+
+def find_steps(
+    structure: Structure, stacks: list[Stack], whole: Collection[Node], head: set[int]
+) -> list[Node]:
+    """The blocks, and the layers of each long run between them. `whole` modules stay unopened."""
+    blocks = [
+        block
+        for stack in stacks
+        for block in stack.blocks
+        if not _is_a_model(structure, block, stack) and not any(n in whole for n in block.upwards())
+    ]
+    flow, steps = structure.flow, [*blocks, *whole]
+    in_steps = mask_of(slot for step in steps for slot in step.span)
+    holders = {node for step in steps for node in step.upwards()}
+    runs: dict[int, list[Node]] = {}
+    for unit in _units(structure, structure.inventory.root, holders, set(steps)):
+        if not head.issuperset(unit.span) and any(slot in flow.before for slot in unit.span):
+            runs.setdefault(flow.reaching(unit.span).layers & in_steps, []).append(unit)
+    for run in runs.values():
+        steps += _on_long_paths(structure, run)
+    return steps
+
+
+def _on_long_paths(structure: Structure, units: list[Node]) -> list[Node]:
+    before = structure.flow.before
+    weights = [s for unit in units for s in unit.span if s in structure.weights and s in before]
+    levels: list[int] = []  # the weights that have 0, 1, 2... others in series before them
+    long_paths = 0
+    for slot in sorted(weights, key=lambda slot: before[slot].layers.bit_count()):
+        past = before[slot].layers
+        level = max((number + 1 for number, mask in enumerate(levels) if mask & past), default=0)
+        if level == len(levels):
+            levels.append(0)
+        levels[level] |= 1 << slot
+        if level >= _MOST_WEIGHTS_IN_A_STEM:
+            long_paths |= past | 1 << slot
+    return [unit for unit in units if mask_of(unit.span) & long_paths]
+
+
+def _is_a_model(structure: Structure, block: Node, stack: Stack) -> bool:
+    """In `Sequential(down, everything_else, up)`, the middle is no block."""
+    size = structure.weights_in(block)
+    return (
+        size > _MOST_WEIGHTS_IN_AN_ODD_BLOCK
+        and size < sum(map(structure.weights_in, stack.blocks)) < 2 * size
+        and sum(type(other.module) is type(block.module) for other in stack.blocks) == 1
+        and not structure.flow.unread.intersection((block, *block.upwards()))
+        and not any(map(is_transformers_model, block.upwards()))
+    )
+
+
+def _units(
+    structure: Structure, node: Node, holders: set[Node], steps: set[Node]
+) -> Iterator[Node]:
+    """What lies outside all steps, in pieces: small modules, and those whose class repeats."""
+    if node in steps or is_transformers_model(node):  # its config says what its layers are
+        return
+    classes = Counter(type(child.module) for child in node.children)
+    for child in node.children:
+        size, cls = structure.weights_in(child), type(child.module)
+        is_one = size <= _MOST_WEIGHTS_IN_A_UNIT or (classes[cls] > 1 and cls not in CONTAINERS)
+        if child in holders or (child.children and not is_one):
+            yield from _units(structure, child, holders, steps)
+        elif size:
+            yield child

@@ -1,0 +1,1 @@
+"""Which layers feed which, read from the source of `forward` without running it."""

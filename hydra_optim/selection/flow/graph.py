@@ -1,0 +1,231 @@
+"""The data flow between a model's layers."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from torch import nn
+
+from hydra_optim.selection.flow.expressions import (
+    Expressions,
+    TooLongError,
+    is_torchs,
+    source_of,
+)
+from hydra_optim.selection.flow.running_order import in_running_order
+from hydra_optim.selection.flow.values import (
+    FROM_ELSEWHERE,
+    FROM_INPUT,
+    UNKNOWN,
+    UPSAMPLED,
+    Bound,
+    Data,
+    Endless,
+    blend,
+)
+from hydra_optim.selection.inventory import Inventory, Node
+from hydra_optim.selection.patterns import vocabulary, words
+
+_UPSAMPLING = vocabulary("upsample upsampling interpolate unpool")
+_UPSAMPLING_LAYERS = (nn.ConvTranspose2d, nn.ConvTranspose3d, nn.PixelShuffle)
+_LISTING_METHODS = vocabulary("children named_children keys values items")
+_LONG_LIST = 8
+
+
+def mask_of(slots: Iterable[int]) -> int:
+    if isinstance(slots, range):
+        return ((1 << len(slots)) - 1) << slots.start
+    return sum(1 << slot for slot in set(slots))
+
+
+def slots_in(mask: int) -> Iterator[int]:
+    while mask:
+        lowest = mask & -mask
+        yield lowest.bit_length() - 1
+        mask ^= lowest
+
+
+class DataFlow:
+    """What has gone into the data by the time that it reaches each slot.
+
+    Where the code branches on its input, both sides count. So an edge may be one that no run takes.
+    """
+
+    def __init__(self, inventory: Inventory, weights: set[int]) -> None:
+        self.weights = mask_of(weights)
+        reader = _Reader(inventory, self.weights)
+        try:
+            output = reader.read(inventory.root.module)
+        except (TooLongError, RecursionError):
+            reader = _Reader(inventory, self.weights, reads_source=False)
+            output = reader.read(inventory.root.module)
+        self.before = reader.before
+        """By slot. A slot that the code never reaches is absent."""
+        self.unread = reader.unread
+        """Modules with several parts, and no code that we can read to say how they connect."""
+        fed = blend(data for slot, data in self.before.items() if slot in weights)
+        self.last_weights = set(slots_in(output.gradient & self.weights & ~fed.gradient))
+        """Those that reach the output, with no other weight after them."""
+
+    def reaching(self, slots: Iterable[int]) -> Data:
+        return blend(self.before.get(slot) for slot in slots)
+
+    def shows_order(self, one: Node, other: Node) -> bool:
+        """Whether code that we could read runs them both."""
+        around = next(node for node in one.upwards() if node.holds(other))
+        reached = (any(slot in self.before for slot in node.span) for node in (one, other))
+        return around not in self.unread and all(reached)
+
+    def fed_by(self, slots: Iterable[int]) -> set[int]:
+        """The weights outside these slots through which a gradient comes to them."""
+        own = mask_of(slots)
+        others = self.weights & ~own
+        return {s for s, data in self.before.items() if data.gradient & own and others >> s & 1}
+
+
+class _Reader(Expressions):
+    def __init__(self, inventory: Inventory, weights: int, reads_source: bool = True) -> None:
+        super().__init__()
+        self.before: dict[int, Data] = {}
+        self.unread: set[Node] = set()
+        self._slots = inventory.slots
+        self._weights = weights
+        self._reads_source = reads_source
+        self._uses = 0
+        self._nodes = {id(node.module): node for node in reversed(inventory.nodes)}
+        self._skimmed = {block for node in inventory.nodes for block in _middle_blocks(node)}
+        for position, slot in enumerate(inventory.slots):
+            self.parameters.setdefault(id(slot.parameter.tensor), Data(unused=1 << position))
+
+    def read(self, model: nn.Module) -> Data:
+        anything = [_anything(Data(marks=FROM_INPUT))]
+        # A Lightning module's `forward` is for inference, if it has one.
+        if self._reads_source and type(step := self.attribute(model, "training_step")) is Bound:
+            loss = blend([self.call(step, anything, {})])
+            if self.before:
+                return loss
+        return blend([self.call_module(model, anything, {})])
+
+    def progress(self) -> int:
+        return len(self.before)
+
+    def call_module(self, module: nn.Module, arguments: list[Any], named: dict[str, Any]) -> Any:
+        node, forward = self._nodes.get(id(module)), type(module).forward
+        if forward is nn.Sequential.forward:
+            return self.call_torch("forward", [module, *arguments], named)
+        if isinstance(module, nn.Identity) and len(arguments) == 1:
+            return arguments[0]
+        data = blend([*arguments, *named.values()])
+        if node is None or not node.span:
+            return self._resized(module, data)
+        has_forward = forward is not nn.Module.forward
+        if self._is_one_layer(node) or (has_forward and is_torchs(forward)):
+            return self._through(node, data)
+        if self._reads_source and source_of(forward):
+            uses = self._uses
+            result = self.call(forward, [module, *arguments], named)
+            if self._uses > uses:
+                return result
+        return self._guess(node, data, in_series=has_forward)
+
+    def call_torch(self, name: str, arguments: list[Any], named: dict[str, Any]) -> Any:
+        module, *arguments = arguments
+        if name in _LISTING_METHODS:
+            return tuple(getattr(module, name)())
+        if name == "forward" and isinstance(module, nn.Sequential):
+            return self.call(tuple(module._modules.values()), arguments, named)
+        if name.endswith("forward") and (node := self._nodes.get(id(module))):
+            return self._through(node, blend([*arguments, *named.values()]))
+        if "call" in name or "checkpoint" in name:
+            return self.call_module(module, arguments, named)
+        return UNKNOWN
+
+    def operation(self, name: str, operands: list[Any]) -> Data:
+        data = blend(operands)
+        if name == "detach":
+            return replace(data, gradient=0)
+        if words(name) & _UPSAMPLING or name == "pixel_shuffle":
+            data = self._upsampled(data)
+        if not (data.unused and data.marks):
+            return data
+        # In order, since one call may apply several weights, as attention does.
+        unused = [slot for operand in operands for slot in slots_in(blend([operand]).unused)]
+        data = replace(data, unused=0)
+        for slot in dict.fromkeys(unused):
+            data = self._use([slot], data)
+        return data
+
+    def _is_one_layer(self, node: Node) -> bool:
+        if not node.children:
+            return (mask_of(node.span) & self._weights).bit_count() < 2
+        return node in self._skimmed or _is_adapted(node)
+
+    def _through(self, node: Node, data: Data) -> Data:
+        """Pass the module's layers in the order of their declaration."""
+        data = self._resized(node.module, data)
+        if data.unused:  # learned queries, say
+            data = replace(data, unused=0) | self._use(list(slots_in(data.unused)), UNKNOWN)
+        if _is_adapted(node):
+            return self._use(node.span, data)
+        for _, layer in groupby(node.span, lambda slot: self._slots[slot].owner):
+            data = self._use(list(layer), data)
+        return data
+
+    def _guess(self, node: Node, data: Data, in_series: bool) -> Any:
+        """Parts run in the order in which `forward` names them. With no `forward`, side by side."""
+        parts = in_running_order(node)
+        layers = [part for part in parts if mask_of(part.span) & self._weights]
+        if len(layers) == 1 and not isinstance(node.module, nn.ModuleList | nn.ModuleDict):
+            return self.call_module(layers[0].module, [_anything(data)], {})
+        if isinstance(node.module, nn.ModuleList):
+            in_series = True
+        elif len(layers) > 1:
+            self.unread.add(node)
+        # A guess may give an order of depth, but it makes no input layer and no head.
+        result = data = data | Data(marks=FROM_ELSEWHERE)
+        for part in parts:
+            given = _anything(result if in_series else data)
+            result |= replace(blend([self.call_module(part.module, [given], {})]), gradient=0)
+        return result
+
+    def _use(self, slots: Iterable[int], data: Data) -> Data:
+        self._uses += 1
+        own = mask_of(slots)
+        for slot in slots:
+            known = self.before.get(slot)
+            if known is None:
+                self.before[slot] = data
+            elif not data.layers & own:  # else a loop has come round, which adds no depth
+                self.before[slot] = known | data
+        return Data(data.layers | own, data.gradient | own, 0, data.marks)
+
+    def _resized(self, module: nn.Module, data: Data) -> Data:
+        is_upsampling = words(type(module).__name__) & _UPSAMPLING
+        if is_upsampling or isinstance(module, _UPSAMPLING_LAYERS):
+            return self._upsampled(data)
+        return data
+
+    def _upsampled(self, data: Data) -> Data:
+        """Resizing the input, or a table of positions, starts no decoder."""
+        has_features = (data.layers & self._weights).bit_count() > 1
+        return data | Data(marks=UPSAMPLED) if has_features else data
+
+
+def _anything(data: Data) -> Endless:
+    """Arguments of unknown number."""
+    return Endless((data,), is_zip=False)
+
+
+def _is_adapted(node: Node) -> bool:
+    """One of peft's layers, which stands in for the layer inside."""
+    return hasattr(type(node.module), "adapter_layer_names")
+
+
+def _middle_blocks(node: Node) -> Iterator[Node]:
+    """In a long run of like blocks, nothing is learnt by following the code of each."""
+    parts = node.children
+    if len(parts) >= _LONG_LIST and isinstance(node.module, nn.ModuleList | nn.Sequential):
+        for trio in zip(parts, parts[1:], parts[2:], strict=False):
+            if len({(type(part.module), len(part.span)) for part in trio}) == 1:
+                yield trio[1]
