@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
+from hydra_optim.config import other_frameworks
 from hydra_optim.config.errors import ConfigError, warn
 from hydra_optim.config.parsing import child, mistake, parse, plain
 from hydra_optim.config.schema import (
@@ -46,6 +47,10 @@ def read_config(cfg: object) -> OptimConfig:
         raise ConfigError("groups: the key for rules is 'group'. Rename it.")
     raw = _pick(cfg, (field.name for field in dataclasses.fields(OptimConfig)))
     if raw["optimizer"] is None:
+        if section := other_frameworks.holder_of_optimizer(_as_mapping(cfg)):
+            raise ConfigError(
+                f"optimizer is not set, but {section}.optimizer is. Pass cfg.{section}."
+            )
         raise ConfigError(
             "optimizer is not set. Pass the whole config, with a key such as "
             "optimizer: {_target_: torch.optim.AdamW, lr: 1e-3}."
@@ -73,12 +78,19 @@ def read_config(cfg: object) -> OptimConfig:
         warn("grad_clip.norm_type has no effect until grad_clip.norm is set.")
     if config.weight_average.decay is None and config.weight_average.warmup:
         warn("weight_average.warmup has no effect until weight_average.decay is set.")
-    return config
+    for doubt in other_frameworks.lost_in_optimizer(_as_mapping(cfg), config):
+        warn(doubt)
+    return other_frameworks.with_own_clipping(_as_mapping(cfg), config)
 
 
 def read_schedules(cfg: object) -> tuple[Schedule | dict[str, Any] | None, Schedule | None]:
     """The lr schedule (a dict if it has a `_target_`) and the weight-decay schedule."""
-    return _schedules(*_pick(cfg, ("schedule", "weight_decay_schedule")).values())
+    schedule, decay = _schedules(*_pick(cfg, ("schedule", "weight_decay_schedule")).values())
+    if not other_frameworks.has_shape(schedule) and (
+        doubt := other_frameworks.lost_in_scheduler(_as_mapping(cfg))
+    ):
+        warn(doubt)
+    return schedule, decay
 
 
 def _as_mapping(cfg: object) -> Mapping[Any, Any]:
@@ -120,6 +132,11 @@ def _optimizer_node(node: Any, key: str) -> dict[str, Any]:
         return {"_target_": node.func, **plain(node.keywords, key)}
     if callable(node):
         return {"_target_": node}
+    if isinstance(node, dict) and node.get("_target_") is None:
+        for name in ("_component_", "type", "name", "_name"):  # torchtune, mmengine, NeMo, fairseq
+            if name in node:
+                fix = "our key is _target_, with the class's whole path, as in torch.optim.AdamW."
+                raise mistake(f"{key}.{name}", node[name], fix)
     if not isinstance(node, dict) or node.get("_target_") is None:
         raise mistake(
             key,

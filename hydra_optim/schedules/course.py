@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import mistake, parse
 from hydra_optim.config.schema import Schedule
+from hydra_optim.optimizers.schedule_watch import FEED_PLATEAU
 from hydra_optim.optimizers.state.format import SCHEDULED_STEP
 from hydra_optim.planning.planned import Planned
 from hydra_optim.schedules import shapes
@@ -18,6 +19,7 @@ from hydra_optim.schedules.span import Span
 from hydra_optim.schedules.timeline import Timeline, check_fits, doubts, parts
 
 CONSTANT = Schedule("constant")
+_LONGEST_LR_SEARCH = 500
 
 
 @dataclass
@@ -48,7 +50,11 @@ class Course:
             check_fits(decay_schedule, run, "weight_decay_schedule")
             self._decay = Timeline("weight_decay_schedule", decay_schedule, 0, run)
         self._tracks = [self._track(group) for group in optimizer.param_groups]
+        self.keys = ["lr", "weight_decay"] if self._decay else ["lr"]
+        """Those of the groups' values that it sets."""
+        self._end, self._end_key = self._find_end()
         self._restart()
+        self._expect_metric()
 
     @property
     def metric_modes(self) -> set[str]:
@@ -67,6 +73,38 @@ class Course:
             self.advance(step - self.step)
             self.observe(metric)
         self.advance(steps - self.step)
+        self._expect_metric()
+
+    def may_rest(self) -> bool:
+        """Whether further steps would change nothing, as for a plateau that only takes metrics."""
+        schedules = [line.schedule for line in self._all_timelines()]
+        moving = any(s.kind not in ("constant", "plateau") or s.warmup for s in schedules)
+        timeless = not moving and not any(track.trains for track in self._tracks)
+        return self.step >= self.run.length or (timeless and bool(self.metric_modes))
+
+    def overdue(self, step: int) -> str | None:
+        """What should have happened before the optimizer had `step` steps behind it."""
+        if step >= self._metric_due and not self.metrics:
+            return f"The plateau schedule has had no metric in {step} steps. {FEED_PLATEAU}"
+        # Staying on a floor for a while may be meant; standing still is not.
+        if step > self._end and (step > 2 * self._end or self._has_stalled()):
+            return (
+                f"The run is at step {step}, but its schedule was laid out for {self._end} steps "
+                f"by {self._end_key}. Set that for the whole run, counted in optimizer steps."
+            )
+        return None
+
+    def lost_by_stopping(self, rested: int) -> list[str]:
+        """What of the config will never happen, if another has had the last `rested` steps."""
+        pairs = list(zip(self.optimizer.param_groups, self._tracks, strict=False))
+        own_start = any(group.get("initial_lr") != track.peak for group, track in pairs)
+        if own_start and rested < _LONGEST_LR_SEARCH:  # an lr finder, which only borrows it
+            return []
+        return ([] if self.step else self._shaped_keys()) + [
+            f"the timed freeze of group {group['name']!r}"
+            for group, track in pairs
+            if any(self.step < step < self.run.length for step in track.trains or ())
+        ]
 
     def doubts(self) -> Iterator[str]:
         """Settings that will not do what they seem to."""
@@ -80,6 +118,29 @@ class Course:
         for group, track in zip(self.optimizer.param_groups, self._tracks, strict=True):
             if track.trains and track.trains[0] >= min(track.trains[1], self.run.length):
                 yield f"Group {group['name']!r} is frozen for all {steps} steps."
+
+    def _shaped_keys(self) -> list[str]:
+        return [line.key for line in self._all_timelines() if line.schedule != CONSTANT]
+
+    def _find_end(self) -> tuple[float, str]:
+        # A rule's schedule that ends at its freeze_from leaves nothing running.
+        lines = [t for t in self._all_timelines() if t.start + t.span.length >= self.run.length]
+        end, key = min(((line.end(), line.key) for line in lines), default=(math.inf, ""))
+        return end, f"{key}.stages" if self.run.endless else "total_steps"
+
+    def _has_stalled(self) -> bool:
+        return any(
+            track.peak and not group.get("frozen") and group["lr"] < 0.01 * track.peak
+            for group, track in zip(self.optimizer.param_groups, self._tracks, strict=False)
+        )
+
+    def _waits_for_metrics(self) -> list[tuple[float, float]]:
+        return [wait for line in self._all_timelines() for wait in line.waits_for_metrics()]
+
+    def _expect_metric(self) -> None:
+        start, wait = min(self._waits_for_metrics(), default=(math.inf, 0))
+        # A run that is already past that point has only now been given its plateau.
+        self._metric_due = (start if self.step < start + wait else self.step) + wait
 
     def _restart(self) -> None:
         self.step, self.metrics = 0, []

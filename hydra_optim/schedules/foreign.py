@@ -1,6 +1,7 @@
 """Runs a torch scheduler that the config names by `_target_`."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,15 +9,18 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 from torch.optim import Optimizer, lr_scheduler
 
-from hydra_optim.config.errors import ConfigError
-from hydra_optim.config.parsing import mistake
+from hydra_optim.config.errors import ConfigError, some
+from hydra_optim.config.parsing import mistake, number
 from hydra_optim.config.schema import Schedule
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.targets import Target, locate, signature_of
 from hydra_optim.schedules.course import CONSTANT, Course, set_lr
+from hydra_optim.schedules.plateau import wait_for_metric
 from hydra_optim.schedules.span import Span
 
 _MOMENTUM_KEYS = ("momentum", "betas")
+_FLOORS = ("eta_min", "min_lr", "lr_end")  # the last two are also transformers'
+_OWN_LENGTHS = {lr_scheduler.CosineAnnealingLR: "T_max", lr_scheduler.PolynomialLR: "total_iters"}
 
 
 class ForeignCourse(Course):
@@ -39,11 +43,44 @@ class ForeignCourse(Course):
                 raise mistake("schedule._target_", node["_target_"], fix)
         self._node = node
         super().__init__(optimizer, CONSTANT, decay_schedule, run)
+        self.keys += _MOMENTUM_KEYS if any(map(self._cycles, self._stand_in.param_groups)) else ()
+        if not self._takes_metrics():
+            self._end, self._end_key = run.length, "total_steps"
+        if name := _OWN_LENGTHS.get(type(self._inner)):
+            own = number(getattr(self._inner, name), f"schedule.{name}", {"infinite": True})
+            if own < self._end:
+                self._end, self._end_key = math.ceil(max(own, 0)), f"schedule.{name}"
 
     @property
     def metric_modes(self) -> set[str]:
         own = {self._inner.mode} if self._takes_metrics() else set()
         return super().metric_modes | own
+
+    def may_rest(self) -> bool:
+        return super().may_rest() and (self._takes_metrics() or self.step >= self.run.length)
+
+    def _shaped_keys(self) -> list[str]:
+        return ["schedule", *super()._shaped_keys()]
+
+    def doubts(self) -> Iterator[str]:
+        yield from super().doubts()
+        yield from _doubts_of_floors(
+            self._node, "schedule", self.optimizer.param_groups, self.peaks
+        )
+
+    def _has_stalled(self) -> bool:
+        return self._end < self.run.length or super()._has_stalled()  # a cosine turns back up
+
+    def _waits_for_metrics(self) -> list[tuple[float, float]]:
+        own = (
+            [(0.0, wait_for_metric(self.run, self._inner.patience))]
+            if self._takes_metrics()
+            else []
+        )
+        return super()._waits_for_metrics() + own
+
+    def _cycles(self, twin: dict[str, Any]) -> bool:
+        return "max_momentum" in twin or getattr(self._inner, "cycle_momentum", False)
 
     def _takes_metrics(self) -> bool:
         return isinstance(self._inner, lr_scheduler.ReduceLROnPlateau)
@@ -77,13 +114,35 @@ class ForeignCourse(Course):
         # Groups added later keep their lr, as they do under most torch schedulers.
         for group, twin, peak in zip(groups, self._stand_in.param_groups, self.peaks, strict=False):
             set_lr(group, twin["lr"], peak)
-            if "max_momentum" in twin or getattr(self._inner, "cycle_momentum", False):
+            if self._cycles(twin):
                 group.update({key: twin[key] for key in _MOMENTUM_KEYS if key in twin})
 
 
 class _StandIn(Optimizer):
     def step(self, closure: Any = None) -> Any:
         return None
+
+
+def _doubts_of_floors(
+    node: dict[str, Any], key: str, groups: list[dict[str, Any]], peaks: list[float]
+) -> Iterator[str]:
+    """torch's floors are the same for all groups, whatever the rules made of their lrs."""
+    for index, inner in enumerate(node.get("schedulers") or ()):
+        yield from _doubts_of_floors(inner, f"{key}.schedulers.{index}", groups, peaks)
+    for name in _FLOORS:
+        given = node.get(name) or 0
+        floors = given if isinstance(given, list) else [given] * len(peaks)
+        floors = [number(floor, f"{key}.{name}") for floor in floors]
+        slow = [
+            f"{group.get('name', index)!r} (lr {peak:g})"
+            for index, (group, peak, floor) in enumerate(zip(groups, peaks, floors, strict=False))
+            if floor and floor >= peak and (peak or name == "eta_min")
+        ]
+        if slow:
+            yield (
+                f"{key}.{name}={given} is not below the lr of group {some(slow)}, which will "
+                "rise to it or never fall. Lower it, or use a schedule kind with end_ratio."
+            )
 
 
 def _build(node: dict[str, Any], key: str, optimizer: Optimizer, run: Span) -> Any:

@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass
 
 from hydra_optim.config.schema import Schedule
+from hydra_optim.schedules.span import Span
 
 _THRESHOLD = 1e-4
+_PATIENCE = 10
 
 
 @dataclass
@@ -23,6 +25,16 @@ class Plateau:
             self.best, self.bad_metrics = metric, 0
             return
         self.bad_metrics += 1
-        if self.bad_metrics > (10 if schedule.patience is None else schedule.patience):
+        if self.bad_metrics > (_PATIENCE if schedule.patience is None else schedule.patience):
             self.drop *= schedule.gamma or 0.1
             self.bad_metrics = 0
+
+
+def wait_for_metric(span: Span, patience: int | None) -> float:
+    """After how many steps without a metric a loop is taken to give none."""
+    epoch = span.steps_per_epoch or 0
+    if span.endless:
+        return max(1000, 10 * epoch) if epoch else 10_000
+    # Metrics further apart than this could never bring a drop. A trial run gets more leeway.
+    useful = span.length / ((_PATIENCE if patience is None else patience) + 2)
+    return math.ceil(max(epoch, min(span.length / 2, max(1000, useful))))

@@ -23,6 +23,6 @@ def preview_schedule(
         for group in groups:
             if group["lr"] is not None:
                 lrs[group["name"]].append(group["lr"])
-        scheduler._course.advance(stride)
-        scheduler.apply()
+        scheduler.course.advance(stride)
+        scheduler.course.apply()
     return steps, lrs

@@ -10,7 +10,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from hydra_optim.config.errors import ConfigError, warn
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import OptimConfig, Schedule
-from hydra_optim.optimizers.loop_checks import checks_of
+from hydra_optim.optimizers.loop_checks import LoopChecks, checks_of
+from hydra_optim.optimizers.schedule_watch import FEED_PLATEAU, ScheduleWatch, is_handed_over
 from hydra_optim.schedules.course import CONSTANT, Course
 from hydra_optim.schedules.foreign import ForeignCourse
 from hydra_optim.schedules.span import Span
@@ -36,27 +37,32 @@ class Scheduler(LRScheduler):
         self.optimizer = optimizer
         self._step_count = 1  # accelerate counts in this
         self._schedules = schedule, decay_schedule
-        self._course = chart(optimizer, *self._schedules, run)
-        self._doubts = list(self._course.doubts())
+        self.course = chart(optimizer, *self._schedules, run)
+        self._doubts = list(self.course.doubts())
         for doubt in self._doubts:
             warn(doubt)
-        self.apply()
-        if checks := checks_of(optimizer):
-            checks.scheduler_built(self)
+        self._checks = checks_of(optimizer) or LoopChecks()
+        self._checks.scheduler_built()
+        self._watch.scheduler_built(self, optimizer.param_groups)
+        self.restore()
+
+    @property
+    def _watch(self) -> ScheduleWatch:
+        return self._checks.schedule
 
     @property
     def last_epoch(self) -> int:
         """The number of steps done, under torch's name for it."""
-        return self._course.step
+        return self.course.step
 
     @last_epoch.setter
     def last_epoch(self, step: int) -> None:
-        self._course.step = step
+        self.course.step = step
 
     @property
     def metric_modes(self) -> set[str]:
         """The `mode` of every plateau in play."""
-        return self._course.metric_modes
+        return self.course.metric_modes
 
     @property
     def needs_metric(self) -> bool:
@@ -64,26 +70,25 @@ class Scheduler(LRScheduler):
 
     @property
     def base_lrs(self) -> list[Any]:  # type: ignore[override]
-        return self._course.peaks
+        return self.course.peaks
 
     def step(self, metric: float | Tensor | None = None) -> None:
         """Advance by one step; or, given a metric, tell it to plateau and do not advance."""
         if metric is None:
-            self._course.advance()
-            if checks := checks_of(self.optimizer):
-                checks.scheduler_stepped(self)
-            over = self.last_epoch == self._course.run.length + 1
-            if over and self.needs_metric and not self._course.metrics:
-                warn("schedule.kind=plateau was given no metric. Call scheduler.step(metric).")
+            self.course.advance()
+            self._watch.scheduler_stepped(self)
+            over = self.last_epoch == self.course.run.length + 1
+            if over and self.needs_metric and not self.course.metrics:
+                self._watch.warn_once(f"The plateau schedule was given no metric. {FEED_PLATEAU}")
         elif self.needs_metric:
-            self._course.observe(float(metric))
+            self.course.observe(float(metric))
         else:
             raise mistake(
                 "scheduler.step(metric)",
                 metric,
                 "only a plateau schedule takes a metric. Call step() with no argument.",
             )
-        self.apply()
+        self._apply()
 
     def get_lr(self) -> list[Any]:
         return self.get_last_lr()
@@ -93,7 +98,7 @@ class Scheduler(LRScheduler):
         return [lr.clone() if isinstance(lr, Tensor) else lr for lr in lrs]
 
     def state_dict(self) -> dict[str, Any]:
-        metrics = list(self._course.metrics)
+        metrics = list(self.course.metrics)
         return {"format": FORMAT, "last_epoch": self.last_epoch, "metrics": metrics}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -104,26 +109,36 @@ class Scheduler(LRScheduler):
         if not isinstance(steps := state_dict.get("last_epoch"), int):
             raise ConfigError("This is not a scheduler's state dict: it has no last_epoch.")
         metrics = [(int(step), float(metric)) for step, metric in state_dict.get("metrics", ())]
-        self._course.replay(steps, metrics)
-        self.apply()
+        self.course.replay(steps, metrics)
+        self.restore()
 
-    def apply(self) -> None:
-        """Set the groups' values for the current step."""
-        self._course.apply()
+    def restore(self) -> None:
+        """Set this step's values after a load, unless another scheduler had taken over."""
+        if not is_handed_over(self.optimizer.param_groups):
+            self._apply()
 
     def follow(self, config: OptimConfig) -> None:
         """Go on from this step with the optimizer's new groups. An error changes nothing."""
         schedules = config.schedule, config.weight_decay_schedule
         if config.schedule is None:
             schedules = self._schedules[0], config.weight_decay_schedule or self._schedules[1]
-        course = chart(self.optimizer, *schedules, self._course.run)
-        course.replay(self._course.step, self._course.metrics)
+        course = chart(self.optimizer, *schedules, self.course.run)
+        course.replay(self.course.step, self.course.metrics)
         for doubt in course.doubts():
             if doubt not in self._doubts:
                 self._doubts.append(doubt)
                 warn(doubt)
-        self._schedules, self._course = schedules, course
-        self.apply()
+        self._schedules, self.course = schedules, course
+        self._watch.forget()
+        self._apply()
+
+    def _apply(self) -> None:
+        watch = self._watch
+        edits = watch.edits()
+        self.course.apply()
+        watch.remember(self.optimizer.param_groups, self.course.keys)
+        if edits:
+            watch.report_overwritten(edits)
 
 
 def chart(

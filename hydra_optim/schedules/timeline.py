@@ -1,12 +1,13 @@
 """A schedule laid over the steps in which a group trains."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import DECAYING_KINDS, Schedule
 from hydra_optim.schedules import shapes
-from hydra_optim.schedules.plateau import Plateau
+from hydra_optim.schedules.plateau import Plateau, wait_for_metric
 from hydra_optim.schedules.span import Span
 
 
@@ -31,6 +32,30 @@ class Timeline:
         moment, _ = self.at(step)
         if moment.schedule.kind == "plateau" and moment.warmth is None and step >= self.start:
             self.plateaus.setdefault(str(moment.period), Plateau()).observe(metric, moment.schedule)
+
+    def end(self) -> float:
+        """The step at which a decay has run its course; infinite for shapes that have no end."""
+        schedule, length = self.schedule, self.span.length
+        if self.span.endless and schedule.stages:
+            length = math.ceil(sum(self.span.steps(stage.steps) for stage in schedule.stages))
+        *_, last = parts(schedule)
+        return self.start + length if last.kind in DECAYING_KINDS else math.inf
+
+    def waits_for_metrics(self) -> Iterator[tuple[float, float]]:
+        """For each plateau, the step at which it starts, and how long its first metric may take."""
+        return _waits_for_metrics(self.schedule, self.span, self.start)
+
+
+def _waits_for_metrics(
+    schedule: Schedule, span: Span, start: float
+) -> Iterator[tuple[float, float]]:
+    span = span.cycle(schedule.cycles)
+    for stage in schedule.stages or ():
+        yield from _waits_for_metrics(stage.schedule, span.part(span.steps(stage.steps)), start)
+        start += span.steps(stage.steps)
+    if schedule.kind == "plateau":
+        warmup = span.steps(schedule.warmup)
+        yield start + warmup, wait_for_metric(span.part(span.length - warmup), schedule.patience)
 
 
 def parts(schedule: Schedule) -> Iterator[Schedule]:
