@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hydra_optim.config.schema import Selector
 from hydra_optim.optimizers.groups import (
     Group,
     drop_frozen_gradients,
@@ -23,6 +24,7 @@ from hydra_optim.optimizers.rounding import warn_if_cast
 from hydra_optim.optimizers.state import by_name
 from hydra_optim.optimizers.state.blanks import Blanks, is_template_step
 from hydra_optim.optimizers.state.format import StateDict, describe
+from hydra_optim.planning.groups import ParameterPlan
 from hydra_optim.planning.planned import Planned
 
 
@@ -38,6 +40,9 @@ class Attachment:
         self.common = common
         """What all its groups share, those added later too."""
         self.checks, self.contained = checks, contained
+        self.plans: dict[str, ParameterPlan] = {}
+        """Each parameter's own entry in the plan, by name: its group may merge several rules."""
+        self.roles: dict[str, Selector] = {}
         self.counts_on_fp32 = False
         """Whether the next step is to check that the weights have not been cast since."""
         self.blanks, self._fused = Blanks(optimizer), FusedInputs()

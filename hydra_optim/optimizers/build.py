@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.config.parsing import mistake
-from hydra_optim.config.schema import OptimConfig
+from hydra_optim.config.schema import OptimConfig, Schedule
 from hydra_optim.kernels.rounding import HALF
 from hydra_optim.kernels.tensors import is_sharded
 from hydra_optim.optimizers import fused
@@ -31,7 +31,7 @@ from hydra_optim.planning.plan import Plan
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.resolve import resolve
 from hydra_optim.planning.targets import Target
-from hydra_optim.planning.traits import Traits, traits_of
+from hydra_optim.planning.traits import Traits, holds, traits_of
 from hydra_optim.selection.models import Model, as_module
 
 
@@ -76,6 +76,8 @@ def build_parts(
         set_up_rounding(part, config.weight_rounding)
         if _follows_torch(part):
             attached = Attachment(part, Planned(name, run=run_settings(config)), checks, contained)
+            attached.plans = {key: entry for key, entry in plan.items() if entry.optimizer == name}
+            attached.roles = config.roles
             attached.counts_on_fp32 = config.weight_rounding != "nearest" and not half_dtypes(part)
         else:
             warn(f"{type(part).__name__} saves state in its own way: by position, not by name.")
@@ -136,6 +138,7 @@ def _build_part(name: str, plan: Plan, model: nn.Module) -> Optimizer:
     optimizer = target.build(groups, **flags)
     _check_shards(target, traits_of(optimizer), plan, names)  # a factory shows its class only now
     _check_groups(optimizer, target, plans)
+    _check_lrs_reach(optimizer, plans, plan._config)
     if sparse and "fused" not in target.arguments:  # a factory may have chosen it
         for group in optimizer.param_groups:
             if group.get("fused"):
@@ -185,3 +188,20 @@ def _check_groups(optimizer: Optimizer, target: Target, plans: list[GroupPlan]) 
                     f"options.{option}={value!r} in {some(f'group.{r}' for r in plan.rules)}: "
                     f"{target.name} cannot vary this by group. Set {target.key}.{option} instead."
                 )
+
+
+def _check_lrs_reach(optimizer: Optimizer, plans: list[GroupPlan], config: OptimConfig) -> None:
+    name, traits, first = type(optimizer).__name__, traits_of(optimizer), plans[0]
+    ignores_lr = holds(traits.ignores_lr, optimizer)
+    switches = [s for s in (traits.ignores_lr, traits.sets_own_step_size) if isinstance(s, str)]
+    fix = (
+        f"Turn off its {switches[0]}." if switches else "For that, use an optimizer such as AdamW."
+    )
+    other = next((p for p in plans if (p.lr, p.schedule) != (first.lr, first.schedule)), None)
+    if other and (ignores_lr or holds(traits.sets_own_step_size, optimizer)):
+        warn(
+            f"{name} sets its own step size, so the groups {first.name!r} and {other.name!r} will "
+            f"not train at the ratio of their lrs. {fix}"
+        )
+    elif ignores_lr and (first.schedule or config.schedule) not in (None, Schedule("constant")):
+        warn(f"{name} sets its own step size, and will not follow the schedule. {fix}")

@@ -98,6 +98,7 @@ def replan(optimizer: Optimizer, model: Model, cfg: object) -> None:
     for name, part in parts.items():
         attachment = vars(part)["_attachment"]
         attachment.common, attachment.blanks.only_template = fresh[name].common, False
+        attachment.plans, attachment.roles = fresh[name].plans, fresh[name].roles
     for each, old, steps in counts:
         for copies in (copies for copies in each._copies if copies.key == old.key):
             kept = (weight for weight in parameters(each) if weight in old.tensors)

@@ -12,7 +12,7 @@ from hydra_optim.kernels.rounding import HALF
 from hydra_optim.optimizers import one_pass
 from hydra_optim.optimizers.groups import parameters
 from hydra_optim.optimizers.state.format import ROUNDING_STEP
-from hydra_optim.planning.traits import traits_of
+from hydra_optim.planning.traits import holds, traits_of
 
 # Options under which a class computes something that its kernel does not.
 _BEYOND_THE_KERNEL = {
@@ -35,7 +35,7 @@ def set_up_rounding(optimizer: Optimizer, mode: str) -> None:
     """Make `optimizer` round stochastically, if `mode` and its weights call for that."""
     if mode in ("master", "nearest") or not (dtypes := half_dtypes(optimizer)):
         return
-    if mode == "auto" and _rounds_for_itself(optimizer):
+    if mode == "auto" and holds(traits_of(optimizer).rounds_for_itself, optimizer):
         return
     if obstacle := _obstacle(optimizer):
         fix = "Set weight_rounding=master, which keeps an fp32 copy"
@@ -60,14 +60,6 @@ def warn_if_cast(optimizer: Optimizer) -> None:
             f"The weights became {some(dtypes)} after the optimizer was built, so they will lose "
             "small updates. Cast the model first, or set weight_rounding=nearest to accept that."
         )
-
-
-def _rounds_for_itself(optimizer: Optimizer) -> bool:
-    switch = traits_of(optimizer).rounds_for_itself
-    if isinstance(switch, str):  # None there means that the class decides by the dtype
-        setting = optimizer.defaults.get(switch, getattr(optimizer, switch, False))
-        return setting is None or bool(setting)
-    return switch
 
 
 def _obstacle(optimizer: Optimizer) -> str | None:

@@ -19,6 +19,8 @@ from hydra_optim.planning.traits import Traits, traits_of
 BACKEND_KEYS = frozenset({"fused", "foreach", "capturable", "differentiable"})
 """Group keys that say how a step is computed, not what it computes."""
 
+# AttributeError comes from classes that want the model in place of its parameters.
+_REFUSALS = (TypeError, ValueError, RuntimeError, AttributeError, InstantiationException)
 _NEVER_NEGATIVE = ("lr", "weight_decay", "eps", "momentum")
 
 
@@ -58,6 +60,9 @@ class Target:
         """A rule's per-group option, checked and converted as the node's arguments are."""
         if name in self.traits.group_options:
             return boolean(value, key)
+        if name in self.traits.whole_options:
+            fix = f"{self.name} ignores this in a group. Give the rule its own `optimizer`."
+            raise mistake(key, value, fix)
         if name in ("params", "param_names", "name", "max_grad_norm"):
             raise mistake(key, value, f"{self.name} cannot vary this by group. Remove the option.")
         return self.convert(name, value, key)
@@ -82,7 +87,7 @@ class Target:
             optimizer = self.factory(groups, **(arguments | overrides))
         except ConfigError:
             raise
-        except (TypeError, ValueError, RuntimeError, InstantiationException) as error:
+        except _REFUSALS as error:
             raise mistake(self.key, self.arguments, f"{self.name} refuses this: {error}") from error
         if not isinstance(optimizer, Optimizer):
             fix = f"gave a {type(optimizer).__name__}, not a torch.optim.Optimizer."
@@ -94,6 +99,8 @@ def read_target(node: Mapping[str, Any], key: str) -> Target:
     factory = locate(node["_target_"], f"{key}._target_", torch.optim, Optimizer)
     signature, takes_any = signature_of(factory)
     target = Target(key, factory, {}, signature, takes_any)
+    if refusal := target.traits.refusal:
+        raise mistake(f"{key}._target_", target.path, refusal)
     for name, value in node.items():
         if name in ("_target_", "_recursive_"):
             continue

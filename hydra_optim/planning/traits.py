@@ -13,6 +13,9 @@ from torch.optim import Optimizer
 
 Kernel = Literal["adam", "sgd", "apex_lamb", "apex_novograd", "timm_lamb", "timm_novograd"]
 
+Switched = bool | str
+"""Whether a fact holds, or the name of the option that makes it hold."""
+
 
 @dataclass(frozen=True)
 class Traits:
@@ -26,16 +29,24 @@ class Traits:
     """It takes one norm over all its tensors, so they must all be sharded or all be plain."""
     needs_closure: bool = False
     """It evaluates the model itself."""
+    sets_own_step_size: Switched = False
+    """A tenth of the lr does not move a group a tenth as far. `benchmarks/` has the survey."""
+    ignores_lr: Switched = False
+    """Not even a schedule reaches its weights."""
     lr_may_be_null: bool = False
     """Given `lr=None`, it chooses its own."""
     group_options: tuple[str, ...] = ()
     """Switches that it reads from its groups, though its constructor does not name them."""
+    whole_options: tuple[str, ...] = ()
+    """Arguments that it ignores in a group, and may not even follow in its constructor."""
     keeps_fp32_state: bool = False
     """Its state is fp32 whatever the parameters are, and torch's loader would round it."""
-    rounds_for_itself: bool | str = False
-    """It keeps small updates to bf16 weights: always, or while the option of this name is on."""
+    rounds_for_itself: Switched = False
+    """It keeps small updates to bf16 weights."""
     fused_flag: Literal["adam", "sgd"] | None = "adam"
     """Whose limits hold for its `fused=True`, if it takes that. None: never choose it."""
+    refusal: str | None = None
+    """Why it cannot be used at all, and what to use."""
     same_as: str | None = None
     """The name that it shares with the other back ends of its algorithm."""
     kernel: Kernel | None = None
@@ -45,27 +56,44 @@ class Traits:
 # `package.Class`, as a glob in any case. A class has the facts of every row that it or a base
 # class matches; nearer classes and later rows win.
 _TABLE: dict[str, dict[str, Any]] = {
-    "*.*SGD*": {"fused_flag": "sgd"},
     "*.*Lamb*": {"needs_tensor_norms": True},
     "*.*Lars*": {"needs_tensor_norms": True},
     "*.*NovoGrad*": {"needs_tensor_norms": True},
+    "*.*Prodigy*": {"sets_own_step_size": True},
+    "*.*SAM": {"needs_closure": True},
+    "*.*SGD*": {"fused_flag": "sgd"},
+    "*.A2Grad": {"ignores_lr": True},
+    "*.AdaBound": {"sets_own_step_size": True},  # its bounds are the same for every group
     "*.Adafactor": {"needs_whole_tensors": True, "lr_may_be_null": True},
     "*.Adagrad": {"fused_flag": None},  # not on every device, and a model may be moved later
     "*.Adahessian": {"needs_whole_tensors": True},
     "*.AdamP": {"needs_whole_tensors": True},
+    "*.AliG": {"needs_closure": True, "ignores_lr": True},
+    "*.ApolloDQN": {"sets_own_step_size": "warmup_steps"},
+    "*.BSAM": {"sets_own_step_size": True},
+    "*.DAdapt*": {"sets_own_step_size": True},
     "*.Lamb": {"needs_one_tensor_kind": True},
     "*.LBFGS": {"needs_whole_tensors": True},
+    "*.MADGRAD": {"sets_own_step_size": True},  # its step goes with lr ** (2 / 3)
     "*.Muon": {"needs_whole_tensors": True, "group_options": ("use_fallback",)},
     "*.NvNovoGrad": {"needs_whole_tensors": True},
+    "*.Rprop": {"ignores_lr": True},  # but for the size of its first step
     "*.SGDP": {"needs_whole_tensors": True},
+    "bitsandbytes.*": {"whole_options": ("optim_bits", "min_8bit_size", "is_paged")},
+    "optimi.*": {"rounds_for_itself": "kahan_sum"},
+    "pytorch_optimizer.AdaFactor": {"ignores_lr": "relative_step"},
+    "pytorch_optimizer.StableAdamW": {"rounds_for_itself": "kahan_sum"},
     "timm.Adafactor": {"keeps_fp32_state": True},
-    "torch.Adam": {"same_as": "Adam", "kernel": "adam"},
-    "torch.AdamW": {"same_as": "AdamW", "kernel": "adam"},
     "timm.Lamb": {"same_as": "timm.Lamb", "kernel": "timm_lamb"},
     "timm.NvNovoGrad": {"same_as": "timm.NvNovoGrad", "kernel": "timm_novograd"},
-    "optimi.*": {"rounds_for_itself": "kahan_sum"},
     "torchao.*": {"rounds_for_itself": "bf16_stochastic_round"},
+    "torch.Adam": {"same_as": "Adam", "kernel": "adam"},
+    "torch.AdamW": {"same_as": "AdamW", "kernel": "adam"},
     "torch.SGD": {"same_as": "SGD", "kernel": "sgd"},
+    "torch.ZeroRedundancyOptimizer": {
+        "refusal": "keeps each rank's state out of its groups and its state dict. To shard the "
+        "state, name the inner optimizer here and use fully_shard or DeepSpeed's ZeRO."
+    },
     "apex.FusedAdam": {"same_as": "Adam"},
     "apex.FusedLAMB": {"same_as": "FusedLAMB"},
     "apex.FusedNovoGrad": {"same_as": "FusedNovoGrad"},
@@ -97,6 +125,14 @@ def _traits_of(target: Any) -> Traits:
         if closure is not None and closure.default is closure.empty:
             facts["needs_closure"] = True
     return Traits(**facts)
+
+
+def holds(fact: Switched, optimizer: Optimizer) -> bool:
+    """Whether a trait that may depend on an option holds for this instance."""
+    if isinstance(fact, bool):
+        return fact
+    setting = optimizer.defaults.get(fact, getattr(optimizer, fact, False))
+    return setting is None or bool(setting)  # None leaves it to the class, which turns it on
 
 
 def algorithm(optimizer: Optimizer) -> str:

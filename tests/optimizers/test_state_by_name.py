@@ -87,7 +87,9 @@ def test_lookahead_can_be_switched(turned):
 
 
 def test_a_checkpoint_without_names_loads_as_in_torch():
-    optimizer, moments = loaded(saved_by(lambda m: torch.optim.Adam([m.b, m.a], lr=0.5)))
+    assert loaded(saved_by(lambda m: torch.optim.Adam([m.a, m.b], lr=0.1)))[1]["a"] == 0.1
+    with pytest.warns(OptimWarning, match=r"0\.5 replaces the plan's 0\.1.*hydra_optim\.adopt"):
+        optimizer, moments = loaded(saved_by(lambda m: torch.optim.Adam([m.b, m.a], lr=0.5)))
     assert moments == {"a": 0.2, "b": 0.1}
     assert (optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["fused"]) == (0.5, True)
 

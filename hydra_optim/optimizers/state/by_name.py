@@ -15,7 +15,12 @@ from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.optimizers.groups import Group, parameters
 from hydra_optim.optimizers.state.apex_checkpoints import ALGORITHMS, to_torch_format
 from hydra_optim.optimizers.state.blanks import Blanks
-from hydra_optim.optimizers.state.config_changes import carried, describe_changes, state_carries
+from hydra_optim.optimizers.state.config_changes import (
+    carried,
+    describe_changes,
+    other_lr,
+    state_carries,
+)
 from hydra_optim.optimizers.state.format import (
     COUNTER_OF,
     ROUNDING_STEP,
@@ -34,6 +39,11 @@ from hydra_optim.optimizers.state.matching import (
 from hydra_optim.planning.optimizer_wrappers import layers
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.traits import traits_of
+
+_ADOPT = (
+    " It has no names, so it was matched by position. To keep the plan's settings and match by "
+    "tensor, load it into the optimizer that saved it, and call hydra_optim.adopt(optimizer, old)."
+)
 
 
 class Aligned(dict[str, Any]):
@@ -165,10 +175,15 @@ def _align(optimizer: Optimizer, state_dict: Any) -> tuple[Aligned, str]:
         if any(counts := [notes[id(source.group)][ROUNDING_STEP] for source in usable if source]):
             merged[ROUNDING_STEP] = max(counts)
         packed.append({**merged, "params": new_ids})
+    for group, saved_group in zip(groups, state_dict["param_groups"], strict=False):
+        if not by_name and (change := other_lr(group, saved_group)):
+            changes[change].append(repr(group["name"]))
     used = {id(source) for members in sources for source in members}
     if vanished := [str(entry.name) for entry in saved if id(entry) not in used]:
         changes["Vanished"] = vanished
     report = " ".join(f"{what}: {some(names)}." for what, names in changes.items())
+    if report and not by_name:
+        report += _ADOPT
     return Aligned(state_dict, state=state, param_groups=packed), report
 
 

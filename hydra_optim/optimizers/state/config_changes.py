@@ -1,5 +1,6 @@
 """Decides what carries over from a saved group into a live one: the config's settings win."""
 
+import math
 from typing import Any
 
 from hydra_optim.optimizers.groups import Group
@@ -46,6 +47,16 @@ def describe_changes(group: Group, saved: Group) -> list[str]:
         if (on := COUNTER_OF[key] in group) != (COUNTER_OF[key] in saved):
             changes.append(f"{label} is now {'on' if on else 'off'}")
     return changes
+
+
+def other_lr(group: Group, saved: Group) -> str | None:
+    """For a checkpoint without names, whose settings replace the plan's as they do in torch."""
+    planned, lr = Planned.of(group), saved.get("initial_lr", saved.get("lr"))
+    if planned is None or planned.lr is None or lr is None:
+        return None
+    lr = float(lr) * saved.get("lr_scale", 1)
+    same = math.isclose(lr, planned.lr, rel_tol=1e-6)
+    return None if same else f"Its lr of {lr:g} replaces the plan's {planned.lr:g} in group"
 
 
 def carried(group: Group, sources: list[Group], config_wins: bool) -> Group:
