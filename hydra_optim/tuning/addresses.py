@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
@@ -72,4 +73,6 @@ def override(address: Address, value: float) -> str:
 
 
 def _as_container(node: Any) -> Any:
+    if isinstance(node, functools.partial):  # an optimizer may be given as one
+        return node.keywords
     return vars(node) if dataclasses.is_dataclass(node) and not isinstance(node, type) else node

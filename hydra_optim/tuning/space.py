@@ -87,8 +87,16 @@ class Space:
 
 def _default(cfg: Any, written: dict[Address, Any]) -> list[Address]:
     """Each `optimizer.lr`, however deep the app keeps it, and what the rules beside it set."""
-    homes = {each[: each.index("optimizer")] for each in written if "optimizer" in each}
-    homes = {home for home in homes if home[-2:-1] != ("group",)}
+    sections = {each[:depth] for each in written for depth in range(len(each))}
+    homes = {
+        home
+        for home in sections
+        if home[-2:-1] != ("group",)  # a rule's own optimizer
+        and (
+            (*home, "optimizer") in sections
+            or ((*home, "optimizer") in written and (*home, "group") in sections)
+        )
+    }
     mains = [(*home, "optimizer", "lr") for home in sorted(homes, key=dotted)]
     in_rules = [
         each

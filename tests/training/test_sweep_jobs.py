@@ -68,6 +68,7 @@ def test_a_diverged_job_is_a_row_and_no_failure(tmp_path):
     assert [(row["status"], row["rank"]) for row in rows] == [("diverged", ""), ("finished", "1")]
 
 
+@pytest.mark.slow
 def test_lr_ratios_seeks_the_highest_accuracy_and_leaves_a_preset(tmp_path, capsys, no_curves):
     for budget in (1, 2):
         search = ["hydra/sweeper=lr_ratios", f"hydra.sweeper.budget={budget}"]

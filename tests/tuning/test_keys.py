@@ -1,5 +1,6 @@
 """Which keys a search moves, and how they are written back."""
 
+import functools
 import math
 import shlex
 
@@ -38,7 +39,12 @@ def test_the_default_keys_are_the_optimizers_lr_and_what_the_rules_set():
 
 
 def test_our_keys_may_be_nested_among_an_apps_own():
-    app = {"run": {"optim": config(a={"lr": 1})}, "todo": "???", "where": "${hydra:job.name}"}
+    app = {
+        "run": {"optim": config(a={"lr": 1})},
+        "log": {"optimizer": True},
+        "todo": "???",
+        "where": "${hydra:job.name}",
+    }
     assert searched(OmegaConf.create(app)) == ["run.optim.optimizer.lr", "run.optim.group.a.lr"]
 
 
@@ -88,6 +94,12 @@ def test_dataclasses_and_read_only_configs_keep_their_type():
     assert (tuned.optimizer["lr"], tuned.group["a"].lr, cfg.group["a"].lr) == (3.2, 3.2, 1)
     frozen = OmegaConf.create(config(1), flags={"readonly": True})
     assert tune(lambda cfg: -torch.tensor(cfg.optimizer.lr), frozen, 2).cfg.optimizer.lr == 3.2
+
+
+def test_an_optimizer_may_be_a_partial():
+    cfg = {"optimizer": functools.partial(torch.optim.SGD, lr=1)}
+    assert tune(improving(), cfg, budget=2).cfg["optimizer"].keywords == {"lr": 3.2}
+    assert cfg["optimizer"].keywords == {"lr": 1}
 
 
 def test_the_overrides_and_the_preset_give_the_config_back(tmp_path):

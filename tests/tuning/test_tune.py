@@ -1,7 +1,9 @@
 import copy
+import doctest
 import json
 import math
 import random
+import re
 import subprocess
 import sys
 
@@ -202,6 +204,12 @@ def test_an_objective_cannot_change_later_runs():
 def test_mistakes(arguments, message):
     with pytest.raises(ConfigError, match=message):
         tune(**{"objective": bowl, "cfg": config()} | arguments)
+
+
+def test_the_examples_in_the_manual_and_the_docstring_run():
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/sweeps.md").read_text("utf-8"), re.S)
+    exec(code, {})
+    assert doctest.testmod(sys.modules[tune.__module__]) == (0, 4)
 
 
 def test_it_needs_no_torch():
