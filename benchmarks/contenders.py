@@ -1,11 +1,13 @@
 """The steps that `step_time.py` compares: ours from presets, and what people use instead."""
 
+import functools
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytorch_optimizer
 import timm.optim
+import timm.utils
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -24,6 +26,8 @@ class Contender:
     build: Callable[[], Optimizer]
     clips: bool = False
     """Whether `clip_grad_norm_` has to be called before the step."""
+    then: Callable[[], Callable[[], None]] | None = None
+    """Builds what has to be called after the step."""
 
 
 @dataclass
@@ -32,6 +36,8 @@ class Job:
     peers: Callable[["Setting"], dict[str, Contender]]
     period: int = 1
     """Steps timed together, so that each timing has one Lookahead sync in it."""
+    bf16: bool = False
+    """Whether all but the baseline have a bf16 copy of the model."""
 
 
 @dataclass
@@ -104,6 +110,31 @@ def lookahead(setting: Setting) -> dict[str, Contender]:
     }
 
 
+def averaged(setting: Setting) -> dict[str, Contender]:
+    def average() -> Callable[[], None]:
+        return functools.partial(timm.utils.ModelEmaV3(setting.model, 0.999).update, setting.model)
+
+    fused = setting.by_hand(torch.optim.AdamW, clips=True, fused=True)
+    return {
+        TIMM: replace(setting.timm("adamw", clips=True), then=average),
+        "torch fused, ModelEmaV3": replace(fused, then=average),
+    }
+
+
+def bf16(setting: Setting) -> dict[str, Contender]:
+    found = {
+        TIMM: setting.timm("adamw"),
+        "torch fused, losing updates": setting.by_hand(torch.optim.AdamW, fused=True),
+        "weight_rounding=master": setting.ours("weight_rounding=master"),
+    }
+    if importlib.util.find_spec("optimi"):
+        found["optimi, Kahan"] = setting.by_hand(importlib.import_module("optimi").AdamW, lr=1e-3)
+    if importlib.util.find_spec("torchao"):
+        cls = importlib.import_module("torchao.optim")._AdamW
+        found["torchao, stochastic"] = setting.by_hand(cls, bf16_stochastic_round=True)
+    return found
+
+
 def lamb(setting: Setting) -> dict[str, Contender]:
     return {
         TIMM: setting.timm("lamb"),
@@ -132,13 +163,14 @@ JOBS = {
     "layer_decay": Job(["optimizer=adamw", "group=layer_decay"], layer_decay),
     "clip": Job(_CLIPPED, clipped),
     "clip_lookahead": Job([*_CLIPPED, f"lookahead.k={SYNC_EVERY}"], lookahead, SYNC_EVERY),
+    "clip_average": Job([*_CLIPPED, "weight_average.decay=0.999"], averaged),
     "fusedlamb": Job(["optimizer=fusedlamb", "optimizer.backend=native"], lamb),
     "fusednovograd": Job(_NOVOGRAD, novograd),
-    "novograd_no_decay": Job([*_NOVOGRAD, "optimizer.weight_decay=0"], novograd),
+    "bf16": Job(_LOW_LR, bf16, bf16=True),
 }
 
 
-def contenders(job: Job, model: nn.Module) -> dict[str, Contender]:
-    setting = Setting(model, job.overrides)
-    baseline = setting.by_hand(torch.optim.AdamW, fused=True)
+def contenders(job: Job, model: nn.Module, half: nn.Module) -> dict[str, Contender]:
+    baseline = Setting(model, job.overrides).by_hand(torch.optim.AdamW, fused=True)
+    setting = Setting(half if job.bf16 else model, job.overrides)
     return {BASELINE: baseline, OURS: setting.ours(), **job.peers(setting)}

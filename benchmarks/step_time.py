@@ -7,6 +7,7 @@ ratio is the median of the ratios within rounds. Writes a table, its data and a 
 """
 
 import argparse
+import copy
 import gc
 import itertools
 import json
@@ -38,15 +39,20 @@ class Bench:
         self.grads = [0.01 * torch.randn_like(param) for param in self.params]
         for param in self.params:
             param.grad = torch.empty_like(param)
+        self.half = copy.deepcopy(self.model).bfloat16()
+        for param, grad in zip(self.half.parameters(), self.grads, strict=True):
+            param.grad = grad.bfloat16()  # no bf16 job clips, so these stay as they are
         self.on_gpu = device != "cpu"
 
     def stepper(self, contender: Contender) -> tuple[Callable[[], None], torch.optim.Optimizer]:
-        optimizer = contender.build()
+        optimizer, then = contender.build(), contender.then and contender.then()
 
         def step() -> None:
             if contender.clips:
                 torch.nn.utils.clip_grad_norm_(self.params, 1.0)
             optimizer.step()
+            if then:
+                then()
 
         return step, optimizer
 
@@ -126,7 +132,7 @@ def _tensors(tree: object) -> Iterator[torch.Tensor]:
 
 
 def measure(bench: Bench, job: Job, rounds: int) -> list[dict]:
-    entrants = contenders(job, bench.model)
+    entrants = contenders(job, bench.model, bench.half)
     memory = {name: bench.extra_megabytes(c, job.period) for name, c in entrants.items()}
     steps = {FLOOR: bench.floor()} | {name: bench.stepper(c)[0] for name, c in entrants.items()}
 
@@ -221,7 +227,7 @@ def main() -> None:
     gc.freeze()  # Collections then skip what the imports made.
     cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else cpu
-    title = f"{hardware}, torch {torch.__version__}, fp32, {args.rounds} rounds"
+    title = f"{hardware}, torch {torch.__version__}, {args.rounds} rounds"
     results, report = {}, [title]
     print(title)
     for model in args.models:

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hydra_optim.kernels.forms import PLAIN
 from hydra_optim.kernels.rounding import HALF, round_stochastically, words_of
-from hydra_optim.kernels.work import PLAIN, Column, Work, on_device
+from hydra_optim.kernels.work import Column, Work, on_device
 
 CPU_BUCKET = 1 << 17
 """Elements in a bucket on the CPU, where its temporaries should stay in the cache."""

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from hydra_optim.kernels import has_fast_kernels, steps
+from hydra_optim.kernels.forms import by_kind, form_of
 from hydra_optim.kernels.rounding import HALF
 from hydra_optim.kernels.tensors import (
     across_shards,
-    by_kind,
     in_memory_order,
     is_dense,
     is_sharded,
@@ -52,9 +52,12 @@ def total_norm(tensors: Sequence[Tensor], norm_type: float) -> Tensor:
         return torch.zeros(())
     device = tensors[0].device
     parts = []
-    for alike in by_kind(map(_summed, tensors)):
-        plain = list(map(local, alike))
-        plain = plain if is_sharded(alike[0]) or _on_host(plain[0]) else _joined(plain)
+    ordinary = form_of(tensors).layouts is not None
+    for alike in [list(tensors)] if ordinary else by_kind(list(map(_summed, tensors))):
+        if is_sharded(alike[0]):
+            plain = list(map(local, alike))
+        else:
+            plain = alike if _on_host(alike[0]) else _joined(alike)
         each = norms(plain, norm_type)
         parts.append(across_shards(each, alike[0], norm_type).to(device))
     total: Tensor = torch.linalg.vector_norm(

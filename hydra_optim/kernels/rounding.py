@@ -8,6 +8,7 @@ in row-major order. Its word is a hash of the counter. Its weight and each of it
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -49,6 +50,7 @@ class Rounding:
         return counters
 
 
+@cache
 def name_key(name: str) -> int:
     """A parameter's key, which is the same in every process."""
     return zlib.crc32(name.encode())

@@ -22,7 +22,8 @@ _NO_EXTRAS = Extras()
 
 def norms(tensors: Tensors, *, max_norm: bool = False) -> Tensor:
     """A vector of each tensor's 2-norm, or of its largest magnitude, in fp32 or wider."""
-    tensors = [tensor.abs() if tensor.is_complex() else tensor for tensor in tensors]
+    if any(map(Tensor.is_complex, tensors)):
+        tensors = [tensor.abs() for tensor in tensors]
     kernels = _prepare({Column.PARAM: tensors}, Formula(), None, _NO_EXTRAS)
     return kernels.run(Pass.MAX_NORM if max_norm else Pass.NORM)[0]
 

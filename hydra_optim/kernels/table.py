@@ -1,12 +1,12 @@
 """The table of addresses that C and Triton walk, and the checks that make it safe to.
 
-It is made anew for every step, since any tensor may have been replaced or moved.
+Every step reads each tensor's form and address again, since any may have been replaced or moved.
 """
 
 import math
-from collections.abc import Sequence
-from functools import cache
-from itertools import starmap
+from collections.abc import Hashable, Sequence
+from functools import cache, lru_cache
+from itertools import chain, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hydra_optim.kernels.rounding import HALF
-from hydra_optim.kernels.work import PLAIN, Column, Work
+from hydra_optim.kernels.forms import PLAIN, Form, form_of
+from hydra_optim.kernels.work import Column, Work
 
 FORMATS = {None: 0, torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
 """The dtypes that C and Triton take, and the numbers that they know them by."""
@@ -25,6 +25,11 @@ Layout = tuple[torch.Size, tuple[int, ...] | None]
 
 # A row has an address for each column, and then these.
 SIZE, COUNTER, CHANNELS, PLACES, FIRST_CHUNK, WIDTH = range(len(Column), len(Column) + 6)
+
+_Checked = tuple[NDArray[np.int64], tuple[int, ...], list[int]]
+_CHECKED: dict[Hashable, _Checked] = {}
+"""By forms and addresses, which are all that the checks depend on."""
+_MOST_CHECKED = 256
 
 
 class Table(NamedTuple):
@@ -44,21 +49,41 @@ class Table(NamedTuple):
 
 def tabulate(work: Work) -> tuple[Table, list[int]]:
     """The table, and those of its rows that must not be used."""
+    forms = tuple(map(form_of, work.columns.values()))
+    if all(form.layouts for form in forms):
+        addresses = tuple(map(Tensor.data_ptr, chain(*work.columns.values())))
+        if (checked := _CHECKED.get(key := (tuple(work.columns), forms, addresses))) is None:
+            if len(_CHECKED) >= _MOST_CHECKED:
+                _CHECKED.clear()
+            checked = _CHECKED[key] = _check(work, forms)
+    else:
+        checked = _check(work, forms)
+    rows, formats, unfit = checked
+    rows = rows.copy()
+    stochastic = work.extras.rounding is not None and max(formats) > FORMATS[torch.float32]
+    if stochastic:
+        rows[:, COUNTER] = work.counters
+    return Table(rows, formats, stochastic), unfit
+
+
+def _check(work: Work, forms: tuple[Form, ...]) -> _Checked:
     device = work.params[0].device
     rows = np.zeros((len(work.params), WIDTH), np.int64)
-    layouts: list[Layout] = [
-        (p.shape, None if p.layout is not torch.strided or p.is_contiguous() else p.stride())
-        for p in work.params
-    ]
-    rows[:, [SIZE, CHANNELS, PLACES]] = list(starmap(_measure, layouts))
+    form = forms[0]
+    rows[:, [SIZE, CHANNELS, PLACES]] = (
+        _measures(form) if form.layouts else list(starmap(_measure, _layouts(work.params)))
+    )
     unfit = rows[:, CHANNELS] == 0
 
     dtypes = {column: tensors[0].dtype for column, tensors in work.columns.items()}
-    for column, tensors in work.columns.items():
+    for (column, tensors), alike in zip(work.columns.items(), forms, strict=True):
         dtype = dtypes[column]
         if dtype not in FORMATS or (column == Column.AVERAGE and dtype != torch.float32):
             unfit[:] = True
-        rows[:, column] = _addresses(tensors, layouts, dtype, device)
+        if alike.matches(form) and tensors[0].device == device:
+            rows[:, column] = _addresses_of_alike(tensors)
+        else:
+            rows[:, column] = _addresses(tensors, _layouts(work.params), dtype, device)
     if (slow := dtypes.get(Column.SLOW)) and slow != dtypes[Column.PARAM]:
         unfit[:] = True
 
@@ -68,11 +93,15 @@ def tabulate(work: Work) -> tuple[Table, list[int]]:
     if len(dtypes) > 1:  # One column alone is only read.
         unfit |= _overlapping(starts, starts + (starts != 0) * rows[:, [SIZE]] * widths)
 
-    stochastic = work.extras.rounding is not None and any(d in HALF for d in dtypes.values())
-    if stochastic:
-        rows[:, COUNTER] = work.counters
     formats = tuple(FORMATS.get(dtypes.get(column), 0) for column in Column)
-    return Table(rows, formats, stochastic), unfit.nonzero()[0].tolist()
+    return rows, formats, unfit.nonzero()[0].tolist()
+
+
+def _addresses_of_alike(tensors: Sequence[Tensor]) -> NDArray[np.int64]:
+    """Each tensor's address, or 0 if its memory has been freed, which leaves only the offset."""
+    addresses = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors))
+    offsets = np.fromiter(map(Tensor.storage_offset, tensors), np.int64, len(tensors))
+    return np.where(addresses > offsets * tensors[0].itemsize, addresses, 0)
 
 
 def _addresses(
@@ -95,12 +124,24 @@ def _addresses(
     ]
 
 
+def _layouts(params: Sequence[Tensor]) -> list[Layout]:
+    return [
+        (p.shape, None if p.layout is not torch.strided or p.is_contiguous() else p.stride())
+        for p in params
+    ]
+
+
+@lru_cache(maxsize=1024)
+def _measures(form: Form) -> NDArray[np.int64]:
+    return np.array(list(starmap(_measure, form.layouts or ())))
+
+
 @cache
 def _measure(shape: torch.Size, strides: tuple[int, ...] | None) -> tuple[int, int, int]:
     """Size, channels and places, or zeros for a layout that cannot be described so."""
-    if strides is None:
+    like = None if strides is None else torch.empty_strided(shape, strides, device="meta")
+    if like is None or like.is_contiguous():
         return shape.numel(), 1, 1
-    like = torch.empty_strided(shape, strides, device="meta")
     for axis in range(len(shape)):
         if like.movedim(axis, -1).is_contiguous():
             return shape.numel(), shape[axis], math.prod(shape[axis + 1 :])

@@ -2,8 +2,7 @@
 
 import functools
 import sys
-from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -73,13 +72,6 @@ def laid_out(tensor: Tensor, like: Tensor) -> Tensor:
     if local(tensor).stride() == local(like).stride():
         return tensor
     return torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)
-
-
-def by_kind(tensors: Iterable[Tensor]) -> Iterable[list[Tensor]]:
-    kinds = defaultdict(list)
-    for tensor in tensors:
-        kinds[kind_of(tensor)].append(tensor)
-    return kinds.values()
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:

@@ -14,8 +14,6 @@ from torch import Tensor
 
 from hydra_optim.kernels.rounding import Rounding
 
-PLAIN = frozenset({Tensor, torch.nn.Parameter})
-
 
 @dataclass(frozen=True)
 class Extras:
@@ -130,16 +128,9 @@ class Work:
         return Work(columns, self.formula, steps, replace(self.extras, rounding=rounding))
 
     def mark_changed(self, kind: Pass) -> None:
-        """Tell autograd what a pass wrote through pointers, as an in-place operator would."""
-        written = []
-        if kind in (Pass.LAMB_MOMENTS, Pass.ADAM, Pass.SGD, Pass.NOVOGRAD):
-            written += [Column.MOMENT, Column.SQUARE, Column.MAX_SQUARE]
-        if not kind.norm_count:
-            written += [Column.SLOW, Column.AVERAGE]
-            if kind != Pass.FINISH or Column.SLOW in self.columns:
-                written.append(Column.PARAM)
-        for column in self.columns.keys() & written:
-            torch.autograd.graph.increment_version(self.columns[column])
+        """Tell autograd that a pass wrote to the weights, as an in-place operator would."""
+        if not kind.norm_count and (kind != Pass.FINISH or Column.SLOW in self.columns):
+            torch.autograd.graph.increment_version(self.params)
 
 
 class Kernels(Protocol):

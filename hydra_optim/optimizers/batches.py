@@ -1,7 +1,8 @@
 """An optimizer's groups and state, as the parallel lists that a kernel takes."""
 
+import functools
+import itertools
 import operator
-from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError
+from hydra_optim.kernels.forms import Form, by_kind, form_of
 from hydra_optim.kernels.tensors import (
     across_shards,
     is_dense,
     is_sharded,
-    kind_of,
     laid_out,
     local,
 )
@@ -37,9 +38,18 @@ class Batch:
     grads: list[Tensor]
     states: list[dict[str, Any]]
 
+    @functools.cached_property
+    def form(self) -> Form:
+        return form_of(self.params)
+
     def moments(self, key: str, dtype: torch.dtype | None = None) -> list[Tensor]:
         """State of the parameters' shape, at first 0. Unless given, in the parameters' dtype."""
-        dtype, found = dtype or self.params[0].dtype, []
+        dtype = dtype or self.params[0].dtype
+        found: list[Any] = [state.get(key) for state in self.states]
+        started = not any(map(operator.is_, found, itertools.repeat(None)))
+        if started and form_of(found).matches(self.form) and found[0].dtype is dtype:
+            return found
+        found = []
         for owner, param, state in zip(self.owners, self.params, self.states, strict=True):
             if (moment := state.get(key)) is None:
                 moment = state[key] = torch.zeros_like(owner, dtype=dtype)
@@ -102,16 +112,16 @@ class Batch:
 def gather(optimizer: Optimizer, takes_sparse: bool = False) -> list[Batch]:
     batches = []
     for group in optimizer.param_groups:
-        kinds = defaultdict(list)
-        for param in group["params"]:
-            if param.grad is not None:
-                kinds[kind_of(param)].append(param)
-        batches += [_batch(optimizer, group, owners, takes_sparse) for owners in kinds.values()]
+        kinds = by_kind([param for param in group["params"] if param.grad is not None])
+        batches += [_batch(optimizer, group, owners, takes_sparse) for owners in kinds]
     return batches
 
 
 def _batch(optimizer: Optimizer, group: Group, owners: list[Any], takes_sparse: bool) -> Batch:
     params, grads = owners, [param.grad for param in owners]
+    states = list(map(optimizer.state.__getitem__, owners))
+    if form_of(grads).matches(form_of(params)):
+        return Batch(optimizer, group, owners, params, grads, states)
     if any(grad.is_sparse for grad in grads):
         if not takes_sparse:
             raise ConfigError(
@@ -126,8 +136,7 @@ def _batch(optimizer: Optimizer, group: Group, owners: list[Any], takes_sparse: 
         params = [param if is_dense(param) else param.clone() for param in params]
     if any(map(_differ, grads, params)):
         grads = list(map(laid_out, grads, params))
-    state = optimizer.state
-    return Batch(optimizer, group, owners, params, grads, [state[param] for param in owners])
+    return Batch(optimizer, group, owners, params, grads, states)
 
 
 def _differ(tensor: Tensor, param: Tensor) -> bool:

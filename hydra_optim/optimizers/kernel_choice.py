@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.kernels import foreach, has_fast_kernels
+from hydra_optim.kernels.forms import by_kind
 from hydra_optim.kernels.tensors import is_sharded, laid_out
 from hydra_optim.optimizers import chained, one_pass
 from hydra_optim.optimizers.groups import Closure, Group, gradients, parameters
@@ -65,13 +66,18 @@ def _is_torch_fused(optimizer: Optimizer) -> bool:
 
 def _has_fast_kernels(optimizer: Optimizer) -> bool:
     """For fp32: with half precision and no stochastic rounding, torch's behaviour was asked for."""
-    kinds = {(weight.device, weight.dtype) for weight in parameters(optimizer)}
+    kinds = _kinds(optimizer)
     return all(dtype == torch.float32 and has_fast_kernels(device) for device, dtype in kinds)
 
 
 def _is_chained(optimizer: Optimizer) -> bool:
-    kinds = {(weight.device, weight.dtype) for weight in parameters(optimizer)}
+    kinds = _kinds(optimizer)
     return all(dtype == torch.float32 and _wants_chained(device) for device, dtype in kinds)
+
+
+def _kinds(optimizer: Optimizer) -> list[tuple[torch.device, torch.dtype]]:
+    kinds = (kind for group in optimizer.param_groups for kind in by_kind(group["params"]))
+    return [(kind[0].device, kind[0].dtype) for kind in kinds]
 
 
 def _wants_chained(device: torch.device) -> bool:

@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 from hydra_optim import kernels
 from hydra_optim.config.schema import LookaheadConfig, WeightAverage
 from hydra_optim.kernels import foreach
+from hydra_optim.kernels.forms import by_kind
 from hydra_optim.kernels.rounding import HALF
-from hydra_optim.kernels.tensors import by_kind, local
+from hydra_optim.kernels.tensors import local
 from hydra_optim.optimizers.batches import widened
 from hydra_optim.optimizers.groups import names_in, parameters
 from hydra_optim.optimizers.one_pass import rounding_for
@@ -178,7 +179,7 @@ class Average(WeightCopies):
 @torch.no_grad()
 def follow(optimizer: Optimizer, inputs: StepInputs, rounding_step: int | None) -> None:
     """Move the copies that no kernel has moved in its own pass: the sync, then the average."""
-    for weights in by_kind(inputs.slow):
+    for weights in by_kind(list(inputs.slow)):
         fast, slow = _locals(weights, inputs.slow)
         rounding = None
         if rounding_step is not None and weights[0].dtype in HALF:
@@ -188,7 +189,7 @@ def follow(optimizer: Optimizer, inputs: StepInputs, rounding_step: int | None) 
             kernels.finish_(fast, kernels.Extras(slow=slow, alpha=inputs.alpha, rounding=rounding))
         else:
             foreach.pull_(slow, fast, inputs.alpha)
-    for weights in by_kind(inputs.averages):
+    for weights in by_kind(list(inputs.averages)):
         fast, averages = _locals(weights, inputs.averages)
         if fast[0].dtype in HALF or _has_kernel(fast[0]):
             extras = kernels.Extras(averages=averages, average_weight=inputs.average_weight)
