@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from hydra_optim.optimizers.evaluation import eval_weights
     from hydra_optim.optimizers.freezing import freeze
     from hydra_optim.optimizers.lookahead import Lookahead
+    from hydra_optim.optimizers.monitor import Monitor
     from hydra_optim.optimizers.replan import replan
     from hydra_optim.planning.plan import Plan
     from hydra_optim.planning.resolve import resolve
@@ -32,6 +33,7 @@ __all__ = [
     "GradClip",
     "Lookahead",
     "LookaheadConfig",
+    "Monitor",
     "OptimConfig",
     "OptimWarning",
     "Plan",
@@ -52,6 +54,7 @@ __all__ = [
 # These need torch or numpy, which are slow to import, so they load on first use.
 _LAZY = {
     "Lookahead": "optimizers.lookahead",
+    "Monitor": "optimizers.monitor",
     "Plan": "planning.plan",
     "build_optimizer": "optimizers.build",
     "build_scheduler": "schedules.build",

@@ -207,8 +207,8 @@ def test_mistakes(arguments, message):
 
 
 def test_the_examples_in_the_manual_and_the_docstring_run():
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/sweeps.md").read_text("utf-8"), re.S)
-    exec(code, {})
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/sweeps.md").read_text("utf-8"), re.S)
+    exec("\n".join(blocks), {})
     assert doctest.testmod(sys.modules[tune.__module__]) == (0, 4)
 
 
