@@ -16,7 +16,7 @@ trainer:
   batch_size: 64 # examples in one pass, over all ranks together
   accumulate: 1 # passes in one optimizer step
   precision: fp32 # fp32, bf16 or fp16
-  device: auto # auto, cpu, cuda, cuda:1, ...
+  device: auto # auto, cpu, cuda, cuda:1, xpu, mps
   compile: false
   strategy: ddp # under torchrun: ddp or fsdp
   find_unused_parameters: false # for ddp, if some trainable parameters get no gradient

@@ -37,9 +37,10 @@ def can_fuse(params: Iterable[Tensor], kind: str) -> bool:
 def _can_fuse(tensor: Tensor, kind: str) -> bool:
     if kind == "sgd" and tensor.is_cpu and tensor.dtype in HALF:
         return False  # Before 2.14, torch silently leaves these unchanged.
+    devices = ("cpu", "cuda", "xpu", "mps") if kind == "adam" else ("cpu", "cuda")
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
-        and (tensor.is_cpu or tensor.is_cuda)
+        and tensor.device.type in devices
         and tensor.dtype in FLOATS
         and is_dense(tensor)
     )

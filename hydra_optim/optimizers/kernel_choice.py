@@ -56,7 +56,8 @@ def takes_grad_scale(optimizer: Optimizer) -> bool:
         return not _is_chained(optimizer) or chained.can_skip(optimizer)
     if one_pass.rounds_stochastically(optimizer):  # timm's count their steps on the host
         return kernel in ("adam", "sgd") or all(weight.is_cpu for weight in parameters(optimizer))
-    return _is_torch_fused(optimizer)
+    # Older kernels for MPS take grad_scale and ignore it.
+    return _is_torch_fused(optimizer) and all(w.is_cpu or w.is_cuda for w in parameters(optimizer))
 
 
 def _is_torch_fused(optimizer: Optimizer) -> bool:

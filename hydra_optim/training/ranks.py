@@ -70,14 +70,13 @@ class Ranks:
 
 def _device(name: str, local_rank: int) -> torch.device:
     try:
-        automatic = "cuda" if torch.cuda.is_available() else "cpu"
-        device = torch.device(automatic if name == "auto" else name)
+        device = torch.device(_automatic() if name == "auto" else name)
     except RuntimeError:
-        raise mistake("trainer.device", name, "expected auto, cpu, cuda or cuda:N.") from None
+        expected = "expected auto, cpu, cuda, cuda:N, xpu or mps."
+        raise mistake("trainer.device", name, expected) from None
     if device.type == "cpu":
         return torch.device("cpu")
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    found = torch.accelerator.device_count() if accelerator == torch.device(device.type) else 0
+    found = torch.accelerator.device_count() if device.type == _accelerator() else 0
     index = local_rank if device.index is None else device.index
     if index >= found:
         raise mistake(
@@ -88,3 +87,14 @@ def _device(name: str, local_rank: int) -> torch.device:
         )
     torch.accelerator.set_device_index(index)
     return torch.device(device.type, index)
+
+
+def _accelerator() -> str:
+    found = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return found.type if found else "cpu"
+
+
+def _automatic() -> str:
+    # torch has no collectives for MPS.
+    usable = ("cuda", "xpu") if "WORLD_SIZE" in os.environ else ("cuda", "xpu", "mps")
+    return _accelerator() if _accelerator() in usable else "cpu"

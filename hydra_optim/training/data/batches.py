@@ -12,7 +12,7 @@ from hydra_optim.config.errors import ConfigError
 from hydra_optim.training.randomness import mix, seed_all
 from hydra_optim.training.ranks import Ranks
 from hydra_optim.training.settings import Settings
-from hydra_optim.training.tasks.task import Batch, Task
+from hydra_optim.training.tasks.task import Batch, Stack, Stacked, Task
 
 Stream = Generator[Batch, None, None]
 
@@ -26,13 +26,13 @@ def training_batches(task: Task, settings: Settings, ranks: Ranks, seen: int) ->
         (position + share.start, list(itertools.islice(order, size))[share])
         for position in itertools.count(seen, size)
     )
-    return _load(_Batches(task, task.train_set, settings.seed), requests, settings, ranks.device)
+    return _load(task, task.train_set, requests, settings, ranks.device)
 
 
 def validation_batches(task: Task, settings: Settings, device: torch.device) -> Stream:
     size, count = settings.trainer.batch_size, len(task.val_set)
     requests = ((i, list(range(i, min(i + size, count)))) for i in range(0, count, size))
-    return _load(_Batches(task, task.val_set, settings.seed), requests, settings, device)
+    return _load(task, task.val_set, requests, settings, device)
 
 
 def shuffled(length: int, seed: int, start: int) -> Iterator[int]:
@@ -44,29 +44,30 @@ def shuffled(length: int, seed: int, start: int) -> Iterator[int]:
         offset = 0
 
 
-class _Batches(Dataset[Batch | ConfigError]):
-    def __init__(self, task: Task, examples: Any, seed: int) -> None:
-        self.collate, self.examples, self.seed = task.collate, examples, seed
+class _Batches(Dataset[Stacked | ConfigError]):
+    def __init__(self, stack: Stack, examples: Any, seed: int) -> None:
+        self.stack, self.examples, self.seed = stack, examples, seed
 
-    def __getitem__(self, request: tuple[int, list[int]]) -> Batch | ConfigError:
+    def __getitem__(self, request: tuple[int, list[int]]) -> Stacked | ConfigError:
         position, indices = request
         if get_worker_info() is not None:
             # A worker's generators are in no checkpoint, so random augmentation starts from here.
             seed_all(mix(self.seed, position))
         try:
-            return self.collate([self.examples[index] for index in indices])
+            return self.stack([self.examples[index] for index in indices])
         except ConfigError as error:
             return error  # raised in a worker, it would come back with a traceback for a message
 
 
 def _load(
-    batches: _Batches,
+    task: Task,
+    examples: Any,
     requests: Iterable[tuple[int, list[int]]],
     settings: Settings,
     device: torch.device,
 ) -> Stream:
     loader = DataLoader(
-        batches,
+        _Batches(task.stack, examples, settings.seed),
         batch_size=None,
         sampler=requests,
         num_workers=settings.trainer.workers,
@@ -74,9 +75,10 @@ def _load(
         pin_memory=device.type == "cuda",
         generator=torch.Generator(),  # or each new loader would draw from the model's generator
     )
-    for batch in loader:
-        if isinstance(batch, ConfigError):
-            raise batch
+    for stacked in loader:
+        if isinstance(stacked, ConfigError):
+            raise stacked
+        batch = task.finish(stacked)
         yield {key: value.to(device, non_blocking=True) for key, value in batch.items()}
 
 

@@ -1,5 +1,6 @@
 """A task joins a model to its data: it makes batches, and gives the loss and the metrics."""
 
+import functools
 import hashlib
 import math
 from abc import ABC, abstractmethod
@@ -24,6 +25,10 @@ from hydra_optim.training.tasks.retrieval import contrastive_loss, score_retriev
 
 Batch = dict[str, Tensor]
 Item = tuple[Tensor, Any]
+Stacked = dict[str, Any]
+"""A batch whose texts are not yet tokens."""
+Describe = Callable[[Sequence[Tensor], Sequence[Any]], Stacked]
+"""From a batch's images and targets, all of it but the images."""
 
 CACHE_BYTES = 200_000_000
 """A dataset that is in memory anyway is resized only once, if the result is no larger than this."""
@@ -57,27 +62,39 @@ class Resized(Dataset[Item]):
         return image, target
 
 
+@dataclass
+class Stack:
+    """What a data worker does to make a batch. Workers get a copy of it, so it has no model."""
+
+    describe: Describe
+    preprocessing: Preprocessing | None
+
+    def __call__(self, items: Sequence[Item]) -> Stacked:
+        inputs, targets = zip(*items, strict=True)
+        images = torch.stack(inputs)
+        if self.preprocessing:
+            images = self.preprocessing.normalize(images)
+        return {"images": images, **self.describe(inputs, targets)}
+
+
 class Task(ABC):
     """`model` arguments may be a DDP, FSDP or compiled wrapper, so they are only ever called."""
 
-    def __init__(self, model: nn.Module, splits: Splits, preprocessing: Preprocessing) -> None:
+    def __init__(
+        self, model: nn.Module, splits: Splits, preprocessing: Preprocessing, describe: Describe
+    ) -> None:
         self.model = model
         self.train_set = Resized(splits.train, preprocessing)
         self.val_set = Resized(splits.val, preprocessing)
-        self._preprocessing = preprocessing
-        self._ready_made = isinstance(splits.train[0][0], Tensor)
+        ready_made = isinstance(splits.train[0][0], Tensor)
+        self.stack = Stack(describe, None if ready_made else preprocessing)
 
     def collate(self, items: Sequence[Item]) -> Batch:
-        inputs, targets = zip(*items, strict=True)
-        images = torch.stack(inputs)
-        described = self._describe(inputs, targets)
-        if not self._ready_made:
-            images = self._preprocessing.normalize(images)
-        return {"images": images, **described}
+        return self.finish(self.stack(items))
 
-    @abstractmethod
-    def _describe(self, images: Sequence[Tensor], targets: Sequence[Any]) -> Batch:
-        """All of a batch but its images."""
+    def finish(self, stacked: Stacked) -> Batch:
+        """The part of making a batch that needs the model, and so is not left to the workers."""
+        return stacked
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Batch) -> Tensor: ...
@@ -90,18 +107,9 @@ class Classification(Task):
     """The model gives a logit for each class."""
 
     def __init__(self, model: nn.Module, splits: Splits, preprocessing: Preprocessing) -> None:
-        super().__init__(model, splits, preprocessing)
         self._class_count = len(splits.classes or ())
-
-    def _describe(self, images: Sequence[Tensor], targets: Sequence[Any]) -> Batch:
-        labels = [int(target) for target in targets]
-        for label in labels:
-            if not 0 <= label < self._class_count:
-                raise ConfigError(
-                    f"data: an example has the label {label}. "
-                    f"Number the {self._class_count} classes from 0."
-                )
-        return {"labels": torch.tensor(labels)}
+        describe = functools.partial(_describe_labelled, self._class_count)
+        super().__init__(model, splits, preprocessing, describe)
 
     def _logits(self, model: nn.Module, images: Tensor) -> Tensor:
         output = model(images)
@@ -167,13 +175,13 @@ class Retrieval(Task):
 
     IDS = ("image_ids", "text_ids")
 
-    def _describe(self, images: Sequence[Tensor], targets: Sequence[Any]) -> Batch:
+    def __init__(self, model: nn.Module, splits: Splits, preprocessing: Preprocessing) -> None:
+        super().__init__(model, splits, preprocessing, _describe_captioned)
+
+    def finish(self, stacked: Stacked) -> Batch:
         model: Any = self.model
-        return {
-            "image_ids": _identify(image.numpy().tobytes() for image in images),
-            "text_ids": _identify(text.encode() for text in targets),
-            **model.tokenize(list(targets)),
-        }
+        tokens = model.tokenize(stacked.pop("texts"))
+        return {**stacked, **tokens}
 
     def _embed(self, model: nn.Module, batch: Batch) -> list[Tensor]:
         """Image vectors, text vectors, image ids and text ids."""
@@ -188,6 +196,26 @@ class Retrieval(Task):
         images, texts, image_ids, text_ids = (torch.cat(column).cpu() for column in columns)
         with torch.autocast("cpu", enabled=False):
             return score_retrieval(images.float(), texts.float(), image_ids, text_ids)
+
+
+def _describe_labelled(
+    class_count: int, images: Sequence[Tensor], targets: Sequence[Any]
+) -> Stacked:
+    labels = [int(target) for target in targets]
+    for label in labels:
+        if not 0 <= label < class_count:
+            raise ConfigError(
+                f"data: an example has the label {label}. Number the {class_count} classes from 0."
+            )
+    return {"labels": torch.tensor(labels)}
+
+
+def _describe_captioned(images: Sequence[Tensor], targets: Sequence[Any]) -> Stacked:
+    return {
+        "image_ids": _identify(image.numpy().tobytes() for image in images),
+        "text_ids": _identify(text.encode() for text in targets),
+        "texts": list(targets),
+    }
 
 
 def _identify(contents: Iterable[bytes]) -> Tensor:
