@@ -12,7 +12,7 @@ import argparse
 import sys
 from collections import Counter
 
-from benchmarks import survey_libraries, survey_timm, survey_transformers
+from benchmarks import survey_libraries, survey_other_libraries, survey_timm, survey_transformers
 from benchmarks.survey_checks import Verdict, judge
 from benchmarks.survey_flow import Suite
 
@@ -23,6 +23,11 @@ SUITES = {
     "diffusers": Suite(survey_libraries.diffusers_models),
     "open_clip": Suite(survey_libraries.open_clip_models),
     "segmentation_models_pytorch": Suite(survey_libraries.segmentation_models),
+    "monai": Suite(survey_other_libraries.monai_models),
+    "torchaudio": Suite(survey_other_libraries.torchaudio_models),
+    "ultralytics": Suite(survey_other_libraries.ultralytics_models),
+    "vit_pytorch": Suite(survey_other_libraries.vit_pytorch_models),
+    "torch_geometric": Suite(survey_other_libraries.geometric_models),
 }
 MOST_DOUBTED = 0.1
 

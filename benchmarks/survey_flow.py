@@ -207,7 +207,7 @@ class Judge:
 
     def _falls(self, n, earlier):
         for name, depth in n.items():
-            for other in self.trace.before[name] & earlier.keys():
+            for other in (self.trace.before[name] - self.trace.last) & earlier.keys():
                 if earlier[other] < depth:
                     yield f"{name} has n={depth}, after a layer with n={earlier[other]}"
 

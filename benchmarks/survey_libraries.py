@@ -13,6 +13,16 @@ def images(size=224, channels=3):
     return lambda: (zeros(2, channels, size, size),)
 
 
+def on_cpu(build):
+    """For a model that reads a tensor's values while it is built."""
+
+    def built():
+        with torch.device("cpu"):
+            return build()
+
+    return built
+
+
 def ids(*shape):
     return zeros(shape, dtype=torch.long)
 
@@ -33,17 +43,13 @@ def torchvision_models():
         }
         return [torch.rand(3, size, size) for _ in range(2)], [target, target]
 
-    def regnet(name):
-        with torch.device("cpu"):  # its widths are computed with tensors
-            return models.get_model(name)
-
     classifiers = (
         "alexnet convnext_tiny densenet121 efficientnet_b0 efficientnet_v2_s maxvit_t mnasnet1_0 "
         "mobilenet_v2 mobilenet_v3_large resnet18 resnet50 resnext50_32x4d shufflenet_v2_x1_0 "
         "squeezenet1_1 swin_t swin_v2_t vgg11 vgg16_bn vit_b_32"
     )
     found = {name: Specimen(model(name), images(), "") for name in classifiers.split()}
-    found["regnet_y_400mf"] = Specimen(partial(regnet, "regnet_y_400mf"), images(64), "", (), "cpu")
+    found["regnet_y_400mf"] = Specimen(on_cpu(model("regnet_y_400mf")), images(64), "", (), "cpu")
     found["googlenet"] = Specimen(model("googlenet", init_weights=False), images(), "")
     found["inception_v3"] = Specimen(model("inception_v3", init_weights=False), images(299), "")
     for name in ("fcn_resnet50", "deeplabv3_resnet50", "deeplabv3_mobilenet_v3_large"):

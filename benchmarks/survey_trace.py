@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser() / "hydra_optim" / "survey"
 
 _MAPS = ("linear", "conv", "matmul", "mm", "einsum", "lstm", "gru", "multi_head")
+_LOOKUPS = ("embedding", "embedding_bag", "index_select")
 # The meta device has no values. Code that asks for one takes the branch for zero.
 _VALUES = {"item": 0, "__int__": 0, "__bool__": False}
 _FORM_OF_ARGUMENT = ("to", "type_as", "view_as", "expand_as", "reshape_as")
@@ -70,8 +71,9 @@ class _Recorder(TorchFunctionMode):
         return result
 
     def _use(self, name, past):
-        kind = "table" if "embedding" in name else "map" if any(m in name for m in _MAPS) else None
-        used = [i for i in _bits(past.unused) if kind and self.tensors[i].ndim > 1]
+        is_map = any(word in name for word in _MAPS)
+        kind = "table" if name in _LOOKUPS else "map" if is_map else None
+        used = [index for index in _bits(past.unused) if kind and self._is_weight(index)]
         past = past._replace(unused=0)
         # These calls apply their weights one after another; any other, all at once.
         in_turn = name in ("lstm", "gru") or "multi_head" in name
@@ -83,6 +85,11 @@ class _Recorder(TorchFunctionMode):
             bits = sum(1 << index for index in step)
             past |= _Past(weights=bits, gradient=bits)
         return past
+
+    def _is_weight(self, index):
+        """A learned token that goes through a layer is not that layer's weight."""
+        shape = self.tensors[index].shape
+        return len(shape) > 1 and (shape[:-1].numel() > 1 or "weight" in self.names[index])
 
 
 def _tensors(values):

@@ -65,7 +65,7 @@ class Plan(Mapping[str, ParameterPlan]):
         return self._table().as_html()
 
     def _table(self) -> Table:
-        findings = self._findings or Findings()
+        findings = self._findings or Findings([])
         return table(self._parameters, self.groups, self._targets, self._config, findings)
 
     def explain(self, name: str) -> str:

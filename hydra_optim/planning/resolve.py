@@ -62,14 +62,13 @@ def _match_rules(
     """Each parameter's hits, in rule order; the warnings that matching gave; and what it found."""
     matcher = Matcher(inventory, config.roles)
     hits: list[tuple[Hit, ...]] = [()] * len(inventory.parameters)
-    findings = Findings()
+    findings = Findings(inventory.names)
     doubts: list[str] = []
 
     def matching(selector: Selector, key: str, required: bool) -> frozenset[int]:
         match = matcher.match(selector, key)
         for role in roles_in(selector):
-            if role not in findings.roles:
-                findings.roles[role] = matcher.modules_of(role)
+            findings.roles[role] = matcher.slots_of_role(role)
         if required:
             if not match.indices:
                 raise ConfigError(
@@ -97,7 +96,7 @@ def _match_rules(
         depths: Mapping[int, int] = {}
         if rule.layer_decay is not None and selected:
             layers = matcher.layers_above(selected, key, rule.stacks)
-            depths, findings.depths[name] = layers.above, layers.outline
+            depths, findings.depths[name] = layers.above, layers.by_slot
             doubts += [layers.doubt] if layers.doubt and required else []
         _append(hits, _hits(name, rule, selected, depths, matcher))
     return hits, list(dict.fromkeys(doubts)), findings

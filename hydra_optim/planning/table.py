@@ -13,6 +13,7 @@ from hydra_optim.planning.fitting import labelled_list, shared_prefix, shortened
 from hydra_optim.planning.groups import GroupPlan, ParameterPlan
 from hydra_optim.planning.rules import Outcome
 from hydra_optim.planning.targets import Target
+from hydra_optim.selection.outline import outline_of_depths, outline_of_role
 
 WIDTH = 100
 """Of the text, where there is no terminal to ask."""
@@ -25,14 +26,19 @@ _MOST_PATHS_IN_HTML = 12
 
 @dataclass
 class Findings:
-    """The modules that each role took, and those at each depth of each rule with layer decay."""
+    """What each role took, and each layer decay's depths, by position in `names`."""
 
-    roles: dict[str, list[str]] = field(default_factory=dict)
-    depths: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    names: list[str]
+    roles: dict[str, set[int]] = field(default_factory=dict)
+    depths: dict[str, dict[int, int]] = field(default_factory=dict)
 
     def notes(self) -> list[tuple[str, list[str]]]:
-        notes = [(f"{role}:", paths or ["nothing"]) for role, paths in self.roles.items()]
-        for rule, rows in self.depths.items():
+        notes = [
+            (f"{role}:", outline_of_role(self.names, slots) or ["nothing"])
+            for role, slots in self.roles.items()
+        ]
+        for rule, depths in self.depths.items():
+            rows = outline_of_depths(self.names, depths)
             notes.append((f"{rule}, by layers above:", []))
             width = max(map(len, rows))
             notes += [(f"  {depth:>{width}}:", paths) for depth, paths in rows.items()]

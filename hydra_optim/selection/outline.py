@@ -1,10 +1,8 @@
 """Short ways to name many parameters, for plans and messages."""
 
 import re
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import TypeVar
-
-from hydra_optim.selection.inventory import Inventory, Node
 
 T = TypeVar("T", bound=Hashable)
 
@@ -12,20 +10,20 @@ _NUMBER = re.compile(r"\d+([a-z](?![a-z]))?")  # `inception4a` is numbered too
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
-def paths_of(inventory: Inventory, slots: set[int]) -> list[str]:
+def paths_of(names: Sequence[str], slots: Collection[int]) -> list[str]:
     """The widest modules that these slots fill, and the names of the other slots."""
-    return [path for path, _ in _widest(inventory, inventory.root, dict.fromkeys(slots, True))]
+    return [path for path, _ in _widest(names, dict.fromkeys(slots, True))]
 
 
-def outline_of_role(inventory: Inventory, slots: set[int]) -> list[str]:
+def outline_of_role(names: Sequence[str], slots: Collection[int]) -> list[str]:
     """As `paths_of`, with `blocks.*.norm` for a path that recurs in a list."""
     alike: dict[str, list[str]] = {}
-    for path in paths_of(inventory, slots):
+    for path in paths_of(names, slots):
         alike.setdefault(_INDEX.sub("*", path), []).append(path)
     # A star must not claim the members that the role left out.
     partial = {
         pattern
-        for slot, name in enumerate(inventory.names)
+        for slot, name in enumerate(names)
         if slot not in slots
         for pattern in _at_and_above(_INDEX.sub("*", name))
     }
@@ -38,10 +36,10 @@ def outline_of_role(inventory: Inventory, slots: set[int]) -> list[str]:
     return outline
 
 
-def outline_of_depths(inventory: Inventory, depths: Mapping[int, int]) -> dict[str, list[str]]:
+def outline_of_depths(names: Sequence[str], depths: Mapping[int, int]) -> dict[str, list[str]]:
     """The modules at each depth, or range of depths, from the input up."""
     alike: dict[str, list[tuple[str, int]]] = {}
-    for path, depth in _widest(inventory, inventory.root, depths):
+    for path, depth in _widest(names, depths):
         alike.setdefault(_NUMBER.sub("", path), []).append((path, depth))
     rows: dict[tuple[int, int], list[str]] = {}
     for members in alike.values():
@@ -58,15 +56,17 @@ def outline_of_depths(inventory: Inventory, depths: Mapping[int, int]) -> dict[s
     }
 
 
-def _widest(inventory: Inventory, node: Node, values: Mapping[int, T]) -> Iterator[tuple[str, T]]:
-    found = set(map(values.get, node.span))
-    if node.parent and len(found) == 1:
-        if node.span.start in values:
-            yield node.prefix[:-1], values[node.span.start]
-    elif found != {None}:
-        yield from ((inventory.names[slot], values[slot]) for slot in node.own if slot in values)
-        for child in node.children:
-            yield from _widest(inventory, child, values)
+def _widest(names: Sequence[str], values: Mapping[int, T]) -> list[tuple[str, T]]:
+    """The shortest paths under which all slots have one value."""
+    under: dict[str, set[T | None]] = {}
+    for slot, name in enumerate(names):
+        for path in _at_and_above(name):
+            under.setdefault(path, set()).add(values.get(slot))
+    found = {
+        min((path for path in _at_and_above(names[slot]) if len(under[path]) == 1), key=len): value
+        for slot, value in sorted(values.items())
+    }
+    return list(found.items())
 
 
 def _at_and_above(name: str) -> Iterator[str]:

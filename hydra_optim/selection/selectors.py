@@ -16,7 +16,6 @@ from hydra_optim.selection.depth.doubts import doubt_of
 from hydra_optim.selection.depth.layers_above import Depths, by_parameter
 from hydra_optim.selection.depth.timm_count import timm_depths
 from hydra_optim.selection.inventory import Inventory, slots_of
-from hydra_optim.selection.outline import outline_of_depths, outline_of_role
 from hydra_optim.selection.patterns import glob_test
 from hydra_optim.selection.roles.builtin import BUILT_IN, BuiltInRoles, how_to_define
 from hydra_optim.selection.roles.towers import Towers
@@ -55,8 +54,7 @@ class Match:
 class Layers:
     above: dict[int, int]
     """By position in `Inventory.parameters`."""
-    outline: dict[str, list[str]]
-    """The modules at each depth."""
+    by_slot: dict[int, int]
     doubt: str | None
 
 
@@ -136,14 +134,14 @@ class Matcher:
                 embeddings,
                 head,
             )
+            depths.lift_outputs(self._built_in.head(key))
             above, doubt = depths.above, doubt_of(self._structure, depths, selected, key)
         layers = by_parameter(self._structure, self._towers.all, above, indices, key)
         by_slot = {slot: layers[inventory.slots[slot].parameter.index] for slot in selected}
-        return Layers(layers, outline_of_depths(inventory, by_slot), doubt)
+        return Layers(layers, by_slot, doubt)
 
-    def modules_of(self, role: str) -> list[str]:
-        """What the role found, in a few paths."""
-        return outline_of_role(self._inventory, self._by_role(role, "roles"))
+    def slots_of_role(self, role: str) -> set[int]:
+        return self._by_role(role, "roles")
 
     @cached_property
     def _all_stacks(self) -> list[Stack]:

@@ -9,12 +9,13 @@ from torch import nn
 
 from hydra_optim.selection.class_names import lineage, per_class
 from hydra_optim.selection.flow.graph import DataFlow, mask_of
-from hydra_optim.selection.flow.values import FROM_INPUT
+from hydra_optim.selection.flow.values import FROM_INPUT, UNKNOWN
 from hydra_optim.selection.inventory import Inventory, Node, Slot, slots_of
 from hydra_optim.selection.patterns import vocabulary
 from hydra_optim.selection.roles.layer_kinds import Kind, adapter_slots, kind_of
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_MOST_WEIGHTS_IN_A_LONE_HEAD = 8
 _WEIGHTS = (Kind.MATRIX, Kind.PIXEL_INPUT, Kind.OTHER)
 
 
@@ -75,11 +76,20 @@ class Structure:
             and not self._repeats(slots[slot])
         }
 
+    def late_patch_layers(self) -> set[int]:
+        """Linear layers that are named as patch embeddings, but come after whole blocks."""
+        return {
+            slot
+            for slot in self.slots(Kind.PIXEL_INPUT)
+            if isinstance(self.inventory.slots[slot].owner.module, nn.Linear)
+            and (self.flow.before.get(slot, UNKNOWN).layers & self.flow.weights).bit_count() > 3
+        }
+
     def is_branch(self, node: Node) -> bool:
         """Whether it lies after other weights, and feeds none."""
         inside = set(node.span)
         starts = self.slots(Kind.PIXEL_INPUT) | self.input_layers
-        is_fed = self.flow.reaching(inside).layers & self.flow.weights & ~mask_of(node.span)
+        is_fed = self.flow.reaching(node.span).layers & self.flow.weights & ~mask_of(node.span)
         return bool(is_fed) and starts.isdisjoint(inside) and not self.flow.fed_by(node.span)
 
     def twins_in_series(self, node: Node) -> list[Node]:
@@ -111,6 +121,20 @@ class Structure:
 
     def weights_in(self, node: Node) -> int:
         return self._weights_before[node.span.stop] - self._weights_before[node.span.start]
+
+    def is_most_of_model(self, node: Node) -> bool:
+        """Then it is no head, though it may be called a `classifier`."""
+        size = self.weights_in(node)
+        return size > _MOST_WEIGHTS_IN_A_LONE_HEAD and size > 0.8 * len(self.weights)
+
+    def alike(self, nodes: list[Node]) -> bool:
+        """Whether they hold tensors of the same shapes."""
+        slots = self.inventory.slots
+        shapes = {
+            tuple(slots[slot].parameter.shape for slot in node.span if slot not in self.adapters)
+            for node in nodes
+        }
+        return len(shapes) == 1
 
     def has_norm(self, node: Node) -> bool:
         return Kind.NORM in self.kinds[node.span.start : node.span.stop]

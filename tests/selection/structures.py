@@ -224,3 +224,39 @@ class Hybrid(Parts):
 
     def forward(self, image):
         return self.out(self.blocks(self.backbone(image)[-1].mean((2, 3))))
+
+
+class Stage(Parts):
+    def __init__(self):
+        super().__init__(mix=nn.Linear(8, 8), inner=stack(2))
+
+    def forward(self, x):
+        return self.inner(self.mix(x))
+
+
+def stage_among_layers():
+    """As in YOLO: one list holds plain layers, stages, and at its end the output."""
+    end = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2))
+    return nn.Sequential(nn.Linear(4, 8), Residual(), Stage(), Residual(), Residual(), end)
+
+
+class Aliased(Parts):
+    """It runs its blocks through a second list."""
+
+    def __init__(self):
+        super().__init__(a=nn.Linear(4, 8), blocks=stack(2), fc=nn.Linear(8, 2))
+        self.again = nn.Sequential(*self.blocks, self.fc)
+
+    def forward(self, x):
+        return self.again(self.a(x))
+
+
+class Through(Parts):
+    def forward(self, x):
+        for part in self.children():
+            x = part(x)
+        return x
+
+
+def trunk_called_classifier():
+    return Through(a=nn.Linear(4, 8), classifier=Through(blocks=stack(4), fc=nn.Linear(8, 2)))

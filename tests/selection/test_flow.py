@@ -80,6 +80,13 @@ def lists_stay_apart(self, x):
 
 
 @case
+def a_generator_sees_what_it_has_added(self, x):
+    ys = list(x.chunk(1))
+    ys.extend(layer(ys[-1]) for layer in self.lists)
+    return self.a(torch.cat(ys))
+
+
+@case
 def dicts_stay_apart(self, x):
     found = OrderedDict()
     for name, layer in self.table.items():

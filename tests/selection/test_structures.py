@@ -79,6 +79,21 @@ KINDS = {
         ["head"],
         {"head": 3, "body.0": 2, "body.1": 1},
     ),
+    "a stage among layers": (
+        s.stage_among_layers(),
+        [zeros(2, 4)],
+        ["5.1"],
+        ["0"],
+        {"0": 7, "1": 6, "2.mix": 6, "2.inner.0": 5, "2.inner.1": 4, "3": 3, "4": 2, "5.0": 1},
+    ),
+    "aliased": (s.Aliased(), [zeros(2, 4)], ["fc"], ["a"], {"a": 3, "blocks.0": 2, "blocks.1": 1}),
+    "a trunk called classifier": (
+        s.trunk_called_classifier(),
+        [zeros(2, 4)],
+        ["classifier.fc"],
+        ["a"],
+        {"a": 5} | {f"classifier.blocks.{i}": 4 - i for i in range(4)},
+    ),
     "long stem": (
         s.LongStem(),
         [zeros(2, 8)],
@@ -189,6 +204,13 @@ def test_whole_models_side_by_side_raise_no_doubt():
     layers = {"student.table": 3, "student.blocks.0": 2, "student.blocks.1": 1}
     layers |= {"teacher.table": 2, "teacher.blocks": 1}
     assert planned_depths(plan_of(model)) == by_path(model, layers)
+
+
+def test_the_advice_for_a_mapping_names_its_models():
+    model = {"generator": s.InSeries(), "critic": s.LongStem()}
+    plan, (_, side_by_side) = doubted(model)
+    assert side_by_side.endswith("stacks=[[generator,critic]]")
+    assert plan_of(model, side_by_side) == plan
 
 
 def test_a_rule_for_the_decoder_alone_counts_the_decoder():

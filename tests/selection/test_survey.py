@@ -63,7 +63,7 @@ def test_every_check_can_fail(suite, name, monkeypatch):
         monkeypatch.setattr(BuiltInRoles, role, lambda self, key: {0})
 
     def upside_down(self, indices, key, stacks):
-        return Layers({index: index for index in indices}, {"0": []}, None)
+        return Layers({index: index for index in indices}, {}, None)
 
     monkeypatch.setattr(Matcher, "layers_above", upside_down)
     assert {judge(check)[0] for _, check in suite.checks(name)} == {Verdict.WRONG}

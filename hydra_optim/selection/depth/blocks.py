@@ -95,7 +95,14 @@ class StackFinder:
         return _best(found)
 
     def _is_head(self, node: Node) -> bool:
-        return is_named_head(node) or (bool(node.children) and self._head.issuperset(node.span))
+        if self._structure.is_most_of_model(node) and not self._head.issuperset(node.span):
+            return False
+        if not node.children or not self._head.isdisjoint(node.span):
+            return is_named_head(node) or (bool(node.children) and self._head.issuperset(node.span))
+        # A backbone's unused classifier is a head still; a transducer's `predictor` is none.
+        return is_named_head(node) and (
+            any(map(is_library_model, node.upwards())) or not self._structure.flow.fed_by(node.span)
+        )
 
     def _from_series(self, home: Node, members: list[Node]) -> list[Stack]:
         weights_in = self._structure.weights_in
@@ -128,7 +135,9 @@ class StackFinder:
         flat = [[member] for member in members]
         first = members[0]
         is_list = len(first.children) > 1 and all(c.name.isdigit() for c in first.children)
-        if self._alike(members) and not (is_list and self._alike(first.children)):
+        if self._structure.alike(members) and not (
+            is_list and self._structure.alike(first.children)
+        ):
             return flat
         inner = [self._blocks_of_stage(member) for member in members]
         if 2 * sum(map(bool, inner)) < len(members):
@@ -149,14 +158,6 @@ class StackFinder:
         blocks = [block for stack in stacks for block in stack.blocks]
         weights_in = self._structure.weights_in
         return blocks if 2 * sum(map(weights_in, blocks)) > weights_in(stage) else []
-
-    def _alike(self, nodes: list[Node]) -> bool:
-        slots, adapters = self._structure.inventory.slots, self._structure.adapters
-        shapes = {
-            tuple(slots[slot].parameter.shape for slot in node.span if slot not in adapters)
-            for node in nodes
-        }
-        return len(shapes) == 1
 
     def _attach_companions(self, stack: Stack, taken: set[Node]) -> None:
         """A list as long as the stack, and next to it, runs in the same loop."""

@@ -25,7 +25,11 @@ class Chain:
     feeding: dict[int, int] = field(default_factory=dict)
     """The slots that feed a step at each depth."""
 
+    counted: list[tuple[int, int, int]] = field(default_factory=list)
+    """Each step's slots, the slots that feed it, and its depth."""
+
     def add(self, slots: int, before: int, depth: int) -> None:
+        self.counted.append((slots, before, depth))
         self.at_depth[depth] = self.at_depth.get(depth, 0) | slots
         self.feeding[depth] = self.feeding.get(depth, 0) | before
 
@@ -42,12 +46,12 @@ class Chain:
 def separate_parts(structure: Structure, towers: Collection[Node]) -> set[Node]:
     """Towers, transformers' models, and an encoder and a decoder that each have their own input."""
     nodes = structure.inventory.nodes
-    found = {*towers, *filter(is_transformers_model, nodes)}
+    found = set(towers) - {structure.inventory.root} | set(filter(is_transformers_model, nodes))
     for node in nodes:
         parts = {child.name: child for child in node.children}
         if {"encoder", "decoder"} <= parts.keys() and _has_own_input(structure, parts):
             found |= {parts["encoder"], parts["decoder"]}
-    return found - {structure.inventory.root}
+    return found
 
 
 def _has_own_input(structure: Structure, parts: dict[str, Node]) -> bool:

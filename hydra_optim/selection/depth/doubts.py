@@ -6,6 +6,7 @@ from hydra_optim.config.errors import some
 from hydra_optim.selection.depth.blocks import Stack
 from hydra_optim.selection.depth.layers_above import Depths
 from hydra_optim.selection.flow.graph import mask_of
+from hydra_optim.selection.flow.running_order import in_running_order
 from hydra_optim.selection.flow.values import UPSAMPLED
 from hydra_optim.selection.inventory import Node
 from hydra_optim.selection.patterns import vocabulary, words
@@ -36,12 +37,14 @@ def _open_order(structure: Structure, depths: Depths, stacks: list[Stack], key: 
             continue
         if _starts_anew(structure, first, second) and _starts_anew(structure, second, first):
             continue
-        together = [stack for stack in own if depths.chain_of(stack.blocks[0]) is chain]
-        together.sort(key=lambda stack: -depths.above.get(stack.blocks[-1].span.start, 0))
-        paths = [path for stack in together for path in _paths(stack)]
-        in_series = depths.above.get(together[0].blocks[-1].span.start, 0) > 1
+        around = next(node for node in first.upwards() if node.holds(second))
+        together = (stack for stack in own if depths.chain_of(stack.blocks[0]) is chain)
+        holders = {node for stack in together for block in stack.blocks for node in block.upwards()}
+        parts = [part for part in in_running_order(around) if part in holders]
+        paths = [part.prefix[:-1] for part in parts]
+        in_series = structure.flow.reaching(parts[-1].span).layers & mask_of(parts[0].span)
         return (
-            f"{key}.layer_decay: no readable forward shows how {some(paths)} connect, so "
+            f"{key}.layer_decay: no forward that can be read shows how {some(paths)} connect, so "
             f"{'they are counted in series' if in_series else 'each is counted from its own end'}. "
             f"State it: '+{key}.stacks=[{','.join(paths)}]' for one after another, or "
             f"'+{key}.stacks=[[{','.join(paths)}]]' for side by side."

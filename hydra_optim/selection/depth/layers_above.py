@@ -70,13 +70,22 @@ class Depths:
     def chain_of(self, node: Node) -> Chain:
         return next((self._chains[n] for n in node.upwards() if n in self._chains), self._rest)
 
+    def lift_outputs(self, head: set[int]) -> None:
+        """The last block may hold the output layer, which has nothing above it."""
+        slots = self._structure.inventory.slots
+        for slot in self._flow.last_weights & head & self.above.keys():
+            chain = self.chain_of(owner := slots[slot].owner)
+            if not chain.is_stated and chain.home not in self._counted:
+                self.above |= dict.fromkeys(head.intersection(owner.span), 0)
+
     def _find_steps(self, stated: list[Node]) -> None:
         found = find_steps(self._structure, self.stacks, self._counted.keys(), self._head)
         steps = [step for step in found if not _holds_another(step, stated)]
         holders = {node for step in steps for node in step.upwards()}
         for step in [*steps, *(node for node in stated if node not in holders)]:
             self.chain_of(step).steps.append(step)
-            self._before[step] = self._flow.reaching(step.span).layers & ~mask_of(step.span)
+            own = self._flow.with_aliases(mask_of(step.span))
+            self._before[step] = self._flow.reaching(step.span).layers & ~own
         for stack in self.stacks:
             for one, other in pairwise(b for b in stack.blocks if b in self._before):
                 if _in_transformers(one) or not self._flow.shows_order(one, other):
@@ -155,8 +164,6 @@ class Depths:
     ) -> int | None:
         """`depth`, if that is no less than what the slot feeds and no more than what feeds it."""
         past, own = self._flow.before[slot].layers, 1 << slot
-        if slot in self._flow.last_weights and slot in self._head:
-            return depth and 0
         after = [c for c in placed if any(past & slots for slots in c.at_depth.values())]
         is_inside = chain.is_stated or (chain.home is not None and _in_transformers(chain.home))
         near = [chain] if is_inside or (chain.home and chain.steps) else list(placed)
@@ -180,10 +187,9 @@ class Depths:
 def _top_of_what_it_feeds(chain: Chain, slots: int) -> int:
     """The deepest step among those that the slots feed, and those that feed them in turn."""
     fed = 0
-    for before in chain.feeding.values():
-        fed |= before if before & slots else 0
-    tops = (depth for depth, steps in chain.at_depth.items() if steps & fed)
-    return max(chain.deepest_fed(slots), max(tops, default=0))
+    for own, before, _ in chain.counted:
+        fed |= own | before if before & slots else 0
+    return max((depth for own, _, depth in chain.counted if own & fed), default=0)
 
 
 def _holds_another(node: Node, others: list[Node]) -> bool:

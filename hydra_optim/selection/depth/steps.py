@@ -32,10 +32,11 @@ def find_steps(
 ) -> list[Node]:
     """The blocks, and the layers of each long run between them. `whole` modules stay unopened."""
     blocks = [
-        block
+        inner
         for stack in stacks
-        for block in stack.blocks
+        for place, block in enumerate(stack.blocks)
         if not _is_a_model(structure, block, stack) and not any(n in whole for n in block.upwards())
+        for inner in _opened(structure, block, stack.blocks[max(place - 1, 0) : place + 2])
     ]
     flow, steps = structure.flow, [*blocks, *whole]
     in_steps = mask_of(slot for step in steps for slot in step.span)
@@ -47,6 +48,27 @@ def find_steps(
     for run in runs.values():
         steps += _on_long_paths(structure, run)
     return steps
+
+
+def _opened(structure: Structure, block: Node, neighbours: list[Node]) -> list[Node]:
+    """The blocks of a stage that stands among plain layers, as in YOLO; else the block itself."""
+    is_uniform = any(other is not block and structure.alike([block, other]) for other in neighbours)
+    if is_uniform or any(map(is_transformers_model, block.upwards())):
+        return [block]
+    lists = block.outermost(lambda node: _lists_blocks_in_series(structure, node))
+    return [member for node in lists for member in node.children] or [block]
+
+
+def _lists_blocks_in_series(structure: Structure, node: Node) -> bool:
+    members = node.children
+    return (
+        isinstance(node.module, CONTAINERS)
+        and len(members) > 1
+        and all(member.name.isdigit() and structure.weights_in(member) > 1 for member in members)
+        and structure.alike(members[1:] if len(members) > 2 else members)  # the first may widen
+        and structure.flow.shows_order(members[0], members[1])
+        and bool(structure.flow.reaching(members[1].span).layers & mask_of(members[0].span))
+    )
 
 
 def _on_long_paths(structure: Structure, units: list[Node]) -> list[Node]:

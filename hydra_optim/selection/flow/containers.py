@@ -32,7 +32,7 @@ _LONGEST_RANGE = 10_000
 class Containers:
     def __init__(self) -> None:
         self.forks = 0  # how many undecided branches are open
-        self.parameters: dict[int, Data] = {}  # by the tensor's id
+        self.parameters: dict[int, int] = {}  # slots, by the tensor's id
         self._attributes: dict[tuple[int, str], Any] = {}  # what the code has set, or may change
 
     def mutable(self, items: list[Any] | dict[Any, Any]) -> Mutable:
@@ -43,7 +43,8 @@ class Containers:
         if isinstance(value, nn.Module):
             return unwrap(value, {})
         if isinstance(value, Tensor):
-            return self.parameters.get(id(value), UNKNOWN)
+            slot = self.parameters.get(id(value))
+            return UNKNOWN if slot is None else Data(unused=1 << slot)
         if type(value) is list:
             return self.mutable(list(value))
         if isinstance(value, dict):

@@ -60,10 +60,6 @@ _CHANGE_IN_PLACE = vocabulary("append extend insert update")
 _MOST_EXPRESSIONS = 2_000_000
 
 
-class TooLongError(Exception):
-    """The code takes too many steps to follow."""
-
-
 class Expressions(Statements):
     def __init__(self) -> None:
         super().__init__()
@@ -86,7 +82,7 @@ class Expressions(Statements):
     def value(self, node: ast.expr, scope: Scope) -> Any:
         self._budget -= 1
         if self._budget < 0:
-            raise TooLongError
+            raise TimeoutError("the code takes too many steps to follow")
         match node:
             case ast.Name(name):
                 return self._variable(name, scope)

@@ -1,5 +1,7 @@
 """The data flow between a model's layers."""
 
+import inspect
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
@@ -7,9 +9,9 @@ from typing import Any
 
 from torch import nn
 
+from hydra_optim.selection.class_names import per_class
 from hydra_optim.selection.flow.expressions import (
     Expressions,
-    TooLongError,
     is_torchs,
     source_of,
 )
@@ -30,20 +32,22 @@ from hydra_optim.selection.patterns import vocabulary, words
 _UPSAMPLING = vocabulary("upsample upsampling interpolate unpool")
 _UPSAMPLING_LAYERS = (nn.ConvTranspose2d, nn.ConvTranspose3d, nn.PixelShuffle)
 _LISTING_METHODS = vocabulary("children named_children keys values items")
+_LISTS = (nn.ModuleList, nn.Sequential)
 _LONG_LIST = 8
 
 
 def mask_of(slots: Iterable[int]) -> int:
     if isinstance(slots, range):
         return ((1 << len(slots)) - 1) << slots.start
-    return sum(1 << slot for slot in set(slots))
+    listed = list(slots)
+    bits = bytearray(max(listed, default=0) // 8 + 1)
+    for slot in listed:
+        bits[slot >> 3] |= 1 << (slot & 7)
+    return int.from_bytes(bits, "little")
 
 
 def slots_in(mask: int) -> Iterator[int]:
-    while mask:
-        lowest = mask & -mask
-        yield lowest.bit_length() - 1
-        mask ^= lowest
+    return (digit.start() for digit in re.finditer("1", f"{mask:b}"[::-1]))
 
 
 class DataFlow:
@@ -57,29 +61,36 @@ class DataFlow:
         reader = _Reader(inventory, self.weights)
         try:
             output = reader.read(inventory.root.module)
-        except (TooLongError, RecursionError):
+        except Exception:  # no code that we fail to follow may keep a model from being planned
             reader = _Reader(inventory, self.weights, reads_source=False)
             output = reader.read(inventory.root.module)
         self.before = reader.before
         """By slot. A slot that the code never reaches is absent."""
         self.unread = reader.unread
         """Modules with several parts, and no code that we can read to say how they connect."""
-        fed = blend(data for slot, data in self.before.items() if slot in weights)
+        self._reaching: dict[range, Data] = {}
+        fed = _union(data for slot, data in self.before.items() if slot in weights)
         self.last_weights = set(slots_in(output.gradient & self.weights & ~fed.gradient))
         """Those that reach the output, with no other weight after them."""
+        self.output_weights = set(slots_in(output.nearest))
+        """Those that reach the output directly, whatever else they feed."""
+        self.with_aliases = reader.with_aliases
 
-    def reaching(self, slots: Iterable[int]) -> Data:
-        return blend(self.before.get(slot) for slot in slots)
+    def reaching(self, slots: range) -> Data:
+        """All that comes to any of them."""
+        if slots not in self._reaching:
+            self._reaching[slots] = _union(self.before.get(slot) for slot in slots)
+        return self._reaching[slots]
 
     def shows_order(self, one: Node, other: Node) -> bool:
         """Whether code that we could read runs them both."""
         around = next(node for node in one.upwards() if node.holds(other))
         reached = (any(slot in self.before for slot in node.span) for node in (one, other))
-        return around not in self.unread and all(reached)
+        return around not in self.unread and one.module is not other.module and all(reached)
 
     def fed_by(self, slots: Iterable[int]) -> set[int]:
         """The weights outside these slots through which a gradient comes to them."""
-        own = mask_of(slots)
+        own = self.with_aliases(mask_of(slots))
         others = self.weights & ~own
         return {s for s, data in self.before.items() if data.gradient & own and others >> s & 1}
 
@@ -94,9 +105,11 @@ class _Reader(Expressions):
         self._reads_source = reads_source
         self._uses = 0
         self._nodes = {id(node.module): node for node in reversed(inventory.nodes)}
-        self._skimmed = {block for node in inventory.nodes for block in _middle_blocks(node)}
+        self._previous = dict(pair for node in inventory.nodes for pair in _middle_blocks(node))
         for position, slot in enumerate(inventory.slots):
-            self.parameters.setdefault(id(slot.parameter.tensor), Data(unused=1 << position))
+            self.parameters.setdefault(id(slot.parameter.tensor), position)
+        self._aliases = _aliases(inventory)
+        self._aliased = mask_of(self._aliases)
 
     def read(self, model: nn.Module) -> Data:
         anything = [_anything(Data(marks=FROM_INPUT))]
@@ -111,7 +124,7 @@ class _Reader(Expressions):
         return len(self.before)
 
     def call_module(self, module: nn.Module, arguments: list[Any], named: dict[str, Any]) -> Any:
-        node, forward = self._nodes.get(id(module)), type(module).forward
+        node, forward = self._nodes.get(id(module)), _forward_of(type(module))
         if forward is nn.Sequential.forward:
             return self.call_torch("forward", [module, *arguments], named)
         if isinstance(module, nn.Identity) and len(arguments) == 1:
@@ -119,6 +132,8 @@ class _Reader(Expressions):
         data = blend([*arguments, *named.values()])
         if node is None or not node.span:
             return self._resized(module, data)
+        if self._repeats_previous(node, data):
+            return self._use(node.span, data)
         has_forward = forward is not nn.Module.forward
         if self._is_one_layer(node) or (has_forward and is_torchs(forward)):
             return self._through(node, data)
@@ -156,10 +171,17 @@ class _Reader(Expressions):
             data = self._use([slot], data)
         return data
 
+    def _repeats_previous(self, node: Node, data: Data) -> bool:
+        """In a long series of like blocks, nothing is learnt by following the code of each."""
+        if (previous := self._previous.get(node)) is None:
+            return False
+        ours, theirs = ([self._slots[s].parameter.shape for s in n.span] for n in (node, previous))
+        return ours == theirs and bool(data.layers & mask_of(previous.span))
+
     def _is_one_layer(self, node: Node) -> bool:
         if not node.children:
             return (mask_of(node.span) & self._weights).bit_count() < 2
-        return node in self._skimmed or _is_adapted(node)
+        return _is_adapted(node)
 
     def _through(self, node: Node, data: Data) -> Data:
         """Pass the module's layers in the order of their declaration."""
@@ -178,9 +200,8 @@ class _Reader(Expressions):
         layers = [part for part in parts if mask_of(part.span) & self._weights]
         if len(layers) == 1 and not isinstance(node.module, nn.ModuleList | nn.ModuleDict):
             return self.call_module(layers[0].module, [_anything(data)], {})
-        if isinstance(node.module, nn.ModuleList):
-            in_series = True
-        elif len(layers) > 1:
+        in_series |= isinstance(node.module, nn.ModuleList)
+        if len(layers) > 1:
             self.unread.add(node)
         # A guess may give an order of depth, but it makes no input layer and no head.
         result = data = data | Data(marks=FROM_ELSEWHERE)
@@ -192,13 +213,22 @@ class _Reader(Expressions):
     def _use(self, slots: Iterable[int], data: Data) -> Data:
         self._uses += 1
         own = mask_of(slots)
+        if own & self._aliased:
+            own = self.with_aliases(own)
+            slots = slots_in(own)
         for slot in slots:
             known = self.before.get(slot)
             if known is None:
                 self.before[slot] = data
             elif not data.layers & own:  # else a loop has come round, which adds no depth
                 self.before[slot] = known | data
-        return Data(data.layers | own, data.gradient | own, 0, data.marks)
+        nearest = own & self._weights or data.nearest
+        return Data(data.layers | own, data.gradient | own, 0, data.marks, nearest)
+
+    def with_aliases(self, mask: int) -> int:
+        for slot in slots_in(mask & self._aliased):
+            mask |= self._aliases[slot]
+        return mask
 
     def _resized(self, module: nn.Module, data: Data) -> Data:
         is_upsampling = words(type(module).__name__) & _UPSAMPLING
@@ -212,9 +242,28 @@ class _Reader(Expressions):
         return data | Data(marks=UPSAMPLED) if has_features else data
 
 
+def _union(pasts: Iterable[Data | None]) -> Data:
+    """The slots of one layer share their past, and masks are long."""
+    return blend({id(past): past for past in pasts}.values())
+
+
+@per_class
+def _forward_of(cls: type) -> Any:
+    return inspect.getattr_static(cls, "forward")  # a scripted module's cannot be got otherwise
+
+
 def _anything(data: Data) -> Endless:
     """Arguments of unknown number."""
     return Endless((data,), is_zip=False)
+
+
+def _aliases(inventory: Inventory) -> dict[int, int]:
+    """For a module that the model holds in several places, the slots that are one and the same."""
+    same: dict[tuple[int, int], list[int]] = {}
+    for index, tie in inventory.ties.items():
+        for slot in tie:
+            same.setdefault((index, id(inventory.slots[slot].owner.module)), []).append(slot)
+    return {slot: mask_of(slots) for slots in same.values() for slot in slots}
 
 
 def _is_adapted(node: Node) -> bool:
@@ -222,10 +271,11 @@ def _is_adapted(node: Node) -> bool:
     return hasattr(type(node.module), "adapter_layer_names")
 
 
-def _middle_blocks(node: Node) -> Iterator[Node]:
-    """In a long run of like blocks, nothing is learnt by following the code of each."""
+def _middle_blocks(node: Node) -> Iterator[tuple[Node, Node]]:
+    """Each member of a long list that lies between two of its class, and the one before it."""
     parts = node.children
-    if len(parts) >= _LONG_LIST and isinstance(node.module, nn.ModuleList | nn.Sequential):
+    if len(parts) >= _LONG_LIST and isinstance(node.module, _LISTS):
         for trio in zip(parts, parts[1:], parts[2:], strict=False):
-            if len({(type(part.module), len(part.span)) for part in trio}) == 1:
-                yield trio[1]
+            is_alike = len({(type(part.module), len(part.span)) for part in trio}) == 1
+            if is_alike and not isinstance(trio[1].module, _LISTS):
+                yield trio[1], trio[0]

@@ -40,6 +40,12 @@ class Statements(Containers, ABC):
                 self.assign(target, self.value(value, scope), scope)
             case ast.AugAssign(target, op, value):
                 self.assign(target, self.value(ast.BinOp(target, op, value), scope), scope)
+            case ast.Expr(
+                ast.Call(ast.Attribute(owner, "extend"), [ast.GeneratorExp(item, [loop])])
+            ) if not loop.ifs:
+                # In `ys.extend(f(ys[-1]) for f in fs)`, each item is in before the next is made.
+                append = ast.Expr(ast.Call(ast.Attribute(owner, "append"), [item], []))
+                self._statement(ast.For(loop.target, loop.iter, [append], []), scope)
             case ast.Expr(value):
                 self.value(value, scope)
             case ast.Return(value):

@@ -28,6 +28,8 @@ class Data:
     unused: int = 0
     """Parameters that have yet to meet the input, as in `self.proj.T`."""
     marks: int = 0
+    nearest: int = 0
+    """The weights that lead here with no other in between."""
 
     def __or__(self, other: Data) -> Data:
         if other is UNKNOWN or other is self:
@@ -39,6 +41,7 @@ class Data:
             self.gradient | other.gradient,
             self.unused | other.unused,
             self.marks | other.marks,
+            self.nearest | other.nearest,
         )
 
 

@@ -87,14 +87,16 @@ class BuiltInRoles:
         others = set().union(*(self._role(r, key) for r in ("embedding", "head", "norm", "bias")))
         others |= self._structure.input_layers
         with_ties = self._inventory.with_ties
-        return with_ties(self._structure.slots(Kind.MATRIX)) - with_ties(others)
+        return with_ties(
+            self._structure.slots(Kind.MATRIX) | self._structure.late_patch_layers()
+        ) - with_ties(others)
 
     def vision(self, key: str) -> set[int]:
         tower = self._tower(Modality.VISION, key)
         if not tower & (decoder := self._towers.loose_decoder()):
             return tower
         encoder = tower - decoder
-        paths = paths_of(self._inventory, encoder)
+        paths = paths_of(self._inventory.names, encoder)
         self._doubt(
             "role vision: this model has a decoder, but no one module is its encoder. All before "
             f"the first upsampling is taken as the vision tower: {some(paths)}. To settle it, "

@@ -3,7 +3,7 @@
 from torch import nn
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.selection.flow.graph import mask_of
+from hydra_optim.selection.flow.graph import mask_of, slots_in
 from hydra_optim.selection.flow.running_order import in_running_order
 from hydra_optim.selection.inventory import Node, Slot, slots_of
 from hydra_optim.selection.patterns import vocabulary, words
@@ -20,6 +20,7 @@ from hydra_optim.selection.structure import (
 
 _PROJECTION = vocabulary("connector projection projector proj")
 _BLOCK = vocabulary("block layer attention bottleneck")
+_MOST_LAYERS_AFTER_A_HEAD = 2
 
 
 class Heads:
@@ -44,31 +45,42 @@ class Heads:
                 found.difference_update(part.span)
         has_named = any(map(is_named_head, root.outermost(lambda n: found.issuperset(n.span))))
         missed = self._structure.flow.last_weights - found
-        return found.union(*(self._around_last(slot, has_named) for slot in missed))
+        found.update(*(self._around_last(slot, has_named) for slot in missed))
+        return set(slots_in(self._structure.flow.with_aliases(mask_of(found))))
 
     def _is_hidden(self, part: Node, found: set[int]) -> bool:
-        """A name counts unless the part lies in the first half: EDSR's `head` reads the image."""
+        """Whether it is a head in name or place only, as the `head` in which EDSR reads images."""
         flow = self._structure.flow
-        if _library_model_around(part) or not flow.last_weights.isdisjoint(part.span):
-            return False
         before = flow.reaching(part.span).layers & flow.weights & ~mask_of(part.span)
-        after = flow.fed_by(part.span) - found
-        return len(after) > (before.bit_count() if is_named_head(part) else 0)
+        gives_output = before and not flow.output_weights.isdisjoint(part.span)
+        if gives_output or _library_model_around(part):
+            return False
+        allowed = min(before.bit_count(), _MOST_LAYERS_AFTER_A_HEAD) if is_named_head(part) else 0
+        return len(flow.fed_by(part.span) - found) > allowed
 
-    def _around_last(self, slot: int, beside_named_head: bool) -> set[int]:
-        """The head that ends in this weight, or nothing if it only ends a backbone."""
+    def _around_last(self, slot: int, takes_branch: bool) -> set[int]:
+        """The head that ends in this weight, or nothing if it only ends a backbone.
+
+        With `takes_branch`, it is the whole of a small side branch, as a named head would be.
+        """
         structure, owner = self._structure, self._inventory.slots[slot].owner
         if model := _library_model_around(owner):
             declared = self._search(model)
             return declared if slot in declared else set()
-        if structure.kinds[slot] is Kind.LOOKUP or self._ends_a_block(slot):
+        if structure.kinds[slot] is Kind.LOOKUP:
+            if not structure.flow.reaching(range(slot, slot + 1)).layers:
+                return set()
+            takes_branch = True  # class prototypes, which the layers before them aim at
+        elif self._ends_a_block(slot):
             return set()
         head = {slot} if owner.children and _layer(owner) is owner.module else set(owner.span)
+        if owner.parent and structure.weights_in(owner.parent) == 1:
+            head.update(owner.parent.own)  # a graph convolution keeps its bias beside its matrix
         for node in owner.upwards():
             if node in self._towers or not structure.is_branch(node):
                 break
             is_small = 4 * structure.weights_in(node) <= structure.weights_in(self._inventory.root)
-            if is_named_head(node) or (beside_named_head and is_small):
+            if is_named_head(node) or (takes_branch and is_small):
                 head = set(node.span)
         return head
 
@@ -92,7 +104,10 @@ class Heads:
         if is_timm_model(node) and hasattr(node.module, "get_classifier"):
             return _declared(node, "get_classifier") | listed_in_timm_cfg(node, "classifier")
         parts = [child for child in node.children if child not in self._towers]
-        found = slots_of(filter(is_named_head, parts))
+        found: set[int] = set()
+        for part in filter(is_named_head, parts):
+            is_trunk = self._structure.is_most_of_model(part) and not is_library_model(node)
+            found.update(self._search(part) if is_trunk else part.span)
         if is_transformers_model(node):
             found |= self._added_by_task(node, parts)
         if found or is_timm_model(node):
