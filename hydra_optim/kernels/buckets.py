@@ -4,7 +4,7 @@ So the reference launches a few operators for many small tensors, and needs litt
 large one.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -31,12 +31,13 @@ class Piece(NamedTuple):
 
 
 class Bucket:
-    """Pieces of successive rows, which have the same dtypes."""
+    """Pieces of successive rows, which have the same dtypes and rates."""
 
     def __init__(self, work: Work, pieces: list[Piece]) -> None:
         self.work, self.pieces = work, pieces
         self.rows = slice(pieces[0].row, pieces[-1].row + 1)
         self.sizes = [piece.tensors[Column.PARAM].numel() for piece in pieces]
+        self.lr, self.l2, self.decay = map(float, work.rates[self.rows.start])
         param = pieces[0].tensors[Column.PARAM]
         self.device, self.dtype = param.device, torch.promote_types(param.dtype, torch.float32)
 
@@ -95,19 +96,19 @@ def buckets(work: Work) -> Iterator[Bucket]:
     limit = CPU_BUCKET if work.params[0].is_cpu else GPU_BUCKET
     pieces: list[Piece] = []
     memories: set[int] = set()
-    size, expected = 0, None
+    size, expected, rates = 0, None, work.rates.tolist()
     for piece in _pieces(work, limit):
         param = piece.tensors[Column.PARAM]
-        dtypes: Hashable = tuple(tensor.dtype for tensor in piece.tensors.values())
+        kind = [tensor.dtype for tensor in piece.tensors.values()], rates[piece.row]
         # Weights that share memory take their updates one after the other, as they do in torch.
         memory = param.untyped_storage().data_ptr() if type(param) in PLAIN else 0
         fits = size + param.numel() <= limit and memory not in memories
-        if pieces and not (fits and (piece.row, dtypes) == expected):
+        if pieces and not (fits and (piece.row, kind) == expected):
             yield Bucket(work, pieces)
             pieces, memories, size = [], set(), 0
         pieces.append(piece)
         memories.add(memory)
-        size, expected = size + param.numel(), (piece.row + 1, dtypes)
+        size, expected = size + param.numel(), (piece.row + 1, kind)
     if pieces:
         yield Bucket(work, pieces)
 

@@ -47,11 +47,7 @@ class TritonKernels:
         f, extras = self.work.formula, self.work.extras
         shape = kind.norm_count, len(self.owners)
         numbers = triton_passes.Numbers(
-            lr=f.lr,
             sign=f.sign,
-            l2=f.l2,
-            decay=f.decay,
-            keep=1 - f.lr * f.decay,
             eps=f.eps,
             beta1=f.beta1,
             grad_weight=f.grad_weight,

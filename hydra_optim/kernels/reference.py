@@ -22,19 +22,19 @@ def adam(bucket: Bucket, f: Formula) -> None:
         square = square.maximum(bucket.load(MAX_SQUARE))
         bucket.store(MAX_SQUARE, square)
     direction = _adam_direction(bucket, f, moment, square)
-    finish(bucket, (param * (1 - f.lr * f.decay)).sub_(direction, alpha=f.lr))
+    finish(bucket, (param * (1 - bucket.lr * bucket.decay)).sub_(direction, alpha=bucket.lr))
 
 
 def sgd(bucket: Bucket, f: Formula) -> None:
     param = bucket.load(PARAM)
-    grad = _with_decay(_gradient(bucket, f), param, f.l2)
+    grad = _with_decay(_gradient(bucket, f), param, bucket.l2)
     if MOMENT in bucket:
         moment = _first_moment(bucket, f, grad)
         if (steps := bucket.work.steps) is not None:
             moment = torch.where(bucket.spread(steps == 1), grad, moment)
         grad = grad.add(moment, alpha=f.beta1) if f.nesterov else moment
         bucket.store(MOMENT, moment)
-    finish(bucket, param.sub(grad, alpha=f.lr))
+    finish(bucket, param.sub(grad, alpha=bucket.lr))
 
 
 def lamb_moments(bucket: Bucket, f: Formula) -> list[Tensor]:
@@ -50,17 +50,17 @@ def lamb_weights(bucket: Bucket, f: Formula, trust: Tensor) -> None:
     """The update is computed again from the moments, so that it needs no memory in between."""
     param = bucket.load(PARAM)
     update = _lamb_update(bucket, f, param, bucket.load(MOMENT), bucket.load(SQUARE))
-    finish(bucket, param.addcmul(update, trust, value=-f.lr))
+    finish(bucket, param.addcmul(update, trust, value=-bucket.lr))
 
 
 def novograd(bucket: Bucket, f: Formula, inverse_norm: Tensor) -> None:
     param, grad = bucket.load(PARAM), _gradient(bucket, f)
     if f.normalize_first:
-        grad = _with_decay(grad * inverse_norm, param, f.l2)
+        grad = _with_decay(grad * inverse_norm, param, bucket.l2)
     moment = _first_moment(bucket, f, grad)
     bucket.store(MOMENT, moment)
-    rate = f.lr / _bias(bucket, f.log_betas[0]) * (1 if f.normalize_first else inverse_norm)
-    finish(bucket, (param * (1 - f.lr * f.decay)).addcmul_(moment, rate, value=-1))
+    rate = bucket.lr / _bias(bucket, f.log_betas[0]) * (1 if f.normalize_first else inverse_norm)
+    finish(bucket, (param * (1 - bucket.lr * bucket.decay)).addcmul_(moment, rate, value=-1))
 
 
 def finish(bucket: Bucket, updated: Tensor | None) -> None:
@@ -93,7 +93,7 @@ def _first_moment(bucket: Bucket, f: Formula, grad: Tensor) -> Tensor:
 
 
 def _adam_moments(bucket: Bucket, f: Formula, param: Tensor) -> tuple[Tensor, Tensor]:
-    grad = _with_decay(_gradient(bucket, f), param, f.l2)
+    grad = _with_decay(_gradient(bucket, f), param, bucket.l2)
     square = (bucket.load(SQUARE) * f.beta2).addcmul_(grad, grad, value=1 - f.beta2)
     return _first_moment(bucket, f, grad), square
 
@@ -106,7 +106,7 @@ def _adam_direction(bucket: Bucket, f: Formula, moment: Tensor, square: Tensor) 
 def _lamb_update(
     bucket: Bucket, f: Formula, param: Tensor, moment: Tensor, square: Tensor
 ) -> Tensor:
-    return _with_decay(_adam_direction(bucket, f, moment, square), param, f.decay)
+    return _with_decay(_adam_direction(bucket, f, moment, square), param, bucket.decay)
 
 
 def _bias(bucket: Bucket, log_beta: float) -> Tensor:

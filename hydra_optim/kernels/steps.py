@@ -7,24 +7,29 @@ device raise a ValueError before anything is changed.
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from hydra_optim.kernels.choice import choose
 from hydra_optim.kernels.work import Column, Extras, Formula, Kernels, Pass, Work, on_device
 
 Tensors = Sequence[Tensor]
+Each = float | NDArray[np.float64]
+"""One number for all tensors, or one for each."""
 Whole = Callable[[Tensor], Tensor]
 """Turns a vector of norms of this rank's shards into the norms of the whole tensors."""
 
-_NO_EXTRAS = Extras()
+_Rates = tuple[Each, Each, Each]
+_NO_EXTRAS, _NO_RATES = Extras(), (0.0, 0.0, 0.0)
 
 
 def norms(tensors: Tensors, *, max_norm: bool = False) -> Tensor:
     """A vector of each tensor's 2-norm, or of its largest magnitude, in fp32 or wider."""
     if any(map(Tensor.is_complex, tensors)):
         tensors = [tensor.abs() for tensor in tensors]
-    kernels = _prepare({Column.PARAM: tensors}, Formula(), None, _NO_EXTRAS)
+    kernels = _prepare({Column.PARAM: tensors}, Formula(), _NO_RATES, None, _NO_EXTRAS)
     return kernels.run(Pass.MAX_NORM if max_norm else Pass.NORM)[0]
 
 
@@ -35,10 +40,10 @@ def adam_(
     exp_avg_sqs: Tensors,
     steps: Tensor,
     *,
-    lr: float,
+    lr: Each,
     betas: tuple[float, float],
     eps: float,
-    weight_decay: float,
+    weight_decay: Each,
     decoupled: bool,
     maximize: bool = False,
     bias_correction: bool = True,
@@ -50,8 +55,8 @@ def adam_(
     columns |= {Column.MOMENT: exp_avgs, Column.SQUARE: exp_avg_sqs}
     if max_exp_avg_sqs:
         columns[Column.MAX_SQUARE] = max_exp_avg_sqs
-    formula = _formula(lr, betas, eps, weight_decay, decoupled, bias_correction)
-    _prepare(columns, formula._replace(sign=-1 if maximize else 1), steps, extras).run(Pass.ADAM)
+    formula = _formula(betas, eps, bias_correction)._replace(sign=-1 if maximize else 1)
+    _prepare(columns, formula, _rates(lr, weight_decay, decoupled), steps, extras).run(Pass.ADAM)
 
 
 def sgd_(
@@ -60,10 +65,10 @@ def sgd_(
     momentum_buffers: Tensors,
     steps: Tensor | None,
     *,
-    lr: float,
+    lr: Each,
     momentum: float,
     dampening: float,
-    weight_decay: float,
+    weight_decay: Each,
     nesterov: bool,
     maximize: bool = False,
     extras: Extras = _NO_EXTRAS,
@@ -76,14 +81,9 @@ def sgd_(
     if momentum:
         columns[Column.MOMENT] = momentum_buffers
     formula = Formula(
-        lr=lr,
-        sign=-1 if maximize else 1,
-        l2=weight_decay,
-        beta1=momentum,
-        grad_weight=1 - dampening,
-        nesterov=nesterov,
+        sign=-1 if maximize else 1, beta1=momentum, grad_weight=1 - dampening, nesterov=nesterov
     )
-    _prepare(columns, formula, steps, extras).run(Pass.SGD)
+    _prepare(columns, formula, _rates(lr, weight_decay, False), steps, extras).run(Pass.SGD)
 
 
 def lamb_(
@@ -93,10 +93,10 @@ def lamb_(
     exp_avg_sqs: Tensors,
     steps: Tensor,
     *,
-    lr: float,
+    lr: Each,
     betas: tuple[float, float],
     eps: float,
-    weight_decay: float,
+    weight_decay: Each,
     adam_w_mode: bool,
     bias_correction: bool,
     grad_averaging: bool,
@@ -111,14 +111,16 @@ def lamb_(
     """
     columns = {Column.PARAM: params, Column.GRAD: grads}
     columns |= {Column.MOMENT: exp_avgs, Column.SQUARE: exp_avg_sqs}
-    formula = _formula(lr, betas, eps, weight_decay, adam_w_mode, bias_correction, grad_averaging)
-    kernels = _prepare(columns, formula, steps, extras)
-    if weight_decay == 0 and not use_nvlamb:
+    formula = _formula(betas, eps, bias_correction, grad_averaging)
+    kernels = _prepare(columns, formula, _rates(lr, weight_decay, adam_w_mode), steps, extras)
+    adapts = np.asarray((weight_decay != 0) | use_nvlamb)
+    if not adapts.any():
         kernels.run(Pass.ADAM)
         return
     both = kernels.run(Pass.LAMB_MOMENTS)
     size, length = whole(both.flatten()).view(2, -1) if whole else both
-    kernels.run(Pass.LAMB_WEIGHTS, torch.where(size.minimum(length) == 0, 1.0, size / length))
+    plain = (size.minimum(length) == 0) | on_device(torch.as_tensor(~adapts), size.device)
+    kernels.run(Pass.LAMB_WEIGHTS, torch.where(plain, 1.0, size / length))
 
 
 def novograd_(
@@ -128,10 +130,10 @@ def novograd_(
     exp_avg_norms: Tensor,
     steps: Tensor,
     *,
-    lr: float,
+    lr: Each,
     betas: tuple[float, float],
     eps: float,
-    weight_decay: float,
+    weight_decay: Each,
     bias_correction: bool,
     grad_averaging: bool,
     reg_inside_moment: bool,
@@ -146,10 +148,10 @@ def novograd_(
     or, with `max_norm`, largest magnitudes, and `whole` must combine that kind.
     """
     columns = {Column.PARAM: params, Column.GRAD: grads, Column.MOMENT: exp_avgs}
-    formula = _formula(
-        lr, betas, eps, weight_decay, not reg_inside_moment, bias_correction, grad_averaging
-    )
-    kernels = _prepare(columns, formula._replace(normalize_first=reg_inside_moment), steps, extras)
+    formula = _formula(betas, eps, bias_correction, grad_averaging)
+    formula = formula._replace(normalize_first=reg_inside_moment)
+    rates = _rates(lr, weight_decay, not reg_inside_moment)
+    kernels = _prepare(columns, formula, rates, steps, extras)
 
     latest = norms(grads, max_norm=max_norm)
     latest = (whole(latest) if whole else latest).to(exp_avg_norms.dtype)
@@ -172,22 +174,17 @@ def novograd_(
 def finish_(params: Tensors, extras: Extras) -> None:
     """Only Lookahead's sync and the average, for weights that no kernel here has updated."""
     if extras.slow or extras.averages:
-        _prepare({Column.PARAM: params}, Formula(), None, extras).run(Pass.FINISH)
+        _prepare({Column.PARAM: params}, Formula(), _NO_RATES, None, extras).run(Pass.FINISH)
+
+
+def _rates(lr: Each, weight_decay: Each, decoupled: bool) -> _Rates:
+    return (lr, 0.0, weight_decay) if decoupled else (lr, weight_decay, 0.0)
 
 
 def _formula(
-    lr: float,
-    betas: tuple[float, float],
-    eps: float,
-    weight_decay: float,
-    decoupled: bool,
-    bias_correction: bool,
-    grad_averaging: bool = True,
+    betas: tuple[float, float], eps: float, bias_correction: bool, grad_averaging: bool = True
 ) -> Formula:
     return Formula(
-        lr=lr,
-        l2=0.0 if decoupled else weight_decay,
-        decay=weight_decay if decoupled else 0.0,
         beta1=betas[0],
         grad_weight=1 - betas[0] if grad_averaging else 1.0,
         beta2=betas[1],
@@ -197,7 +194,11 @@ def _formula(
 
 
 def _prepare(
-    columns: dict[Column, Tensors], formula: Formula, steps: Tensor | None, extras: Extras
+    columns: dict[Column, Tensors],
+    formula: Formula,
+    rates: _Rates,
+    steps: Tensor | None,
+    extras: Extras,
 ) -> Kernels:
     if extras.slow:
         columns[Column.SLOW] = extras.slow
@@ -213,4 +214,6 @@ def _prepare(
         raise ValueError(f"A kernel needs one of each for every parameter, but got {lengths}.")
     if steps is not None and lengths["steps"]:
         steps = on_device(steps, columns[Column.PARAM][0].device)
-    return choose(Work(columns, formula, steps, extras))
+    each_row = np.empty((len(columns[Column.PARAM]), len(rates)))
+    each_row[:, 0], each_row[:, 1], each_row[:, 2] = rates
+    return choose(Work(columns, formula, each_row, steps, extras))

@@ -23,8 +23,10 @@ FORMATS = {None: 0, torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
 Layout = tuple[torch.Size, tuple[int, ...] | None]
 """A shape, and strides unless it is contiguous."""
 
-# A row has an address for each column, and then these.
-SIZE, COUNTER, CHANNELS, PLACES, FIRST_CHUNK, WIDTH = range(len(Column), len(Column) + 6)
+# A row has an address for each column, then five integers, and then its rates as float64.
+SIZE, COUNTER, CHANNELS, PLACES, FIRST_CHUNK, LR, L2, DECAY, WIDTH = range(
+    len(Column), len(Column) + 9
+)
 
 _Checked = tuple[NDArray[np.int64], tuple[int, ...], list[int]]
 _CHECKED: dict[Hashable, _Checked] = {}
@@ -60,6 +62,7 @@ def tabulate(work: Work) -> tuple[Table, list[int]]:
         checked = _check(work, forms)
     rows, formats, unfit = checked
     rows = rows.copy()
+    rows.view(np.float64)[:, LR:] = work.rates
     stochastic = work.extras.rounding is not None and max(formats) > FORMATS[torch.float32]
     if stochastic:
         rows[:, COUNTER] = work.counters

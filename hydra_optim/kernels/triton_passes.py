@@ -20,17 +20,14 @@ SIZE, COUNTER, CHANNELS, PLACES, FIRST_CHUNK, WIDTH = map(
     tl.constexpr,
     (table.SIZE, table.COUNTER, table.CHANNELS, table.PLACES, table.FIRST_CHUNK, table.WIDTH),
 )
+LR, L2, DECAY = map(tl.constexpr, (table.LR, table.L2, table.DECAY))
 GOLDEN = tl.constexpr(rounding.GOLDEN)
 MULTIPLIER = tl.constexpr(rounding.MULTIPLIER)
 SMALLEST_NORMAL_FP16 = tl.constexpr(2.0**-14)
 
 
 class Numbers(NamedTuple):
-    lr: float
     sign: float
-    l2: float
-    decay: float
-    keep: float
     eps: float
     beta1: float
     grad_weight: float
@@ -95,6 +92,7 @@ def _run(
     NESTEROV: tl.constexpr, NORMALIZE_FIRST: tl.constexpr,
 ):  # fmt: skip
     at = row, start, lanes
+    lr, l2, decay, keep = _rates(row)
     param = _load(at, mask, PARAM, FORMATS)
     if KIND == NORM:
         tl.store(partials + tl.program_id(0), tl.sum(param * param))
@@ -104,13 +102,13 @@ def _run(
         _finish(at, mask, words, param, f, FORMATS, UPDATED=False)
     elif KIND == LAMB_WEIGHTS:
         moment, square = _load(at, mask, MOMENT, FORMATS), _load(at, mask, SQUARE, FORMATS)
-        update = _with_decay(_adam_direction(moment, square, step, f), param, f.decay)
-        _finish(at, mask, words, param - f.lr * factor * update, f, FORMATS, UPDATED=True)
+        update = _with_decay(_adam_direction(moment, square, step, f), param, decay)
+        _finish(at, mask, words, param - lr * factor * update, f, FORMATS, UPDATED=True)
     else:
         grad = _load(at, mask, GRAD, FORMATS) * scale
         if NORMALIZE_FIRST:
             grad *= factor
-        grad = _with_decay(grad, param, f.l2)
+        grad = _with_decay(grad, param, l2)
         if FORMATS[MOMENT] != ABSENT:
             moment = f.beta1 * _load(at, mask, MOMENT, FORMATS) + f.grad_weight * grad
             if KIND == SGD:
@@ -127,7 +125,7 @@ def _run(
 
         if KIND == LAMB_MOMENTS:
             direction = _adam_direction(moment, square, step, f)
-            update = _with_decay(direction, param, f.decay)
+            update = _with_decay(direction, param, decay)
             if mask is not None:  # With eps 0, the lanes past the end have 0 / 0.
                 update = tl.where(mask, update, 0.0)
             tl.store(partials + tl.program_id(0), tl.sum(param * param))
@@ -142,7 +140,7 @@ def _run(
                 direction = grad
             else:
                 direction = grad + f.beta1 * moment if NESTEROV else moment
-            _finish(at, mask, words, f.keep * param - f.lr * direction, f, FORMATS, UPDATED=True)
+            _finish(at, mask, words, keep * param - lr * direction, f, FORMATS, UPDATED=True)
 
 
 @triton.jit
@@ -175,6 +173,15 @@ def gather_norms(rows, partials, norms, chunk_count, KIND: tl.constexpr, CHUNK: 
         lanes += 1024
     norm = _largest(results) if KIND == MAX_NORM else tl.sqrt_rn(tl.sum(results))
     tl.store(norms + which * tl.num_programs(0) + tl.program_id(0), norm)
+
+
+@triton.jit
+def _rates(row):
+    lr = tl.load(row + LR).to(tl.float64, bitcast=True)
+    l2 = tl.load(row + L2).to(tl.float64, bitcast=True)
+    decay = tl.load(row + DECAY).to(tl.float64, bitcast=True)
+    keep = 1 - lr * decay
+    return lr.to(tl.float32), l2.to(tl.float32), decay.to(tl.float32), keep.to(tl.float32)
 
 
 @triton.jit

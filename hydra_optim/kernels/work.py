@@ -68,15 +68,10 @@ class Column(IntEnum):
 
 
 class Formula(NamedTuple):
-    """The numbers in an update. Each pass reads those that it needs."""
+    """The numbers in an update that all rows share. Each pass reads those that it needs."""
 
-    lr: float = 0.0
     sign: float = 1.0
     """-1 to maximize."""
-    l2: float = 0.0
-    """Weight decay that is added to the gradient."""
-    decay: float = 0.0
-    """Weight decay that bypasses the moments."""
     beta1: float = 0.0
     grad_weight: float = 1.0
     """The gradient's weight in the first moment."""
@@ -103,6 +98,9 @@ class Work:
 
     columns: dict[Column, Sequence[Tensor]]
     formula: Formula
+    rates: NDArray[np.float64]
+    """For each row its lr, the weight decay that is added to the gradient, and the weight decay
+    that bypasses the moments. So one pass serves all the groups of a layer decay."""
     steps: Tensor | None
     extras: Extras
 
@@ -125,7 +123,8 @@ class Work:
             offsets = [rounding.offsets[row] for row in rows] if rounding.offsets else ()
             rounding = Rounding([rounding.keys[row] for row in rows], rounding.step, offsets)
         steps = None if self.steps is None else self.steps[index]
-        return Work(columns, self.formula, steps, replace(self.extras, rounding=rounding))
+        extras = replace(self.extras, rounding=rounding)
+        return Work(columns, self.formula, self.rates[list(rows)], steps, extras)
 
     def mark_changed(self, kind: Pass) -> None:
         """Tell autograd that a pass wrote to the weights, as an in-place operator would."""

@@ -7,12 +7,14 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.kernels.forms import Form, by_kind, form_of
+from hydra_optim.kernels.forms import Form, form_of
 from hydra_optim.kernels.tensors import (
     across_shards,
     is_dense,
@@ -25,18 +27,29 @@ from hydra_optim.optimizers.groups import Group
 
 @dataclass
 class Batch:
-    """Parameters of one group and one kind that all have a gradient, with their state.
+    """Parameters of one kind that all have a gradient, with their state.
 
     `params` and `grads` are this rank's parts of `owners` and of their gradients. Fast kernels walk
     memory without looking at strides, so these and the moments are dense and laid out alike.
     """
 
     optimizer: Optimizer
-    group: Group
+    groups: list[Group]
+    homes: NDArray[np.intp]
+    """Which of the groups each parameter is in."""
     owners: list[Tensor]
     params: list[Tensor]
     grads: list[Tensor]
     states: list[dict[str, Any]]
+
+    @property
+    def group(self) -> Group:
+        """For the settings that its groups share."""
+        return self.groups[0]
+
+    def each(self, key: str) -> NDArray[np.float64]:
+        """A setting, for each parameter. torch allows a tensor for some."""
+        return np.array([float(group[key]) for group in self.groups])[self.homes]
 
     @functools.cached_property
     def form(self) -> Form:
@@ -106,22 +119,48 @@ class Batch:
     def select(self, indices: Sequence[int]) -> "Batch":
         columns: list[list[Any]] = [self.owners, self.params, self.grads, self.states]
         chosen = ([column[index] for index in indices] for column in columns)
-        return Batch(self.optimizer, self.group, *chosen)
+        return Batch(self.optimizer, self.groups, self.homes[list(indices)], *chosen)
 
 
-def gather(optimizer: Optimizer, takes_sparse: bool = False) -> list[Batch]:
+def gather(
+    optimizer: Optimizer, shared: Sequence[str] | None = None, takes_sparse: bool = False
+) -> list[Batch]:
+    """Given `shared`, a batch spans the groups that agree in those settings. Else it has one."""
     batches = []
-    for group in optimizer.param_groups:
-        kinds = by_kind([param for param in group["params"] if param.grad is not None])
-        batches += [_batch(optimizer, group, owners, takes_sparse) for owners in kinds]
+    for groups in _agreeing(optimizer.param_groups, shared):
+        found = [[p for p in group["params"] if p.grad is not None] for group in groups]
+        homes = np.arange(len(groups)).repeat(list(map(len, found)))
+        owners = list(itertools.chain(*found))
+        for rows in form_of(owners).kinds:
+            chosen = list(map(owners.__getitem__, rows))
+            batches.append(_batch(optimizer, groups, homes[rows], chosen, takes_sparse))
     return batches
 
 
-def _batch(optimizer: Optimizer, group: Group, owners: list[Any], takes_sparse: bool) -> Batch:
+def _agreeing(groups: list[Group], shared: Sequence[str] | None) -> list[list[Group]]:
+    if shared is None:
+        return [[group] for group in groups]
+    known: list[list[Any]] = []  # A setting may be a list or a tensor, which a dict cannot compare.
+    sets: list[list[Group]] = []
+    for group in groups:
+        if (settings := list(map(group.get, shared))) not in known:
+            known.append(settings)
+            sets.append([])
+        sets[known.index(settings)].append(group)
+    return sets
+
+
+def _batch(
+    optimizer: Optimizer,
+    groups: list[Group],
+    homes: NDArray[np.intp],
+    owners: list[Any],
+    takes_sparse: bool,
+) -> Batch:
     params, grads = owners, [param.grad for param in owners]
     states = list(map(optimizer.state.__getitem__, owners))
     if form_of(grads).matches(form_of(params)):
-        return Batch(optimizer, group, owners, params, grads, states)
+        return Batch(optimizer, groups, homes, owners, params, grads, states)
     if any(grad.is_sparse for grad in grads):
         if not takes_sparse:
             raise ConfigError(
@@ -136,7 +175,7 @@ def _batch(optimizer: Optimizer, group: Group, owners: list[Any], takes_sparse: 
         params = [param if is_dense(param) else param.clone() for param in params]
     if any(map(_differ, grads, params)):
         grads = list(map(laid_out, grads, params))
-    return Batch(optimizer, group, owners, params, grads, states)
+    return Batch(optimizer, groups, homes, owners, params, grads, states)
 
 
 def _differ(tensor: Tensor, param: Tensor) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from hydra_optim.kernels import foreach
 from hydra_optim.kernels.rounding import HALF
 from hydra_optim.kernels.tensors import local, shard_offset
 from hydra_optim.optimizers.batches import Batch, gather
-from hydra_optim.optimizers.groups import Closure, evaluate, names_in
+from hydra_optim.optimizers.groups import Closure, Group, evaluate, names_in
 from hydra_optim.optimizers.state.blanks import is_template_step
 from hydra_optim.optimizers.state.format import ROUNDING_STEP
 from hydra_optim.optimizers.step_inputs import StepInputs
@@ -23,23 +23,31 @@ from hydra_optim.planning.traits import traits_of
 
 Update = Callable[[Any, list[Batch], StepInputs], None]
 
+_SGD = ("momentum", "dampening", "nesterov", "maximize")
+_APEX = ("betas", "eps", "bias_correction", "grad_averaging")
+
 
 def step(
     optimizer: Optimizer, closure: Closure | None = None, inputs: StepInputs | None = None
 ) -> Any:
     kernel = traits_of(optimizer).kernel
     assert kernel is not None
-    return run(_UPDATES[kernel], optimizer, closure, inputs)
+    update, shared = _UPDATES[kernel]
+    return run(update, optimizer, closure, inputs, shared)
 
 
 def run(
-    update: Update, optimizer: Optimizer, closure: Closure | None, inputs: StepInputs | None
+    update: Update,
+    optimizer: Optimizer,
+    closure: Closure | None,
+    inputs: StepInputs | None,
+    shared: Sequence[str] | None = None,
 ) -> Any:
     loss = evaluate(closure)
     if rounds_stochastically(optimizer) and not is_template_step(optimizer):
         vars(optimizer)[ROUNDING_STEP] += 1
     with torch.no_grad():
-        if batches := gather(optimizer, takes_sparse=update is _sgd):
+        if batches := gather(optimizer, shared, takes_sparse=update is _sgd):
             update(optimizer, batches, inputs or StepInputs())
             for batch in batches:
                 batch.write_back()
@@ -61,7 +69,7 @@ def _adam(optimizer: Optimizer, batches: list[Batch], inputs: StepInputs) -> Non
             _moments(batch, "exp_avg"),
             _moments(batch, "exp_avg_sq"),
             batch.count_step(inputs.found_inf),
-            **_numbers(group, "lr", "betas", "eps", "weight_decay", "maximize"),
+            **_numbers(batch, "betas", "eps", "maximize"),
             decoupled=group.get("decoupled_weight_decay", adamw),
             max_exp_avg_sqs=_moments(batch, "max_exp_avg_sq") if group["amsgrad"] else (),
             extras=_extras(batch, inputs),
@@ -79,13 +87,12 @@ def _sgd(optimizer: Optimizer, batches: list[Batch], inputs: StepInputs) -> None
             for owner in batch.owners:  # torch keeps no entry for these
                 if not optimizer.state[owner]:
                     del optimizer.state[owner]
-        options = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
         kernels.sgd_(
             batch.params,
             batch.grads,
             buffers,
             steps,
-            **_numbers(group, *options),
+            **_numbers(batch, *_SGD),
             extras=_extras(batch, inputs),
         )
 
@@ -110,7 +117,6 @@ def _timm_lamb(optimizer: Optimizer, batches: list[Batch], inputs: StepInputs) -
 def _lamb(
     batch: Batch, steps: Tensor, inputs: StepInputs, adam_w_mode: bool, use_nvlamb: bool
 ) -> None:
-    options = ("lr", "betas", "eps", "weight_decay", "bias_correction", "grad_averaging")
     kernels.lamb_(
         batch.params,
         batch.grads,
@@ -118,7 +124,7 @@ def _lamb(
         # Its second pass reads this back, so however it rounds, it must not underflow.
         batch.moments("exp_avg_sq", kernels.moment_dtype(batch.params[0].dtype)),
         steps,
-        **_numbers(batch.group, *options),
+        **_numbers(batch, *_APEX),
         adam_w_mode=adam_w_mode,
         use_nvlamb=use_nvlamb,
         whole=batch.whole,
@@ -137,7 +143,6 @@ def with_norm_limit(inputs: StepInputs, batches: list[Batch], limit: float | Non
 
 
 def _apex_novograd(optimizer: Any, batches: list[Batch], inputs: StepInputs) -> None:
-    options = ("lr", "betas", "eps", "weight_decay", "bias_correction", "grad_averaging")
     for batch in batches:
         max_norm = batch.group["norm_type"] == 0  # as apex writes it
         kernels.novograd_(
@@ -146,7 +151,7 @@ def _apex_novograd(optimizer: Any, batches: list[Batch], inputs: StepInputs) -> 
             _moments(batch, "exp_avg"),
             batch.scalars("exp_avg_norm"),
             batch.count_step(inputs.found_inf),
-            **_numbers(batch.group, *options, "init_zero"),
+            **_numbers(batch, *_APEX, "init_zero"),
             reg_inside_moment=optimizer.settings["reg_inside_moment"],
             max_norm=max_norm,
             whole=functools.partial(batch.whole, norm_type=math.inf if max_norm else 2),
@@ -165,7 +170,7 @@ def _timm_novograd(_: Optimizer, batches: list[Batch], inputs: StepInputs) -> No
             _moments(batch, "exp_avg"),
             norms,
             1.0 + (squares != 0),
-            **_numbers(batch.group, "lr", "betas", "eps", "weight_decay", "grad_averaging"),
+            **_numbers(batch, "betas", "eps", "grad_averaging"),
             bias_correction=False,
             reg_inside_moment=True,
             init_zero=False,
@@ -176,13 +181,14 @@ def _timm_novograd(_: Optimizer, batches: list[Batch], inputs: StepInputs) -> No
             state["step"] = state.get("step", 0) + 1
 
 
-_UPDATES: dict[str, Update] = {
-    "adam": _adam,
-    "sgd": _sgd,
-    "apex_lamb": _apex_lamb,
-    "apex_novograd": _apex_novograd,
-    "timm_lamb": _timm_lamb,
-    "timm_novograd": _timm_novograd,
+# With each, all that it reads of a group but the lr and weight decay, which may differ in a batch.
+_UPDATES: dict[str, tuple[Update, Sequence[str]]] = {
+    "adam": (_adam, ("betas", "eps", "maximize", "amsgrad", "decoupled_weight_decay")),
+    "sgd": (_sgd, _SGD),
+    "apex_lamb": (_apex_lamb, _APEX),
+    "apex_novograd": (_apex_novograd, (*_APEX, "init_zero", "norm_type")),
+    "timm_lamb": (_timm_lamb, (*_APEX, "always_adapt", "step")),
+    "timm_novograd": (_timm_novograd, _APEX),
 }
 
 
@@ -192,9 +198,10 @@ def _moments(batch: Batch, key: str) -> list[Tensor]:
     return batch.moments(key, kernels.moment_dtype(dtype) if stochastic else dtype)
 
 
-def _numbers(group: Mapping[str, Any], *keys: str) -> dict[str, Any]:
-    """torch allows tensors for some."""
-    found = {key: group[key] for key in keys} | {"lr": float(group["lr"])}
+def _numbers(batch: Batch, *keys: str) -> dict[str, Any]:
+    """The lr, the weight decay and these settings. torch allows tensors for betas."""
+    group = batch.group
+    found = {key: group[key] for key in keys} | {k: batch.each(k) for k in ("lr", "weight_decay")}
     return found | ({"betas": tuple(map(float, group["betas"]))} if "betas" in keys else {})
 
 
@@ -209,7 +216,7 @@ def _extras(batch: Batch, inputs: StepInputs) -> kernels.Extras:
     rounding = None
     if rounds_stochastically(batch.optimizer) and batch.params[0].dtype in HALF:
         count = vars(batch.optimizer)[ROUNDING_STEP]
-        rounding = rounding_for(batch.owners, names_in(batch.group), count)
+        rounding = rounding_for(batch.owners, batch.groups, count)
     return kernels.Extras(
         divisor=inputs.grad_scale,
         skip=inputs.found_inf,
@@ -221,7 +228,8 @@ def _extras(batch: Batch, inputs: StepInputs) -> kernels.Extras:
     )
 
 
-def rounding_for(weights: list[Tensor], names: Mapping[int, str], step: int) -> kernels.Rounding:
+def rounding_for(weights: list[Tensor], groups: list[Group], step: int) -> kernels.Rounding:
+    names = {key: name for group in groups for key, name in names_in(group).items()}
     keys = [kernels.name_key(names[id(weight)]) for weight in weights]
     return kernels.Rounding(keys, step, list(map(shard_offset, weights)))
 

@@ -15,7 +15,7 @@ from hydra_optim.kernels.forms import by_kind
 from hydra_optim.kernels.rounding import HALF
 from hydra_optim.kernels.tensors import local
 from hydra_optim.optimizers.batches import widened
-from hydra_optim.optimizers.groups import names_in, parameters
+from hydra_optim.optimizers.groups import parameters
 from hydra_optim.optimizers.one_pass import rounding_for
 from hydra_optim.optimizers.state.format import AVERAGE, COUNTER_OF, SLOW_WEIGHT, StateDict
 from hydra_optim.optimizers.step_inputs import StepInputs
@@ -183,15 +183,15 @@ def follow(optimizer: Optimizer, inputs: StepInputs, rounding_step: int | None) 
         fast, slow = _locals(weights, inputs.slow)
         rounding = None
         if rounding_step is not None and weights[0].dtype in HALF:
-            names = {k: v for group in optimizer.param_groups for k, v in names_in(group).items()}
-            rounding = rounding_for(weights, names, -rounding_step)  # not the update's own bits
+            # Negative, so that these are not the update's own bits.
+            rounding = rounding_for(weights, optimizer.param_groups, -rounding_step)
         if rounding or _has_kernel(fast[0]):
             kernels.finish_(fast, kernels.Extras(slow=slow, alpha=inputs.alpha, rounding=rounding))
         else:
             foreach.pull_(slow, fast, inputs.alpha)
     for weights in by_kind(list(inputs.averages)):
         fast, averages = _locals(weights, inputs.averages)
-        if fast[0].dtype in HALF or _has_kernel(fast[0]):
+        if fast[0].dtype != averages[0].dtype or _has_kernel(fast[0]):
             extras = kernels.Extras(averages=averages, average_weight=inputs.average_weight)
             kernels.finish_(fast, extras)
         else:

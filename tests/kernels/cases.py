@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import torch
 
 from hydra_optim import kernels
@@ -47,6 +48,12 @@ class Case:
         layouts = [pick.choice([channels_last, torch.clone]) for _ in shapes]
         layouts = [layout] * len(shapes) if layout else layouts
 
+        # Each tensor may come from a group of its own.
+        self.multiples = {
+            "lr": np.array([pick.choice([1, 1, 0.5]) for _ in shapes]),
+            "weight_decay": np.array([pick.choice([1, 1, 0.5, 0]) for _ in shapes]),
+        }
+
         def column(dtype, positive=False):
             values = [torch.randn(shape, generator=generator) for shape in shapes]
             values = [value.abs() + 0.1 if positive else value for value in values]
@@ -71,9 +78,8 @@ class Case:
         )
 
         def options(names):
-            return {name: o[name] for name in f"lr weight_decay {names}".split()} | {
-                "extras": extras
-            }
+            rates = {name: o[name] * each for name, each in self.multiples.items()}
+            return {name: o[name] for name in names.split()} | rates | {"extras": extras}
 
         lists = t["param"], t["grad"], t["exp_avg"]
         apex = "betas eps bias_correction grad_averaging"
@@ -103,7 +109,10 @@ class Case:
         for row, step in enumerate(self.steps.tolist()):
             t = {name: tensors[row] for name, tensors in result.items()}
             if t["param"].numel():
-                self._update(t, norms[row], step)
+                own = {
+                    name: self.o[name] * each[row].item() for name, each in self.multiples.items()
+                }
+                self._update(t, norms[row], step, self.o | own)
             if self.alpha:
                 t["slow"] += self.alpha * (t["param"] - t["slow"])
                 t["param"].copy_(t["slow"])
@@ -111,9 +120,9 @@ class Case:
                 t["average"] += self.average_weight * (t["param"] - t["average"])
         return result, norms
 
-    def _update(self, t, norm, step):
+    def _update(self, t, norm, step, o):
         """Adam and SGD are torch's own, and the others are apex's formulas."""
-        o, param = self.o, t["param"]
+        param = t["param"]
         param.grad = t["grad"] / (self.divisor or 1)
         shared = {name: o[name] for name in ("lr", "weight_decay", "maximize")}
         if self.algorithm == "adam":

@@ -12,6 +12,7 @@ enum { BASELINE, AVX2, AVX512 };
 typedef struct {
     int64_t address[COLUMNS];
     int64_t size, counter, channels, places, first_chunk;
+    double lr, l2, decay;
 } Row;
 
 typedef struct {
@@ -23,7 +24,7 @@ typedef struct {
     int32_t kind, threads, instructions, stochastic;
     int32_t nesterov, normalize_first;
     int32_t formats[COLUMNS];
-    float lr, grad_scale, l2, decay, keep, eps;
+    float grad_scale, eps;
     float beta1, grad_weight, beta2, square_weight;
     float alpha, average_weight;
 } Job;

@@ -235,9 +235,9 @@ static inline void adam_in_one_loop(Block *block, Formula f) {
    no shuffles. A NaN made from bf16 has no low bits to carry, and so needs no test. */
 typedef uint32_t __attribute__((aligned(2), may_alias)) Pair;
 
-static inline int suits_pairs(const Job *job) {
+static inline int suits_pairs(const Job *job, Formula f) {
     const int32_t *formats = job->formats;
-    return job->kind == ADAM && job->stochastic && job->l2 == 0 && !isnan(job->grad_scale)
+    return job->kind == ADAM && job->stochastic && f.l2 == 0 && !isnan(f.grad_scale)
         && formats[PARAM] == BF16 && formats[GRAD] == BF16
         && formats[MOMENT] == BF16 && formats[SQUARE] == BF16
         && formats[MAX_SQUARE] == ABSENT && formats[SLOW] == ABSENT
@@ -293,9 +293,10 @@ static inline Formula formula_of(const Job *job, int64_t row) {
     double step = job->steps ? job->steps[row] : INFINITY;
     double bias1 = -expm1(step * job->log_beta1);
     double root_bias2 = job->formats[SQUARE] == ABSENT ? 1 : sqrt(-expm1(step * job->log_beta2));
+    const Row *own = &job->rows[row];
     return (Formula){
-        .lr = job->lr, .grad_scale = job->grad_scale, .eps = job->eps * root_bias2,
-        .l2 = job->l2, .decay = job->decay, .keep = job->keep,
+        .lr = own->lr, .l2 = own->l2, .decay = own->decay, .keep = 1 - own->lr * own->decay,
+        .grad_scale = job->grad_scale, .eps = job->eps * root_bias2,
         .beta1 = job->beta1, .grad_weight = job->grad_weight,
         .beta2 = job->beta2, .square_weight = job->square_weight,
         .unbias = root_bias2 / bias1,
@@ -333,7 +334,7 @@ static inline void run_chunk(const Job *job, int64_t chunk, double results[2]) {
         const float *values = (const float *)(intptr_t)row->address[PARAM];
         start += add_squares_in_parts(&sums[0], values + start, end - start);
     }
-    int in_one_loop = suits_one_loop(job), in_pairs = suits_pairs(job);
+    int in_one_loop = suits_one_loop(job), in_pairs = suits_pairs(job, f);
     for (; start < end; start += block.count) {
         move_to(&block, start, end);
         if (in_one_loop) adam_in_one_loop(&block, f);
