@@ -208,6 +208,10 @@ class OptimConfig:
     weight_rounding: str = _option("auto", choices=("auto", "stochastic", "master", "nearest"))
     """How small updates reach bf16 and fp16 weights."""
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Lightning pickles it into checkpoints, and an older one lacks the newer keys.
+        vars(self).update(vars(OptimConfig(None)) | state)
+
 
 class BareIndex(str):
     """An entry of `Selector.blocks` that came as a number, which YAML may have made of a slice."""

@@ -118,6 +118,10 @@ class Plan(Mapping[str, ParameterPlan]):
                 for name, parameter in self.items()
             },
         }
+        if self._config.weight_average.decay is not None:
+            data["weight_average"] = vars(self._config.weight_average)
+        if self._config.weight_rounding != "auto":
+            data["weight_rounding"] = self._config.weight_rounding
         # JSON has no infinity, which `norm_type` can be, and no objects, which arguments can be.
         plain: dict[str, Any] = json.loads(json.dumps(data, default=repr), parse_constant=str)
         return plain

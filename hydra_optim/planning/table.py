@@ -136,6 +136,10 @@ def table(
         parts.append(f"Lookahead k={config.lookahead.k}")
     clip = config.grad_clip
     parts += [f"clip {k}={v:g}" for k, v in (("norm", clip.norm), ("value", clip.value)) if v]
+    if config.weight_average.decay is not None:
+        parts.append(f"average decay={config.weight_average.decay:g}")
+    if config.weight_rounding != "auto":
+        parts.append(f"{config.weight_rounding} rounding")
     total = size(list(parameters))
     members = filter(None, [*(group.param_names for group in groups), frozen])
     return Table(

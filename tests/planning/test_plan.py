@@ -8,7 +8,7 @@ import timm.optim
 import torch
 from torch import nn
 
-from hydra_optim import ConfigError, build_optimizer, compose, resolve
+from hydra_optim import ConfigError, OptimConfig, build_optimizer, compose, resolve
 from tests.helpers import ADAMW, Net, model_of, presets
 from tests.selection.helpers import Parts, image_trunk, text_trunk
 
@@ -103,6 +103,19 @@ def test_a_plan_is_plain_data_and_needs_no_weights():
     assert data["format"] == 1
     assert data["parameters"]["stem.weight"]["group"] == "slow"
     assert pickle.loads(pickle.dumps(plan)) == resolve(Net(), cfg)
+
+
+def test_the_plan_shows_the_average_and_the_rounding_if_they_are_set():
+    plan = resolve(Net(), compose("weight_average.decay=0.99", "weight_rounding=master"))
+    assert str(plan).startswith("AdamW, average decay=0.99, master rounding: trains")
+    assert plan.to_dict()["weight_average"] == {"decay": 0.99, "warmup": False}
+    assert plan.to_dict()["weight_rounding"] == "master"
+
+
+def test_a_config_pickled_without_the_newer_keys_gets_their_defaults():
+    old = OptimConfig(torch.optim.AdamW)
+    del old.weight_average, old.weight_rounding
+    assert pickle.loads(pickle.dumps(old)) == OptimConfig(torch.optim.AdamW)
 
 
 def test_diff_ignores_grouping_and_back_end_and_finds_each_difference():
