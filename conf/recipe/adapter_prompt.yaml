@@ -3,7 +3,7 @@
 #
 # Adapters and prompts learn faster than the model around them. Where a name has both, prompt wins.
 defaults:
-  - override /optimizer: recipe/component_lrs
+  - override /optimizer: recipe_component_lrs
   - override /group: none
   - _self_
 

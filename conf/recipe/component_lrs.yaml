@@ -3,7 +3,7 @@
 #
 # An lr for each top-level component. The last match wins, so the strongest claim comes last.
 defaults:
-  - override /optimizer: recipe/component_lrs
+  - override /optimizer: recipe_component_lrs
   - override /group: none
   - _self_
 

@@ -5,9 +5,9 @@
 #   optimizer=momentum optimizer.lr=1e-4 optimizer.weight_decay=0.05
 #   schedule=recipe/grounded_cosine, recipe/grounded_plateau or recipe/grounded_stages
 defaults:
-  - override /optimizer: recipe/grounded_detection
+  - override /optimizer: recipe_grounded_detection
   - override /group: none
-  - override /schedule: recipe/grounded_multistep
+  - override /schedule: recipe_grounded_multistep
   - _self_
 
 grad_clip:

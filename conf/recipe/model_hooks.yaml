@@ -3,7 +3,7 @@
 #
 # The model says what is not decayed and what learns slowly. Each of its hooks may be absent.
 defaults:
-  - override /optimizer: recipe/model_hooks
+  - override /optimizer: recipe_model_hooks
   - override /group: none
   - _self_
 

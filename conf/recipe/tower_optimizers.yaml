@@ -3,7 +3,7 @@
 #
 # One AdamW for each part of a two-tower model, and one for pruning gates, as in TinyCLIP.
 defaults:
-  - override /optimizer: recipe/tower_optimizers
+  - override /optimizer: recipe_tower_optimizers
   - override /group: none
   - _self_
 

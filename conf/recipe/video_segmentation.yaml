@@ -5,9 +5,9 @@
 #   schedule=recipe/video_cosine schedule.cycles=3
 #   group.vectors.exclude=null    (no decay for the encoder's norm gains either)
 defaults:
-  - override /optimizer: recipe/video_segmentation
+  - override /optimizer: recipe_video_segmentation
   - override /group: none
-  - override /schedule: recipe/video_poly
+  - override /schedule: recipe_video_poly
   - _self_
 
 grad_clip:

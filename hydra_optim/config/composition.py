@@ -14,7 +14,6 @@ from yaml import YAMLError
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.overrides import LOST_HEADER, explain_composition_error, parse_override
 from hydra_optim.config.parsing import mistake
-from hydra_optim.config.store import PRESETS
 
 
 def compose(*overrides: str) -> DictConfig:
@@ -27,7 +26,6 @@ def compose(*overrides: str) -> DictConfig:
         if not isinstance(override, str):
             raise mistake("override", override, "pass each as a string: compose('a=1', 'b=2').")
     texts = [cast(str, parse_override(override).input_line) for override in overrides]
-    require_presets()
     setup_globals()
     # Hydra's public `initialize` owns a global, and raises inside a running app.
     loader = ConfigLoaderImpl(create_config_search_path("pkg://hydra_optim.conf"))
@@ -42,11 +40,3 @@ def compose(*overrides: str) -> DictConfig:
     with open_dict(cfg):
         del cfg["hydra"]
     return cfg
-
-
-def require_presets() -> None:
-    if not PRESETS.is_dir():
-        raise ConfigError(
-            f"{PRESETS} should be a link to the conf folder, but this checkout has no symbolic "
-            "links. Clone again with `git clone -c core.symlinks=true`, or install a wheel."
-        )

@@ -55,8 +55,13 @@ def explain_composition_error(error: Exception) -> ConfigError:
             f"{mark.name}, line {mark.line + 1}: not valid YAML ({error.problem}). Indent with "
             "spaces, not tabs; put a space after each colon; quote a value such as '*.bias'."
         )
-    if found := re.match(r"In '(recipe/.*)': Could not override '\w+@recipe\.", text):
+    if found := re.match(r"In '(recipe/.*)': (Could not|Invalid .*\n).* '\w+@recipe\.", text):
         return ConfigError(f"{found[1]}: Hydra did not see its header. {LOST_HEADER}")
+    if found := re.match(r"In '(.*)': Invalid .* override '(/?\w+)/recipe: (\w+)'", text):
+        return ConfigError(
+            f"{found[1]}: this Hydra takes no slash in a choice of a defaults list. "
+            f"Write 'override {found[2]}: recipe_{found[3]}'."
+        )
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.partition("/")
         if presets := error.options or _presets(group):

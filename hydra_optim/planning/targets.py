@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from hydra.errors import InstantiationException
-from hydra.utils import instantiate
 from omegaconf.errors import OmegaConfBaseException
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, suggest
+from hydra_optim.config.hydra_versions import instantiate
 from hydra_optim.config.parsing import boolean, mistake, number
 from hydra_optim.planning.traits import Traits, traits_of
 
@@ -137,6 +137,8 @@ def _why_not_found(name: str, error: Exception, home: Any) -> str:
             "NVIDIA's apex cannot be imported; it is built from github.com/NVIDIA/apex. "
             "The fused* presets work without it."
         )
+    if "not in the Hydra execution whitelist" in str(error):
+        return "not in your app's execution whitelist. Add it there."
     known = {f"{home.__name__}.{item}".lower(): item for item in dir(home) if item[0].isupper()}
     guess = f"{home.__name__}.{name.rpartition('.')[2]}".lower()
     if near := difflib.get_close_matches(guess, known, n=1, cutoff=0.92):

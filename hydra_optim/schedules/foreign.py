@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from hydra.errors import InstantiationException
-from hydra.utils import instantiate
 from torch.optim import Optimizer, lr_scheduler
 
 from hydra_optim.config.errors import ConfigError, some
+from hydra_optim.config.hydra_versions import instantiate
 from hydra_optim.config.parsing import mistake, number
 from hydra_optim.config.schema import Schedule
 from hydra_optim.planning.planned import Planned

@@ -15,7 +15,6 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from hydra_optim.config.composition import require_presets
 from hydra_optim.config.errors import ConfigError, OptimWarning
 from hydra_optim.config.overrides import quoted
 from hydra_optim.training.cli.arguments import prepare, settings_among
@@ -30,7 +29,6 @@ from hydra_optim.training.settings import ACTIONS, read_settings
 def main(arguments: list[str] | None = None) -> None:
     """Run a command line, by default the process's own."""
     try:
-        require_presets()
         prepared = prepare(sys.argv[1:] if arguments is None else arguments)
         with _short_warnings(), _on_this_rank(prepared) as argv, summarised():
             launch(run_job, argv)

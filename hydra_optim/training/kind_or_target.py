@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from hydra.errors import InstantiationException
-from hydra.utils import get_object, instantiate
+from hydra.utils import get_object
 from omegaconf import DictConfig
 
 from hydra_optim.config.errors import ConfigError, first_line, suggest
+from hydra_optim.config.hydra_versions import instantiate
 from hydra_optim.config.parsing import child, mistake, parse, plain
 
 T = TypeVar("T")

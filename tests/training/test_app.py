@@ -137,15 +137,16 @@ assert "torch" not in sys.modules
     assert "Did you mean 'adamw'?" in done.stderr
 
 
-def test_a_checkout_without_symbolic_links_says_so(tmp_path):
+def test_a_checkout_without_symbolic_links_has_the_presets(tmp_path):
     shutil.copy(ROOT / "train.py", tmp_path)
     skipped = shutil.ignore_patterns("conf", "__pycache__")
     shutil.copytree(ROOT / "hydra_optim", tmp_path / "hydra_optim", ignore=skipped)
     (tmp_path / "hydra_optim/conf").write_text("../conf")  # what git leaves in a link's place
-    done = subprocess.run([sys.executable, "train.py"], capture_output=True, text=True)
-    assert done.returncode == 1
-    assert "core.symlinks=true" in done.stderr
-    assert "Traceback" not in done.stderr
+    shutil.copytree(ROOT / "conf", tmp_path / "conf")
+    (tmp_path / "conf/optimizer/only_here.yaml").write_text("_target_: my.Optimizer")
+    command = [sys.executable, "train.py", "--cfg=job", "optimizer=lookahead_only_here"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "_target_: my.Optimizer" in done.stdout, done.stderr
 
 
 def test_a_dry_run_allocates_no_weights_and_draws_the_schedule(tmp_path, capsys):

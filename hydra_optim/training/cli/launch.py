@@ -7,13 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
-import hydra
 from hydra.core.utils import JobReturn, JobStatus, env_override
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 from yaml import YAMLError
 
+from hydra_optim.config.hydra_versions import run_app
 from hydra_optim.config.overrides import explain_composition_error
 
 
@@ -23,7 +23,7 @@ def launch(job: Callable[[DictConfig], object], arguments: list[str]) -> None:
     LaunchHooks.new_folders = []
     try:
         with env_override({"HYDRA_FULL_ERROR": "1"}):  # or Hydra prints errors itself, and exits
-            hydra.main("pkg://hydra_optim.conf", "config", version_base="1.3")(job)()
+            run_app(job, "pkg://hydra_optim.conf", "config")
     except (HydraException, YAMLError) as error:
         raise explain_composition_error(error) from error
     except _JobFailed as carrier:

@@ -1,0 +1,52 @@
+"""All that differs between Hydra 1.3 and 1.4.
+
+Hydra 1.4 wants a whitelist of the `_target_`s that a config may name. No such list can be known
+here, since users name their own optimizers and models. So an app's list holds if it has one, and
+otherwise Hydra's blocklist does.
+"""
+
+import importlib
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import hydra
+import hydra.utils
+
+HYDRA_1_3 = hydra.__version__.startswith("1.3.")
+
+_PRESET_TARGETS = ("torch.optim.*", "timm.optim.*", "hydra_optim.optimizers.fused.*")
+
+
+def instantiate(node: Any, **options: Any) -> Any:
+    """Hydra's. An app's whitelist need not name the presets' classes."""
+    if _app_has_whitelist():
+        options["_execution_whitelist_"] = _PRESET_TARGETS
+    with _no_call_for_a_whitelist():
+        return hydra.utils.instantiate(node, **options)
+
+
+def run_app(job: Callable[[Any], object], config_path: str, config_name: str) -> None:
+    """Run `job` under `hydra.main`, for a user who may add any callback or log handler."""
+    options: dict[str, Any] = {"version_base": "1.3"} if HYDRA_1_3 else {}
+    with _no_call_for_a_whitelist():
+        hydra.main(config_path, config_name, **options)(job)()
+
+
+def _app_has_whitelist() -> bool:
+    if HYDRA_1_3:
+        return False
+    policy = importlib.import_module("hydra._internal.execution_policy")
+    return policy._get_active_execution_whitelist() is not None
+
+
+@contextmanager
+def _no_call_for_a_whitelist() -> Iterator[None]:
+    """Hydra's own way to silence this warning would switch off the blocklist too."""
+    if HYDRA_1_3:
+        yield
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"(?s).*with(out an| no)\s+_?execution.whitelist")
+        yield
