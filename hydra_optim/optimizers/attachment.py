@@ -10,22 +10,27 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.config.schema import Selector
+from hydra_optim.optimizers.engines import follow_sharding
 from hydra_optim.optimizers.groups import (
     Group,
     drop_frozen_gradients,
     frozen_groups,
+    own_attributes,
     rewind,
     snapshot,
 )
 from hydra_optim.optimizers.kernel_choice import FusedInputs
 from hydra_optim.optimizers.loop_checks import LoopChecks
+from hydra_optim.optimizers.matrices import step_matrices
 from hydra_optim.optimizers.one_pass import rounds_stochastically
 from hydra_optim.optimizers.rounding import warn_if_cast
 from hydra_optim.optimizers.state import by_name
 from hydra_optim.optimizers.state.blanks import Blanks, is_template_step
 from hydra_optim.optimizers.state.format import StateDict, describe
+from hydra_optim.optimizers.zero import is_in_pieces
 from hydra_optim.planning.groups import ParameterPlan
 from hydra_optim.planning.planned import Planned
+from hydra_optim.planning.traits import traits_of
 
 
 class Attachment:
@@ -45,6 +50,10 @@ class Attachment:
         self.roles: dict[str, Selector] = {}
         self.counts_on_fp32 = False
         """Whether the next step is to check that the weights have not been cast since."""
+        self.stacked: frozenset[str] = frozenset()
+        """The names of stacked matrices, for a class that updates each matrix by itself."""
+        self._follows_sharding = False
+        self._taken: dict[Tensor, Tensor] = {}
         self.blanks, self._fused = Blanks(optimizer), FusedInputs()
         self._held: list[tuple[Group, Group]] = []
         self._attach(optimizer)
@@ -69,7 +78,13 @@ class Attachment:
             # step from making state, and Lightning from refusing to clip.
             vars(optimizer)["_step_supports_amp_scaling"] = False
 
+    def before_first_step(self, optimizer: Optimizer) -> None:
+        if not self._follows_sharding:
+            follow_sharding(optimizer, zero=is_in_pieces(optimizer.param_groups, optimizer))
+            self._follows_sharding = True
+
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        self.before_first_step(optimizer)
         template = is_template_step(optimizer)
         held = optimizer.param_groups if template else frozen_groups(optimizer)
         if not (template and self._held):  # hooks run twice for a class that calls its base's step
@@ -87,6 +102,8 @@ class Attachment:
                     drop_frozen_gradients(optimizer)
                 if "inputs" not in kwargs and not rounds_stochastically(optimizer):
                     self._fused.prepare(optimizer)  # our own kernels see to their inputs
+                if traits_of(optimizer).steps_each_matrix:
+                    self._taken |= step_matrices(optimizer, self.stacked)
             return loss
 
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -98,6 +115,9 @@ class Attachment:
         return args, {**kwargs, "closure": lambda: on_gradients(closure())}
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        while self._taken:
+            weight, gradient = self._taken.popitem()
+            weight.grad = gradient
         while self._held:
             rewind(*self._held.pop())
         if not self.contained:
@@ -131,7 +151,7 @@ class Attachment:
         describe(optimizer.param_groups[-1], optimizer, self.common)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_optimizer": None, "_held": []}
+        return vars(self) | {"_optimizer": None, "_held": [], "_taken": {}}
 
     def _reduce(self, protocol: int) -> tuple[Any, ...]:
         optimizer: Optimizer = self._optimizer()
@@ -139,19 +159,6 @@ class Attachment:
             return _rebuild, (*optimizer.__reduce__(), self)
         state = own_attributes(optimizer) | optimizer.__getstate__()
         return _rebuild, (_blank, (type(optimizer),), state, self)
-
-
-def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
-    """What a copy needs: torch keeps three attributes, which leaves many classes unable to step.
-
-    Hooks, caches and patched methods belong to the original, and stay behind.
-    """
-    return {
-        name: value
-        for name, value in vars(optimizer).items()
-        if not (name.endswith("_hooks") or name == "_attachment")
-        and not hasattr(getattr(type(optimizer), name, None), "__get__")
-    }
 
 
 def _blank(cls: type[Optimizer]) -> Optimizer:

@@ -12,16 +12,17 @@ from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import OptimConfig, Schedule
 from hydra_optim.kernels.rounding import HALF
-from hydra_optim.kernels.tensors import is_sharded
 from hydra_optim.optimizers import fused
 from hydra_optim.optimizers.attachment import Attachment
 from hydra_optim.optimizers.clipping import Clipping
+from hydra_optim.optimizers.engines import check_for_fsdp1, obstacle
 from hydra_optim.optimizers.freezing import apply_freezing
 from hydra_optim.optimizers.groups import Group
 from hydra_optim.optimizers.kernel_choice import torch_flags
 from hydra_optim.optimizers.lookahead import Lookahead
 from hydra_optim.optimizers.loop_checks import LoopChecks
 from hydra_optim.optimizers.master_weights import MasterWeights
+from hydra_optim.optimizers.matrices import stacked_names
 from hydra_optim.optimizers.rounding import half_dtypes, set_up_rounding
 from hydra_optim.optimizers.state.format import run_settings
 from hydra_optim.optimizers.step import Container
@@ -73,12 +74,17 @@ def build_parts(
     contained = contained or any(stages.values()) or len(parts) > 1
     for name, part in parts.items():
         _check_company(part, name, plan, contained)
+        check_for_fsdp1(part, config)
         set_up_rounding(part, config.weight_rounding)
         if _follows_torch(part):
             attached = Attachment(part, Planned(name, run=run_settings(config)), checks, contained)
             attached.plans = {key: entry for key, entry in plan.items() if entry.optimizer == name}
             attached.roles = config.roles
             attached.counts_on_fp32 = config.weight_rounding != "nearest" and not half_dtypes(part)
+            if traits_of(part).steps_each_matrix:
+                attached.stacked = stacked_names(model)
+            for group in part.param_groups:  # under FSDP1, a tensor's own shape is its piece's
+                group["param_shapes"] = [plan[member].shape for member in group["param_names"]]
         else:
             warn(f"{type(part).__name__} saves state in its own way: by position, not by name.")
     return parts, stages
@@ -154,14 +160,7 @@ def _follows_torch(optimizer: Optimizer) -> bool:
 
 def _check_shards(target: Target, traits: Traits, plan: Plan, names: list[str]) -> None:
     tensors = [plan._tensors[name] for name in names]
-    sharded = set(map(is_sharded, tensors))
-    flattened = any(plan._tensors[name].shape != plan[name].shape for name in names)
-    if (
-        (traits.needs_whole_tensors and (True in sharded or flattened))
-        or (traits.needs_tensor_norms and flattened)
-        or (traits.needs_one_tensor_kind and len(sharded) > 1)
-    ):
-        fix = f"{target.name} cannot work on sharded tensors. Use DDP, or AdamW or SGD."
+    if fix := obstacle(target.name, traits, tensors, zero=False):
         raise mistake(f"{target.key}._target_", target.path, fix)
 
 

@@ -1,7 +1,8 @@
 """The norm of all gradients, and what it means for the step: skip it, or scale them."""
 
+import functools
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ from torch.optim import Optimizer
 from hydra_optim.config.errors import warn
 from hydra_optim.config.schema import GradClip
 from hydra_optim.kernels import foreach
+from hydra_optim.optimizers import flat_shards
 from hydra_optim.optimizers.groups import gradients
 from hydra_optim.optimizers.kernel_choice import takes_grad_scale
 from hydra_optim.optimizers.step_inputs import StepInputs
+from hydra_optim.selection.models import WeakModel
 
 
 class Clipping:
@@ -27,12 +30,15 @@ class Clipping:
         return self._skipped + self._skipped_on_device.read()
 
     @torch.no_grad()
-    def measure(self, parts: Collection[Optimizer]) -> StepInputs:
+    def measure(self, parts: Collection[Optimizer], model: WeakModel) -> StepInputs:
         """Only clipping by value changes gradients here: a kernel divides them as it reads."""
         grads = [gradient for part in parts for gradient in gradients(part)]
-        if not grads:
+        total_norm = functools.partial(foreach.total_norm, grads)
+        if flat_shards.are_in(parts):  # the other ranks wait for this one, gradients or not
+            total_norm = functools.partial(flat_shards.total_norm, parts, model())
+        elif not grads:
             return StepInputs()
-        self.norm = norm = foreach.total_norm(grads, self.config.norm_type)
+        self.norm = norm = total_norm(self.config.norm_type)
         # As in torch's clip_grad_norm_, the 1e-6 included.
         divisor = ((norm + 1e-6) / (self.config.norm or math.inf)).clamp(min=1).float()
 
@@ -40,7 +46,7 @@ class Clipping:
             found_inf = (~norm.isfinite()).float()
             self._skipped_on_device.add(found_inf)
             return StepInputs(grad_scale=divisor, found_inf=found_inf)
-        if not self._is_finite(norm, grads):
+        if not self._is_finite(norm, total_norm):
             self._skipped += 1
             _warn_of_skip()
             return StepInputs(skip=True)
@@ -52,11 +58,11 @@ class Clipping:
         foreach.clamp_(grads, self.config.value)
         return StepInputs()
 
-    def _is_finite(self, norm: Tensor, grads: list[Tensor]) -> bool:
+    def _is_finite(self, norm: Tensor, total_norm: Callable[[float], Tensor]) -> bool:
         if math.isfinite(norm.item()):
             return True
         # Clipping by value can still mend finite gradients whose norm overflows.
-        return not self.config.norm and math.isfinite(foreach.total_norm(grads, math.inf).item())
+        return not self.config.norm and math.isfinite(total_norm(math.inf).item())
 
 
 class _DeviceCount:

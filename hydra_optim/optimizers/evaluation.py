@@ -8,9 +8,11 @@ import torch
 from torch.optim import Optimizer
 
 from hydra_optim.config.parsing import mistake
+from hydra_optim.optimizers.flat_shards import require_wrapper
 from hydra_optim.optimizers.groups import parameters
 from hydra_optim.optimizers.loop_checks import checks_of
-from hydra_optim.planning.optimizer_wrappers import innermost, layers
+from hydra_optim.optimizers.zero import reaching_model
+from hydra_optim.planning.optimizer_wrappers import innermost, is_optimizer, layers
 from hydra_optim.selection.wrappers import reshard
 
 
@@ -33,26 +35,24 @@ def eval_weights(optimizer: Optimizer) -> contextlib.AbstractContextManager[None
     >>> with eval_weights(hydra_optim.build_optimizer(model, cfg)):
     ...     scores = model(torch.ones(1))
     """
-    if not isinstance(optimizer, Optimizer):
+    if not is_optimizer(optimizer):
         raise mistake("optimizer", optimizer, "expected the optimizer that build_optimizer gave.")
     # Not by class: Lightning's wrapper makes itself a subclass of what it wraps.
     containers: list[Any] = [layer for layer in layers(optimizer) if "_parts" in vars(layer)]
     for kind in ("_average", "_slow"):
         for container in containers:
             if copies := getattr(container, kind):
-                in_place: contextlib.AbstractContextManager[None] = container._in_place(copies)
-                return in_place
-    return _schedule_free_average(optimizer)
+                return reaching_model(optimizer, container._in_place(copies))
+    if parts := [part for part in innermost(optimizer) if _is_schedule_free(part)]:
+        return reaching_model(optimizer, _schedule_free_average(optimizer, parts))
+    return contextlib.nullcontext()
 
 
 @contextlib.contextmanager
-def _schedule_free_average(optimizer: Optimizer) -> Iterator[None]:
-    parts: list[Any] = [part for part in innermost(optimizer) if _is_schedule_free(part)]
-    if not parts:
-        yield
-        return
+def _schedule_free_average(optimizer: Optimizer, parts: list[Any]) -> Iterator[None]:
     checks = checks_of(optimizer)
     model = checks.model() if checks else None
+    require_wrapper(optimizer, model)
     # Their way back to the training weights rounds, so those are kept instead.
     held = {weight: weight.detach().clone() for part in parts for weight in parameters(part)}
     reshard(model)

@@ -55,3 +55,16 @@ def rewind(group: Group, before: Group) -> None:
     if "step" in group:
         group["step"] = group["step"] * 0
     group.update(before)
+
+
+def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
+    """What a copy needs: torch keeps three attributes, which leaves many classes unable to step.
+
+    Hooks, caches and patched methods belong to the original, and stay behind.
+    """
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if not (name.endswith("_hooks") or name == "_attachment")
+        and not hasattr(getattr(type(optimizer), name, None), "__get__")
+    }

@@ -10,6 +10,7 @@ from hydra_optim.config.schema import LookaheadConfig
 from hydra_optim.optimizers.state.format import LOOKAHEAD_STEP
 from hydra_optim.optimizers.step import Container
 from hydra_optim.optimizers.weight_copies import SlowWeights
+from hydra_optim.optimizers.zero import reaching_model
 from hydra_optim.planning.rules import MAIN
 
 
@@ -49,4 +50,4 @@ class Lookahead(Container):
 
     def slow_weights(self) -> AbstractContextManager[None]:
         """Inside the block the model has its slow weights; after it, training goes on unharmed."""
-        return self._in_place(self._slow)
+        return reaching_model(self, self._in_place(self._slow))

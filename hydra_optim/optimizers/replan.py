@@ -8,10 +8,9 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.config.parsing import mistake
-from hydra_optim.optimizers.attachment import own_attributes
 from hydra_optim.optimizers.build import build_parts
 from hydra_optim.optimizers.freezing import apply_freezing, earlier_freezes_lifted
-from hydra_optim.optimizers.groups import parameters
+from hydra_optim.optimizers.groups import own_attributes, parameters
 from hydra_optim.optimizers.lookahead import Lookahead
 from hydra_optim.optimizers.loop_checks import checks_of
 from hydra_optim.optimizers.state.by_name import undone_on_error
@@ -97,6 +96,7 @@ def replan(optimizer: Optimizer, model: Model, cfg: object) -> None:
 
     for name, part in parts.items():
         attachment = vars(part)["_attachment"]
+        attachment.stacked = fresh[name].stacked
         attachment.common, attachment.blanks.only_template = fresh[name].common, False
         attachment.plans, attachment.roles = fresh[name].plans, fresh[name].roles
     for each, old, steps in counts:

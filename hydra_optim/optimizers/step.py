@@ -9,14 +9,16 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hydra_optim.optimizers.attachment import own_attributes
 from hydra_optim.optimizers.clipping import Clipping
+from hydra_optim.optimizers.engines import check_for_zero
+from hydra_optim.optimizers.flat_shards import require_wrapper
 from hydra_optim.optimizers.groups import (
     Closure,
     Group,
     drop_frozen_gradients,
     evaluate,
     gradients,
+    own_attributes,
     parameters,
 )
 from hydra_optim.optimizers.kernel_choice import update
@@ -27,6 +29,7 @@ from hydra_optim.optimizers.state.blanks import is_template_step
 from hydra_optim.optimizers.state.format import StateDict
 from hydra_optim.optimizers.step_inputs import StepInputs
 from hydra_optim.optimizers.weight_copies import Average, SlowWeights, WeightCopies, follow
+from hydra_optim.optimizers.zero import Rounds, is_in_pieces
 from hydra_optim.selection.wrappers import reshard
 
 
@@ -51,6 +54,7 @@ class Container(Optimizer):
         self._checks, self._clipping = checks or LoopChecks(), clipping
         self._slow, self._average, self._masters = slow, average, masters
         self._placed: WeightCopies | None = None
+        self._rounds: Rounds | None = None
         self.__setstate__({})  # torch's hooks, without the parameters that its __init__ insists on
         self._mark_groups()
 
@@ -61,7 +65,7 @@ class Container(Optimizer):
             return self._make_template()
         parts, slow, masters = self._parts.values(), self._slow, self._masters
 
-        with self._checks.around_step(self):
+        with self._under_engine(), self._checks.around_step(self):
             # Closure. Where nothing comes between, the part gets it: that may be L-BFGS or SAM.
             loss = None
             if self._clipping or len(parts) > 1:
@@ -71,7 +75,9 @@ class Container(Optimizer):
             drop_frozen_gradients(self)
 
             # Norm, skip, clip.
-            inputs = self._clipping.measure(parts) if self._clipping else StepInputs()
+            inputs = StepInputs()
+            if self._clipping:
+                inputs = self._clipping.measure(parts, self._checks.model)
             if inputs.skip:
                 return loss
 
@@ -90,6 +96,15 @@ class Container(Optimizer):
             if slow:
                 slow.after_update(self)
             return loss
+
+    def _under_engine(self) -> AbstractContextManager[None]:
+        """Nothing, unless the model was sharded after the build or DeepSpeed steps it in pieces."""
+        for part in self._parts.values():  # before a kernel is chosen for it
+            if attachment := vars(part).get("_attachment"):
+                attachment.before_first_step(part)
+        return (
+            self._rounds.one_call(self, self._copies) if self._rounds else contextlib.nullcontext()
+        )
 
     def _make_template(self) -> None:
         with self._on_masters(StepInputs()):
@@ -115,6 +130,7 @@ class Container(Optimizer):
             return
         if self._placed is not None:
             raise RuntimeError("The average and the slow weights cannot both be in place.")
+        require_wrapper(self, self._checks.model())
         reshard(self._checks.model())
         with copies.put_in_place(self):
             self._placed = copies
@@ -167,11 +183,18 @@ class Container(Optimizer):
 
     @property
     def param_groups(self) -> list[Group]:
-        return self._lone.param_groups if self._lone else self._order.groups(self._parts)
+        groups = self._lone.param_groups if self._lone else self._order.groups(self._parts)
+        # deepspeed.initialize reads this once it has made its pieces, and calls nothing else.
+        if self._rounds is None and is_in_pieces(groups, self):
+            check_for_zero(self._parts.values(), self._clipping.config if self._clipping else None)
+            self._rounds = Rounds()
+        return groups
 
     @param_groups.setter
     def param_groups(self, groups: list[Group]) -> None:
-        if self._lone:
+        if self._rounds:
+            self._rounds.shown = groups if len(groups) == 1 < len(self.param_groups) else None
+        elif self._lone:
             self._lone.param_groups = groups
         else:
             for (name, index), group in zip(self._order.slots(self._parts), groups, strict=True):

@@ -1,8 +1,11 @@
-"""Seeing through our container, and the wrappers of timm, Lightning and accelerate."""
+"""Seeing through our container, and the wrappers of timm, Lightning, accelerate and DeepSpeed."""
 
 from collections.abc import Iterator
+from typing import TypeGuard
 
 from torch.optim import Optimizer
+
+from hydra_optim.selection.class_names import lineage
 
 
 def layers(optimizer: Optimizer) -> Iterator[Optimizer]:
@@ -23,4 +26,11 @@ def _inside(optimizer: Optimizer) -> list[Optimizer]:
         if isinstance(parts := attributes.get(key), dict):
             return list(parts.values())
     found = (attributes.get(key) for key in ("optimizer", "_optimizer", "_base_optimizer"))
-    return [inner for inner in found if isinstance(inner, Optimizer)][:1]
+    return [inner for inner in found if is_optimizer(inner)][:1]
+
+
+def is_optimizer(value: object) -> TypeGuard[Optimizer]:
+    """DeepSpeed's wrappers act as one without being one."""
+    return isinstance(value, Optimizer) or ("deepspeed", "DeepSpeedOptimizer") in lineage(
+        type(value)
+    )

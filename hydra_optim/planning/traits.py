@@ -23,6 +23,8 @@ class Traits:
 
     needs_whole_tensors: bool = False
     """It takes norms or products over a whole tensor: on any shard it fails or is silently off."""
+    steps_each_matrix: bool = False
+    """It updates each matrix by itself, so we can show it one at a time: gathered, or unstacked."""
     needs_tensor_norms: bool = False
     """It is right on FSDP2's tensors, but not on the flat pieces of FSDP1 and ZeRO."""
     needs_one_tensor_kind: bool = False
@@ -84,11 +86,13 @@ _TABLE: dict[str, dict[str, Any]] = {
     "pytorch_optimizer.AdaFactor": {"ignores_lr": "relative_step"},
     "pytorch_optimizer.StableAdamW": {"rounds_for_itself": "kahan_sum"},
     "timm.Adafactor": {"keeps_fp32_state": True},
+    "timm.Muon": {"steps_each_matrix": True},
     "timm.Lamb": {"same_as": "timm.Lamb", "kernel": "timm_lamb"},
     "timm.NvNovoGrad": {"same_as": "timm.NvNovoGrad", "kernel": "timm_novograd"},
     "torchao.*": {"rounds_for_itself": "bf16_stochastic_round"},
     "torch.Adam": {"same_as": "Adam", "kernel": "adam"},
     "torch.AdamW": {"same_as": "AdamW", "kernel": "adam"},
+    "torch.Muon": {"steps_each_matrix": True},
     "torch.SGD": {"same_as": "SGD", "kernel": "sgd"},
     "torch.ZeroRedundancyOptimizer": {
         "refusal": "keeps each rank's state out of its groups and its state dict. To shard the "

@@ -12,7 +12,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.selection.models import Model, as_module
-from hydra_optim.selection.wrappers import flattened_error, unwrap
+from hydra_optim.selection.wrappers import flattened_error, shapes_under_fsdp1, unwrap
 
 
 @dataclass(slots=True, eq=False)
@@ -79,7 +79,7 @@ class Inventory:
         self.slots: list[Slot] = []
         self.nodes: list[Node] = []  # parents first
         self.by_tensor_id: dict[int, ParameterInfo] = {}
-        self._true_shapes: dict[int, tuple[int, ...]] = {}
+        self._true_shapes = shapes_under_fsdp1(model)
         self.root = self._visit(model, "", None, set())
 
     @cached_property

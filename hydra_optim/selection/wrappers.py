@@ -1,6 +1,7 @@
 """Seeing through what DDP, FSDP, `torch.compile` and activation checkpointing do to a model."""
 
 import re
+import weakref
 from typing import Any, cast
 
 from torch import nn
@@ -62,7 +63,37 @@ def bare_name(name: str) -> str:
 
 
 def reshard(model: nn.Module | None) -> None:
-    """Drop the whole weights that FSDP2 may keep after a forward pass, which would go stale."""
+    """Drop the whole weights that FSDP may keep after a forward pass, which would go stale."""
     for module in model.modules() if model is not None else ():
         if ("torch", "FSDPModule") in lineage(type(module)):
             cast(Any, module).reshard()
+    for wrapper in fsdp1_wrappers(model):
+        if (handle := wrapper._handle) is not None:
+            handle.reshard(handle.uses_sharded_strategy and not handle.needs_unshard())
+
+
+_AROUND: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
+
+
+def note_fsdp1(outermost: nn.Module) -> None:
+    """Let the modules inside find this wrapper, which knows their shapes and their ranks."""
+    _AROUND.update(dict.fromkeys(outermost.modules(), weakref.ref(outermost)))
+
+
+def fsdp1_wrappers(model: nn.Module | None) -> list[Any]:
+    """Those in the model, or all of a noted one that is around it."""
+    modules = list(model.modules()) if model is not None else []
+    around = next((_AROUND[module]() for module in modules if module in _AROUND), None)
+    return list(filter(_is_fsdp1, modules if around is None else around.modules()))
+
+
+def shapes_under_fsdp1(model: nn.Module) -> dict[int, tuple[int, ...]]:
+    """What a noted wrapper around the model has flattened, by tensor id."""
+    shapes: dict[int, tuple[int, ...]] = {}
+    for wrapper in fsdp1_wrappers(model) if _AROUND else ():
+        unwrap(wrapper, shapes)
+    return shapes
+
+
+def _is_fsdp1(module: nn.Module) -> bool:
+    return ("torch", "FullyShardedDataParallel") in lineage(type(module))

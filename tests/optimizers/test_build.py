@@ -135,9 +135,9 @@ def test_sharded_tensors_train_as_plain_ones(mesh, name, whole):
     torch.testing.assert_close(found, weights(twin))
 
 
-@pytest.mark.parametrize("override", ["optimizer=adamp", "optimizer=adafactor", "group=muon"])
+@pytest.mark.parametrize("override", ["optimizer=adamp", "optimizer=adafactor"])
 def test_an_optimizer_that_cannot_take_shards_is_refused_by_name(mesh, override):
-    with pytest.raises(ConfigError, match=r"(AdamP|Adafactor|Muon) cannot work on sharded"):
+    with pytest.raises(ConfigError, match=r"(AdamP|Adafactor) cannot work on sharded"):
         build(override, model=fully_shard(Net(), mesh=mesh))
 
 

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -38,20 +39,26 @@ def refusal(capsys, *arguments):
     return line
 
 
-def torchrun(ranks, *arguments):
-    """Run torchrun in the checkout, on loopback."""
+def torchrun(ranks, *arguments, nodes=1, timeout=400):
+    """Run torchrun in the checkout, on loopback, once for each node. Returns the first node's."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     interfaces = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    done = subprocess.run(
-        [*launcher, *address, *arguments],
-        cwd=ROOT,
-        env=os.environ | interfaces | {"HYDRA_FULL_ERROR": "0"},
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
-    assert done.returncode == 0, done.stderr
-    return done
+
+    def run(node):
+        return subprocess.run(
+            [*launcher, f"--nnodes={nodes}", f"--node-rank={node}", *address, *arguments],
+            cwd=ROOT,
+            env=os.environ | interfaces | {"HYDRA_FULL_ERROR": "0"},
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+
+    with ThreadPoolExecutor(nodes) as pool:
+        results = list(pool.map(run, range(nodes)))
+    for done in results:
+        assert done.returncode == 0, done.stderr
+    return results[0]

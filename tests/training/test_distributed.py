@@ -1,4 +1,4 @@
-"""Two gloo ranks on loopback. One launch of torchrun does every run, as it takes seconds."""
+"""Two nodes of one gloo rank each, on loopback. One launch does every run, as it takes seconds."""
 
 import json
 import os
@@ -18,11 +18,13 @@ pytestmark = pytest.mark.usefixtures("no_curves")
 
 RUN = (*TOY, *STATEFUL, "trainer.device=cpu", "trainer.batch_size=8", "trainer.accumulate=2")
 FROZEN = ("+group.x.select.name=body.0.weight", "+group.x.freeze=true")
+MUON = ("group=muon", "+roles.hidden_matrix.name=body.0.weight")
 STRATEGIES = ["ddp", "fsdp"]
 
 
 def on_each_rank(root):
     """What torchrun runs: this file is its own script."""
+    assert os.environ["LOCAL_RANK"] == "0", "each rank is to be the first of its node"
     sharding.MIN_BLOCK_SIZE = 0
     rank, exits = os.environ["RANK"], {}
 
@@ -47,6 +49,8 @@ def on_each_rank(root):
         run(f"{name}-noisy-resumed", *RUN, *NOISY, strategy, stop_at=2)
         run(f"{name}-noisy-resumed", f"resume={root}/{name}-noisy-resumed")
         run(f"{name}-frozen", *RUN, *FROZEN, strategy)
+    run("fsdp-muon", *RUN, *MUON, "trainer.strategy=fsdp", stop_at=5)
+    run("fsdp-muon", f"resume={root}/fsdp-muon")
     run("unused", *RUN, "+model.spare=true", "trainer.find_unused_parameters=true")
     run("refused", *RUN, "trainer.strategy=fsdp", "optimizer=adamp")
     run("uneven", *RUN, "trainer.batch_size=7")
@@ -63,7 +67,7 @@ def runs(tmp_path_factory):
         main([*RUN, f"hydra.run.dir={root}/one"])
         interrupt(root / "one-stopped", 2, *RUN)
 
-    done = torchrun(2, "-m", "tests.training.test_distributed", str(root))
+    done = torchrun(1, "-m", "tests.training.test_distributed", str(root), nodes=2)
     (root / "stdout").write_text(done.stdout)
     (root / "stderr").write_text(done.stderr)
     return root
@@ -100,6 +104,11 @@ def test_frozen_and_unused_parameters_are_left_alone(runs):
     assert read_result(runs / "unused")["status"] == "finished"
 
 
+def test_muon_on_shards_agrees_with_one_process_through_a_resume(runs):
+    main([*RUN, *MUON, f"hydra.run.dir={runs}/one-muon"])
+    assert_same_run(runs / "fsdp-muon", runs / "one-muon", tolerance=1e-5)
+
+
 def test_there_is_one_folder_and_one_voice(runs):
     assert not list(runs.glob("*stray"))
     assert (runs / "stdout").read_text().count(f"(fsdp): {runs}/fsdp\n") == 1
@@ -109,6 +118,7 @@ def test_there_is_one_folder_and_one_voice(runs):
 
 def test_all_ranks_stop_together(runs):
     stopped = [f"{name}-{run}" for name in STRATEGIES for run in ("stopped", "noisy-resumed")]
+    stopped.append("fsdp-muon")
     failed = ["refused", "uneven", "ddp", "sweep"]
     for rank in (0, 1):
         exits = json.loads((runs / f"exits-{rank}.json").read_text())

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, some, warn
+from hydra_optim.optimizers.flat_shards import is_elsewhere
 from hydra_optim.optimizers.groups import Group, parameters
 from hydra_optim.optimizers.state.apex_checkpoints import ALGORITHMS, to_torch_format
 from hydra_optim.optimizers.state.blanks import Blanks
@@ -36,6 +37,7 @@ from hydra_optim.optimizers.state.matching import (
     match_positions,
     our_names,
 )
+from hydra_optim.optimizers.zero import named_pieces
 from hydra_optim.planning.optimizer_wrappers import layers
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.traits import traits_of
@@ -52,12 +54,20 @@ class Aligned(dict[str, Any]):
 
 def finish_saving(optimizer: Optimizer, state_dict: StateDict, blanks: Blanks) -> None:
     """Add to torch's state dict what a load by name, or a distributed one, needs."""
+    with named_pieces(optimizer) as renamed:
+        pairs = zip(optimizer.param_groups, state_dict["param_groups"], strict=True)
+        for group, saved in pairs if renamed else ():
+            saved.update(param_names=group["param_names"], param_shapes=group["param_shapes"])
     generator = getattr(optimizer, "generator", None)
     counts = [group["step"] for group in optimizer.param_groups if "step" in group]
     index_of: dict[Tensor, int] = {}
     for group, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
-        members = zip(group["params"], saved["params"], group["param_names"], strict=False)
-        unstarted = [member for member in members if not blanks.has_started(optimizer, member[0])]
+        unstarted = []
+        for member in zip(group["params"], saved["params"], saved["param_names"], strict=False):
+            if is_elsewhere(member[0]):  # FSDP1 takes its state from the ranks that hold it
+                state_dict["state"].pop(member[1], None)
+            elif not blanks.has_started(optimizer, member[0]):
+                unstarted.append(member)
         write_notes(saved, [name for *_, name in unstarted], vars(optimizer).get(ROUNDING_STEP, 0))
         index_of |= {parameter: index for parameter, index, _ in unstarted}
         if counts:
@@ -79,11 +89,11 @@ def load(
         state_dict = copy.copy(state_dict)
         state_dict = hook(optimizer, state_dict) or state_dict
     changes = ""
-    if not isinstance(state_dict, Aligned):
-        state_dict, changes = _align(optimizer, state_dict)
     optimizer._optimizer_load_state_dict_pre_hooks = OrderedDict()
     try:
-        with undone_on_error(optimizer):
+        with named_pieces(optimizer), undone_on_error(optimizer):
+            if not isinstance(state_dict, Aligned):
+                state_dict, changes = _align(optimizer, state_dict)
             if changes:
                 warn(f"The optimizer state comes from another plan. {changes}")
             load_aligned(state_dict)
@@ -169,7 +179,11 @@ def _align(optimizer: Optimizer, state_dict: Any) -> tuple[Aligned, str]:
         usable = _usable(group, members, by_name, changes)
         new_ids = [next(positions) for _ in members]
         for index, parameter, source in zip(new_ids, group["params"], usable, strict=True):
-            if source and (entry := _fitted(source, parameter, group)):
+            if (
+                source
+                and not is_elsewhere(parameter)
+                and (entry := _fitted(source, parameter, group))
+            ):
                 state[index] = entry
         merged = carried(group, [source.group for source in usable if source], config_wins=by_name)
         if any(counts := [notes[id(source.group)][ROUNDING_STEP] for source in usable if source]):

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from hydra_optim.config.errors import ConfigError, some
+from hydra_optim.optimizers.flat_shards import is_elsewhere, is_flat
 from hydra_optim.optimizers.groups import Group
 from hydra_optim.optimizers.state.format import COUNTER_OF, Saved, is_distributed
 from hydra_optim.planning.planned import Planned
@@ -61,8 +62,8 @@ def match_positions(
 def check_shape(name: str, parameter: Tensor, source: Saved) -> None:
     moments = (source.state.get(key) for key in _ELEMENTWISE)
     shapes = [tuple(m.shape) for m in moments if isinstance(m, Tensor) and m.ndim]
-    for shape in shapes if source.shape is None else [source.shape]:
-        if shape != tuple(parameter.shape):
+    for shape in shapes if source.shape is None or is_flat(parameter) else [source.shape]:
+        if shape != tuple(parameter.shape) and not is_elsewhere(parameter):
             raise ConfigError(
                 f"This optimizer state is from another model: {name} has shape "
                 f"{list(parameter.shape)}, and was saved with {list(shape)}."
