@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import hydra_optim
 from hydra_optim.config.errors import ConfigError, some
 from hydra_optim.config.parsing import mistake
+from hydra_optim.optimizers.frozen_norms import FrozenNorms
 from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.planning.traits import traits_of
 from hydra_optim.training import sharding
@@ -161,15 +162,14 @@ class Trainer:
 
     def _enter_training_mode(self) -> None:
         """Train, except that a norm layer whose parameters are frozen keeps its statistics too."""
-        groups = [group for group in self.optimizer.param_groups if group.get("frozen")]
-        names = [group["name"] for group in groups]
+        names = [group["name"] for group in self.optimizer.param_groups if group.get("frozen")]
         if names == self._frozen_groups:
             return
         self._frozen_groups = names
         for optimizer in self._schedule_free:
             optimizer.train()
         self.model.train()
-        _fix_statistics(self.model, {p for group in groups for p in group["params"]}, False)
+        FrozenNorms(self.model).hold(self.optimizer)
 
     @contextmanager
     def _evaluation_weights(self) -> Iterator[None]:
@@ -190,16 +190,6 @@ class Trainer:
                 f"optimizer: {name} needs second derivatives, which torch.compile, DDP and FSDP2 "
                 "do not give. Run it in one process, with trainer.compile=false."
             )
-
-
-def _fix_statistics(module: nn.Module, paused: set[nn.Parameter], parent_frozen: bool) -> None:
-    parameters = list(module.parameters())
-    frozen = all(p in paused or not p.requires_grad for p in parameters)
-    frozen = frozen if parameters else parent_frozen  # a norm layer need not have parameters
-    if frozen and getattr(module, "track_running_stats", False):
-        module.training = False
-    for child in module.children():
-        _fix_statistics(child, paused, frozen)
 
 
 def _refuse_another_model(own: dict[str, Any], saved: dict[str, Any]) -> None:

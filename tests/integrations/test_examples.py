@@ -19,7 +19,14 @@ def loss(model, dataset):
 
 
 @pytest.mark.parametrize(
-    "heading", ["Your own loop", "Lightning", "Hugging Face Trainer", "accelerate"]
+    "heading",
+    [
+        "Your own loop",
+        "Adapters",
+        "Lightning without the adapter",
+        "Hugging Face Trainer without the adapter",
+        "accelerate",
+    ],
 )
 def test_the_example_trains(heading):
     names = shared_setup()
@@ -45,3 +52,57 @@ def test_another_hydra_app_gets_the_presets(heading, node, tmp_path, monkeypatch
         "['bias'] 0.5 0.0",
         "['weight'] 0.5 0.1",
     ]
+
+
+TEMPLATE = {
+    "configs/train.yaml": """
+defaults: [_self_, {model: mnist}, {trainer: default}]
+hydra: {searchpath: [pkg://hydra_optim.conf]}
+""",
+    "configs/trainer/default.yaml": """
+{_target_: lightning.Trainer, max_epochs: 1, accelerator: cpu, default_root_dir: logs}
+""",
+    "src/models.py": """
+import lightning as L
+from hydra_optim.integrations.lightning import OptimMixin
+
+class Module(OptimMixin, L.LightningModule):
+    def __init__(self, net, cfg):
+        super().__init__()
+        self.save_hyperparameters(logger=False, ignore="net")
+        self.net = net
+        self.use_optim(cfg, self.net)
+
+    def training_step(self, batch):
+        return self.net(batch).sum()
+""",
+    "src/train.py": """
+import hydra, torch
+
+@hydra.main(version_base="1.3", config_path="../configs", config_name="train.yaml")
+def main(cfg):
+    model = hydra.utils.instantiate(cfg.model)
+    torch.nn.init.ones_(model.net.weight), torch.nn.init.ones_(model.net.bias)
+    trainer = hydra.utils.instantiate(cfg.trainer)
+    trainer.fit(model, torch.utils.data.DataLoader([torch.ones(3)]))
+    trainer.save_checkpoint("last.ckpt")
+
+main()
+""",
+}
+
+
+def test_the_layout_of_lightning_hydra_template(tmp_path, monkeypatch):
+    [model], [command] = blocks("Through instantiate", "yaml"), blocks("Through instantiate", "sh")
+    for name, text in (TEMPLATE | {"configs/model/mnist.yaml": model}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    more = ["model.cfg.optimizer.weight_decay=0.1", "++model.cfg.optimizer.nesterov=false"]
+    more += ["hydra/job_logging=none", "hydra/hydra_logging=none"]
+    monkeypatch.setattr(sys, "argv", shlex.split(command)[1:] + more)
+    monkeypatch.syspath_prepend(tmp_path)
+    runpy.run_path(str(tmp_path / "src/train.py"), run_name="__main__")
+    weights = torch.load("last.ckpt", weights_only=True)["state_dict"]
+    # 1 - lr * (gradient + decay), and a bias does not decay.
+    assert weights["net.weight"].flatten().tolist() == pytest.approx([0.45] * 3)
+    assert weights["net.bias"].tolist() == pytest.approx([0.5])

@@ -77,7 +77,7 @@ def own_loop(job):
 
 
 def lightning(job):
-    names = run(blocks("Lightning")[0], job.setup())
+    names = run(blocks("Lightning without the adapter")[0], job.setup())
     precision = {
         "precision": {"fp32": "32", "bf16": "bf16-mixed", "fp16": "16-mixed"}[job.precision]
     }
@@ -115,7 +115,7 @@ def hugging_face(job):
         save_steps=SAVED_STEP,
         disable_tqdm=True,
     )
-    run(blocks("Hugging Face Trainer")[1], names)
+    run(blocks("Hugging Face Trainer without the adapter")[1], names)
     names["trainer"].train(f"run/checkpoint-{SAVED_STEP}" if job.resume else None)
     return outcome(names, names["optimizer"])
 

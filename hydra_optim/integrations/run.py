@@ -1,0 +1,180 @@
+"""What the adapters share: a run's optimizer and scheduler, and the duties around them."""
+
+import contextlib
+import copy
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.checkpoint import state_dict as dcp
+from torch.optim import Optimizer
+
+import hydra_optim
+from hydra_optim.config.errors import ConfigError, OptimWarning, warn
+from hydra_optim.config.schema import OptimConfig
+from hydra_optim.config.validation import read_config
+from hydra_optim.kernels.tensors import local
+from hydra_optim.optimizers.engines import follow_sharding
+from hydra_optim.optimizers.frozen_norms import FrozenNorms
+from hydra_optim.optimizers.zero import is_in_pieces
+from hydra_optim.planning.optimizer_wrappers import innermost
+from hydra_optim.schedules.scheduler import Scheduler
+from hydra_optim.selection.models import Model, as_module
+from hydra_optim.selection.wrappers import fsdp1_wrappers, reshard
+
+FORMAT = 1
+
+
+class Run:
+    """`root` is the module that the trainer saves and shards. It is `model`, or holds it."""
+
+    scheduler: Scheduler
+
+    def __init__(self, root: nn.Module, model: Model, cfg: object, prints: bool) -> None:
+        self.root, self._cfg = root, cfg
+        if prints:
+            with _quiet():
+                print(hydra_optim.resolve(model, cfg))
+        self.optimizer = hydra_optim.build_optimizer(model, cfg)
+        self.norms = FrozenNorms(as_module(model))
+        schedule_free = any(hasattr(part, "eval") for part in innermost(self.optimizer))
+        self._averages = keeps_copies(cfg) or schedule_free
+        self._in_place: contextlib.ExitStack | None = None
+        self._last_weights: list[Tensor] | None = None
+        self._wrapper = self.optimizer
+
+    def schedule(self, total_steps: int | None, steps_per_epoch: int | None) -> Scheduler:
+        try:
+            self.scheduler = hydra_optim.build_scheduler(
+                self.optimizer, self._cfg, total_steps, steps_per_epoch
+            )
+        except ConfigError as error:  # its advice is for those who call it themselves
+            if total_steps is None and "total_steps" in str(error):
+                raise ConfigError(f"{error} Here, give the trainer max_steps.") from None
+            if steps_per_epoch is None and "steps_per_epoch" in str(error):
+                raise ConfigError(f"{error} Here, the training data has no length.") from None
+            raise
+        return self.scheduler
+
+    def logs(self) -> dict[str, float]:
+        """All that the adapters log. They ask just before an optimizer step."""
+        groups = (group for group in self.optimizer.param_groups if group["lr"] is not None)
+        return {f"lr/{group['name']}": float(group["lr"]) for group in groups}
+
+    def begin(self, wrapper: Optimizer) -> None:
+        """`wrapper` is the optimizer as the trainer holds it."""
+        self._wrapper, self._last_weights = wrapper, None
+        for part in innermost(self.optimizer):  # refuse now what the first step would
+            follow_sharding(part, zero=is_in_pieces(part.param_groups, part))
+        getattr(self.optimizer, "train", lambda: None)()  # a schedule-free one insists
+
+    def end(self) -> None:
+        self.norms.release()
+        if self._averages and self._last_weights is None:
+            self._last_weights = self._sample()
+
+    @property
+    def has_eval_weights(self) -> bool:
+        """Not once other weights were loaded after training: the averages are not of those."""
+        if self._last_weights is None or self._in_place is not None:
+            return self._averages
+        pairs = zip(self._last_weights, self._sample(), strict=True)
+        return all(torch.equal(then.to(now.dtype), now) for then, now in pairs)  # a cast is no load
+
+    def _sample(self) -> list[Tensor]:
+        weights = (local(weight.detach()).flatten() for weight in self.root.parameters())
+        return [flat[:: 1 + len(flat) // 256].to("cpu", copy=True) for flat in weights]
+
+    def switch(self, evaluating: bool) -> bool:
+        """Give the model its evaluation or its training weights. Returns which it had."""
+        was_evaluating = self._in_place is not None
+        if self._in_place is not None and not evaluating:
+            stack, self._in_place = self._in_place, None
+            stack.close()
+        elif evaluating and not was_evaluating and self.has_eval_weights:
+            reshard(self.root)
+            stack = contextlib.ExitStack()
+            stack.enter_context(hydra_optim.eval_weights(self._wrapper))
+            stack.callback(reshard, self.root)
+            self._in_place = stack
+        return was_evaluating
+
+    @contextlib.contextmanager
+    def weights(self, evaluating: bool) -> Iterator[None]:
+        before = self.switch(evaluating)
+        try:
+            yield
+        finally:
+            self.switch(before)
+
+    def training_weights(self, every_rank: bool = False) -> dict[str, Any]:
+        """What a resume needs beside a checkpoint of the evaluation weights. All ranks must ask."""
+        options = dcp.StateDictOptions(full_state_dict=True, cpu_offload=not every_rank)
+        # Under FSDP1, torch fails to leave them out on the ranks that get no weights.
+        options.ignore_frozen_params = not fsdp1_wrappers(self.root)
+        weights = dcp.get_model_state_dict(self.root, options=options)
+        return {"format": FORMAT, "weights": copied(weights)}
+
+
+def load_training_weights(root: nn.Module, saved: Mapping[str, Any]) -> None:
+    if saved["format"] > FORMAT:
+        raise ConfigError(f"This checkpoint has format {saved['format']}. Upgrade hydra_optim.")
+    options = dcp.StateDictOptions(full_state_dict=True, strict=False)
+    dcp.set_model_state_dict(root, dict(saved["weights"]), options=options)
+
+
+def copied(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """On the host, and safe from the next switch. Tied weights stay one tensor."""
+    tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
+    copies: dict[object, Tensor] = {}
+    for name, tensor in tensors.items():
+        plain = type(tensor) is Tensor and tensor.layout == torch.strided
+        key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if plain else name
+        if key not in copies:
+            copies[key] = tensor.to("cpu", copy=True) if plain else copy.deepcopy(tensor)
+        tensors[name] = copies[key]
+    return {**weights, **tensors}
+
+
+def freeze(model: Model, cfg: object) -> None:
+    with _quiet():
+        hydra_optim.freeze(model, cfg)
+
+
+def config_of(cfg: object) -> OptimConfig:
+    with _quiet():
+        return read_config(cfg)
+
+
+def keeps_copies(cfg: object) -> bool:
+    config = config_of(cfg)
+    return bool(config.lookahead.k) or config.weight_average.decay is not None
+
+
+def hand_clipping_to_deepspeed(cfg: object, deepspeed_config: dict[str, Any]) -> object:
+    """Only it sees all gradients at once. Returns the config that is left for us."""
+    config = config_of(cfg)
+    clip = config.grad_clip
+    if clip.norm_type != 2 or (clip.norm is None and clip.value is None):
+        return cfg
+    deepspeed_config["gradient_clipping"] = clip.norm or 0.0
+    return dataclasses.replace(config, grad_clip=dataclasses.replace(clip, norm=None))
+
+
+def takes_over_clipping(cfg: object, setting: str, limit: float | None) -> bool:
+    """Whether the config clips, and so the trainer must not. `limit` is what a user gave that."""
+    clip = config_of(cfg).grad_clip
+    clips = clip.norm is not None or clip.value is not None
+    if clips and limit and limit not in (clip.norm, clip.value):
+        warn(f"{setting}={limit:g} is not used, because the config has grad_clip. Remove one.")
+    return clips
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """For another reading of the config: `build_optimizer` gives each warning once."""
+    with warnings.catch_warnings(action="ignore", category=OptimWarning):
+        yield
