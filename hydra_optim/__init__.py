@@ -17,12 +17,14 @@ from hydra_optim.config.schema import (
 )
 
 if TYPE_CHECKING:
+    from hydra_optim.optimizers.adopt import adopt
     from hydra_optim.optimizers.build import build_optimizer
     from hydra_optim.optimizers.evaluation import eval_weights
     from hydra_optim.optimizers.freezing import freeze
     from hydra_optim.optimizers.lookahead import Lookahead
     from hydra_optim.optimizers.monitor import Monitor
     from hydra_optim.optimizers.replan import replan
+    from hydra_optim.planning.export.document import export
     from hydra_optim.planning.plan import Plan
     from hydra_optim.planning.resolve import resolve
     from hydra_optim.schedules.build import build_scheduler
@@ -41,10 +43,12 @@ __all__ = [
     "Schedule",
     "Selector",
     "Stage",
+    "adopt",
     "build_optimizer",
     "build_scheduler",
     "compose",
     "eval_weights",
+    "export",
     "freeze",
     "replan",
     "resolve",
@@ -56,9 +60,11 @@ _LAZY = {
     "Lookahead": "optimizers.lookahead",
     "Monitor": "optimizers.monitor",
     "Plan": "planning.plan",
+    "adopt": "optimizers.adopt",
     "build_optimizer": "optimizers.build",
     "build_scheduler": "schedules.build",
     "eval_weights": "optimizers.evaluation",
+    "export": "planning.export.document",
     "freeze": "optimizers.freezing",
     "replan": "optimizers.replan",
     "resolve": "planning.resolve",

@@ -18,7 +18,15 @@ MANUAL = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
 # The pages on data and on other trainers need files and extras, and run with those tests.
 LIBRARY_PAGES = ["README.md"] + [
     f"docs/{name}.md"
-    for name in ("rules", "selectors", "optimizers", "precision", "schedules", "recipes")
+    for name in (
+        "rules",
+        "selectors",
+        "optimizers",
+        "precision",
+        "schedules",
+        "recipes",
+        "migrating",
+    )
 ]
 
 

@@ -1,7 +1,7 @@
 """Compares how plans and live optimizers train each parameter."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from hydra_optim.planning.groups import GroupPlan
 from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.targets import BACKEND_KEYS, Target, signature_of
-from hydra_optim.planning.traits import algorithm
+from hydra_optim.planning.traits import algorithm, traits_of
 
 Settings = dict[str, Any]
 
@@ -33,7 +33,8 @@ def planned_settings(
     samples = {name: _sample(target) for name, target in targets.items()}
     for group in groups:
         sample = samples[group.optimizer]
-        values = _settings(sample.param_groups[0] | group.as_param_group(), sample) | group.options
+        values = _settings(sample.param_groups[0] | group.as_param_group(), sample)
+        values |= group.options
         settings |= dict.fromkeys(group.param_names, values)
     return settings
 
@@ -44,17 +45,52 @@ def live_settings(
     """`tensors` identifies parameters; `names` serves for a named optimizer over a copy."""
     name_of = {tensor: name for name, tensor in tensors.items()}
     settings = {}
-    for optimizer in _innermost(optimizers):
-        for index, group in enumerate(optimizer.param_groups):
-            values = _settings(group, optimizer)
-            for position, tensor in enumerate(group["params"]):
-                if tensor.requires_grad:
-                    stated = group["param_names"][position] if "param_names" in group else None
-                    unknown = stated or f"tensor {position} of group {index}, not from this model"
-                    name = name_of.get(tensor) or names.get(unknown, unknown)
+    expected = "a plan, an optimizer or a list of optimizers"
+    for outer in as_list(optimizers, "other", expected):
+        for optimizer in innermost(outer):
+            for index, (group, values) in enumerate(live_groups(optimizer)):
+                for name in trained_names(group, index, name_of, names):
                     twice = {"optimizer": "two optimizers"}
                     settings[name] = twice if name in settings else values
     return settings
+
+
+def live_groups(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], Settings]]:
+    """Each group with its settings, as they were before any schedule or step."""
+    groups = optimizer.param_groups
+    # Schedule-free optimizers and Prodigy keep running values beside their settings.
+    arguments, takes_any = signature_of(type(optimizer))
+    running = optimizer.defaults.keys() - arguments.keys() - {"lr", "weight_decay"}
+    if not optimizer.state or (takes_any and not traits_of(optimizer).sets_own_step_size):
+        running &= {"train_mode"}  # the others may be options that a group has set
+    at_start = {key: optimizer.defaults[key] for key in running}
+    settings = [_settings(group | at_start, optimizer) for group in groups]
+    scales = [group.get("lr_scale", 1) for group in groups]
+    if not _is_applied(scales, [each["lr"] for each in settings]):
+        for each, scale in zip(settings, scales, strict=True):
+            each["lr"] = each["lr"] and each["lr"] * scale
+    return zip(groups, settings, strict=True)
+
+
+def _is_applied(scales: list[float], lrs: list[float | None]) -> bool:
+    """timm leaves layer decay in `lr_scale` for its schedulers. mmsegmentation has it in the lrs
+    as well, and so has MAE's loop once it has run."""
+    pairs = [(scale, lr) for scale, lr in zip(scales, lrs, strict=True) if scale and lr]
+    bases = {f"{lr / scale:.6e}" for scale, lr in pairs}
+    return len(bases) < len({f"{lr:.6e}" for _, lr in pairs})
+
+
+def trained_names(
+    group: Mapping[str, Any],
+    index: int,
+    name_of: Mapping[torch.Tensor, str],
+    names: Mapping[str, str],
+) -> Iterator[str]:
+    for position, tensor in enumerate(group["params"]):
+        if tensor.requires_grad:
+            stated = group["param_names"][position] if "param_names" in group else None
+            unknown = stated or f"tensor {position} of group {index}, not from this model"
+            yield name_of.get(tensor) or names.get(unknown, unknown)
 
 
 def differences(mine: Mapping[str, Settings], theirs: Mapping[str, Settings]) -> list[str]:
@@ -86,10 +122,10 @@ def _equal(first: Any, second: Any) -> bool:
 def _settings(group: Mapping[str, Any], optimizer: Optimizer) -> Settings:
     settings: Settings = {"optimizer": algorithm(optimizer)} | _held_arguments(optimizer)
     settings |= hyperparameters(group, optimizer)
+    settings |= {key: bool(group.get(key)) for key in traits_of(optimizer).group_options}
     # Schedulers overwrite these two, and keep the originals.
     lr = group.get("initial_lr", group.get("lr"))
-    # timm leaves layer decay in `lr_scale`, for its schedulers to apply.
-    settings["lr"] = None if lr is None else float(lr) * group.get("lr_scale", 1)
+    settings["lr"] = None if lr is None else float(lr)
     settings["weight_decay"] = group.get("initial_weight_decay", group.get("weight_decay", 0.0))
     settings |= {key: getattr(Planned.of(group), key, None) for key in TIMED_KEYS}
     return settings
@@ -111,9 +147,11 @@ def _sample(target: Target) -> Optimizer:
     return innermost(target.build([{"params": [weight]}], **native))[0]
 
 
-def _innermost(other: Any) -> list[Optimizer]:
-    if isinstance(other, list | tuple):
-        return [inner for each in other for inner in _innermost(each)]
-    if not isinstance(other, Optimizer):
-        raise mistake("other", other, "expected a plan, an optimizer or a list of optimizers.")
-    return innermost(other)
+def as_list(
+    given: object, key: str, expected: str = "an optimizer or a list of optimizers"
+) -> list[Optimizer]:
+    if isinstance(given, list | tuple):
+        return [optimizer for each in given for optimizer in as_list(each, key, expected)]
+    if not isinstance(given, Optimizer):
+        raise mistake(key, given, f"expected {expected}.")
+    return [given]

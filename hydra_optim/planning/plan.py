@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, nearest
 from hydra_optim.config.schema import OptimConfig
-from hydra_optim.planning import diff
+from hydra_optim.planning import curve_diff, diff
 from hydra_optim.planning.explain import explanation
 from hydra_optim.planning.groups import GroupPlan, ParameterPlan
 from hydra_optim.planning.table import WIDTH, Findings, Table, table
@@ -86,18 +86,44 @@ class Plan(Mapping[str, ParameterPlan]):
             )
         return "\n\n".join(explanation(parameter, self._targets) for parameter in found)
 
-    def diff(self, other: "Plan | Optimizer | Sequence[Optimizer]") -> list[str]:
+    def diff(
+        self,
+        other: "Plan | Optimizer | Sequence[Optimizer]",
+        scheduler: Any = None,
+        total_steps: int | None = None,
+        steps_per_epoch: float | None = None,
+    ) -> list[str]:
         """A line for each parameter that `other` trains differently; empty when they agree.
 
         Compares optimizer classes and hyperparameters, not the grouping or the back end.
+
+        Args:
+            other: A plan, an optimizer, or a list of optimizers.
+            scheduler: The optimizer's torch or timm scheduler, or a list of them. Copies are run.
+            total_steps: With this the lrs are compared in every step, from the scheduler's own.
+            steps_per_epoch: For durations in epochs, and for a timm scheduler that counts them.
+
+        Raises:
+            ConfigError: For a scheduler of another optimizer, or one that follows a metric.
         """
+        known = {name: self[name].name for name in (*self, *self._aliases)}
         mine = diff.planned_settings(self.groups, self._targets)
         if isinstance(other, Plan):
             theirs = diff.planned_settings(other.groups, other._targets)
         else:
-            known = {name: self[name].name for name in (*self, *self._aliases)}
             theirs = diff.live_settings(other, self._tensors, known)
-        return diff.differences(mine, theirs)
+        if scheduler is None and total_steps is None:
+            return diff.differences(mine, theirs)
+
+        length = curve_diff.read_length(total_steps, steps_per_epoch)
+        ours = curve_diff.planned_curves(self.groups, self._config, length)
+        if isinstance(other, Plan) and scheduler is None:
+            old = curve_diff.planned_curves(other.groups, other._config, length)
+        else:
+            old = curve_diff.live_curves(other, scheduler, self._tensors, known)
+        for settings in mine.values():
+            settings.pop("lr", None)  # the curves say it, and where a scheduler starts need not
+        return diff.differences(mine, theirs) + curve_diff.differences(ours, old, length)
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as JSON's types."""

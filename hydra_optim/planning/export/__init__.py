@@ -1,0 +1,1 @@
+"""From a hand-built optimizer to the config that a person would have written for it."""

@@ -1,0 +1,62 @@
+"""What an old optimizer may do that neither its exported config nor a diff shows."""
+
+import math
+from collections.abc import Iterator
+
+from torch.optim import Optimizer
+
+from hydra_optim.config.errors import some
+from hydra_optim.planning.diff import live_groups
+from hydra_optim.planning.optimizer_wrappers import innermost, layers
+from hydra_optim.planning.planned import Planned
+from hydra_optim.planning.targets import BACKEND_KEYS, signature_of
+
+_KEPT_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "lr_scale", "initial_weight_decay")
+_KNOWN_PACKAGES = ("hydra_optim", "torch", "timm", "apex", "accelerate", "lightning")
+
+
+def blind_spots(optimizer: Optimizer) -> Iterator[str]:
+    parts = innermost(optimizer)
+    for layer in layers(optimizer):
+        package = type(layer).__module__.partition(".")[0].removeprefix("pytorch_")
+        if package in _KNOWN_PACKAGES:
+            continue
+        name = type(layer).__name__
+        if layer not in parts:
+            yield f"The config is of the optimizer inside {name}, and leaves out what that adds."
+        elif hidden := _hidden_arguments(layer):
+            yield (
+                f"{name} does not show what it was given for {some(hidden, 8)}, so the config has "
+                "the default. Add any that you set."
+            )
+    for part in parts:
+        if keys := _keys_for_the_loop(part):
+            yield (
+                f"The groups differ in {some(keys, 8)}, which {type(part).__name__} does not read, "
+                "so the config leaves that out. If your loop sets lrs or weight decays by it, do "
+                "that once with their peak values, and export again."
+            )
+
+
+def _hidden_arguments(part: Optimizer) -> list[str]:
+    _, settings = next(live_groups(part))
+    return [key for key in signature_of(type(part))[0] if key not in {*settings, *BACKEND_KEYS}]
+
+
+def _keys_for_the_loop(part: Optimizer) -> list[str]:
+    """As DINOv2's `lr_multiplier` is. Text is only a label."""
+    groups = [group for group in part.param_groups if not Planned.of(group)]
+    read = {*next(live_groups(part))[1], *part.defaults, *_KEPT_BY_SCHEDULERS, "step"}
+    numbers = [{k: v for k, v in group.items() if isinstance(v, int | float)} for group in groups]
+
+    def is_applied(key: str, rate: str) -> bool:
+        pairs = [(each.get(key, 1), each.get(rate, 0)) for each in numbers]
+        factor, value = max(pairs)
+        return bool(value) and all(math.isclose(f * value, v * factor) for f, v in pairs)
+
+    return [
+        key
+        for key in dict.fromkeys(key for each in numbers for key in each if key not in read)
+        if len({each.get(key) for each in numbers}) > 1
+        if not (is_applied(key, "lr") or is_applied(key, "weight_decay"))
+    ]

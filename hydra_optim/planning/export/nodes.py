@@ -1,0 +1,76 @@
+"""The config's nodes for a live optimizer's class and for what goes around it."""
+
+import json
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim import Optimizer
+
+from hydra_optim.config.errors import ConfigError
+from hydra_optim.planning.optimizer_wrappers import layers
+from hydra_optim.planning.planned import Planned
+from hydra_optim.planning.targets import signature_of
+from hydra_optim.planning.traits import traits_of
+
+_FACTORIES = {"FusedLAMB": "fused_lamb", "FusedNovoGrad": "fused_novograd"}
+
+
+def optimizer_node(optimizer: Optimizer, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With the lr, the weight decay, and those other `settings` that are not the defaults."""
+    path = _public_path(optimizer)
+    signature = signature_of(pkgutil.resolve_name(path))[0]
+    node = {"_target_": path}
+    for name in dict.fromkeys(("lr", "weight_decay", *signature)):
+        if name in settings and name in signature:
+            value = as_data(settings[name])
+            if name in ("lr", "weight_decay") or value != as_data(signature[name].default):
+                node[name] = value
+    return node
+
+
+def _public_path(optimizer: Optimizer) -> str:
+    """The shortest that imports the class, or the one that ours stands in for."""
+    if factory := _FACTORIES.get(str(traits_of(optimizer).same_as)):
+        return f"hydra_optim.optimizers.fused.{factory}"
+    cls = next(c for c in type(optimizer).__mro__ if not c.__module__.startswith("hydra_optim."))
+    packages = cls.__module__.split(".")
+    for count in range(1, len(packages) + 1):
+        home = ".".join(packages[:count])
+        if getattr(pkgutil.resolve_name(home), cls.__name__, None) is cls:
+            return f"{home}.{cls.__name__}"
+    raise ConfigError(
+        f"A config cannot name {cls.__qualname__}, because it cannot be imported. "
+        "Define it at the top level of a module. If all it adds is clipping, as detectron2's "
+        "classes do, export its base class over the same param_groups, and set grad_clip."
+    )
+
+
+def run_nodes(optimizers: list[Optimizer]) -> dict[str, Any]:
+    """The keys that hold for a whole run, as far as the optimizers know them."""
+    first, *others = map(_run_nodes, optimizers)
+    if different := [k for other in others for k in first | other if first.get(k) != other.get(k)]:
+        raise ConfigError(
+            f"These optimizers differ in {different[0]}, and a config has one for all of them. "
+            "Export them one by one."
+        )
+    return first
+
+
+def _run_nodes(optimizer: Optimizer) -> dict[str, Any]:
+    group = optimizer.param_groups[0]
+    run = (Planned.of(group) or Planned()).run
+    nodes = {key: json.loads(text) for key, text in run.items() if text}
+    if "lookahead_k" in group:  # timm's
+        k, alpha = group["lookahead_k"], group["lookahead_alpha"]
+        nodes["lookahead"] = {"k": k, "alpha": alpha, "slow_init": "first_sync"}
+    for slow in filter(None, (vars(layer).get("_slow") for layer in layers(optimizer))):
+        nodes["lookahead"] = {"k": slow.k, "alpha": slow.alpha, "slow_init": slow.slow_init}
+    return nodes
+
+
+def as_data(value: Any) -> Any:
+    """In YAML's types, where it has one."""
+    if isinstance(value, tuple | list):
+        return [as_data(item) for item in value]
+    return value.tolist() if hasattr(value, "dtype") else value  # torch's and numpy's
