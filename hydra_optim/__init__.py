@@ -14,6 +14,7 @@ from hydra_optim.config.schema import (
     Schedule,
     Selector,
     Stage,
+    WeightAverage,
 )
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ __all__ = [
     "Schedule",
     "Selector",
     "Stage",
+    "WeightAverage",
     "adopt",
     "build_optimizer",
     "build_scheduler",

@@ -19,6 +19,14 @@ from hydra_optim.config.parsing import mistake
 def compose(*overrides: str) -> DictConfig:
     """The library's config, with overrides as on Hydra's command line.
 
+    Works in a notebook, and inside a running Hydra app.
+
+    Args:
+        overrides: Such as `"optimizer=sgd"` or `"group.vision.lr_mult=0.3"`.
+
+    Raises:
+        ConfigError: For an unknown preset or key, or a text that is no override.
+
     >>> compose("optimizer=adamw", "group=vision_lowlr").group.vision.lr_mult
     0.1
     """

@@ -23,11 +23,20 @@ _OTHER_TOOLS_NAMES = {
 
 
 class ConfigError(ValueError):
-    """A mistake in a config. The message gives the key, the value and the likely fix."""
+    """A mistake in a config. The message gives the key, the value and the likely fix.
+
+    >>> import hydra_optim
+    >>> hydra_optim.compose("optimizer=adamww")
+    Traceback (most recent call last):
+    hydra_optim.config.errors.ConfigError: ...Did you mean 'adamw'?...
+    """
 
 
 class OptimWarning(UserWarning):
-    """Training can go on, but perhaps not as intended."""
+    """Training can go on, but perhaps not as intended. To stop at the first one:
+
+    >>> warnings.simplefilter("error", OptimWarning)
+    """
 
 
 def warn(message: str) -> None:

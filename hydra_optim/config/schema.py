@@ -33,7 +33,12 @@ def _option(default: Any = None, **checks: Any) -> Any:
 
 @dataclass
 class Selector:
-    """Picks parameters. Keys combine with *and*; a list under one key means *or*."""
+    """Picks parameters. Keys combine with *and*; a list under one key means *or*.
+
+    Its arguments are the fields below. A wrong one raises `ConfigError` when the config is read.
+
+    >>> matrices = Selector(role=["vision"], min_ndim=2, exclude=Selector(name=["*.pos_embed"]))
+    """
 
     name: list[str] | None = None
     """Shell globs on the whole dotted name, or on a module path above it."""
@@ -63,7 +68,13 @@ class Selector:
 
 @dataclass
 class Stage:
-    """One part of a `stages` schedule."""
+    """One part of a `stages` schedule.
+
+    Its arguments are the fields below. A wrong one raises `ConfigError` when the config is read.
+
+    >>> stages = [Stage("80%", Schedule("constant")), Stage("20%", Schedule("linear"))]
+    >>> schedule = Schedule("stages", stages=stages)
+    """
 
     steps: Duration
     """Its length."""
@@ -73,7 +84,12 @@ class Stage:
 
 @dataclass
 class Schedule:
-    """How a value moves over the run, between each group's own peak and a floor."""
+    """How a value moves over the run, between each group's own peak and a floor.
+
+    Its arguments are the fields below. A wrong one raises `ConfigError` when the config is read.
+
+    >>> schedule = Schedule("cosine", warmup="5 epochs", end_ratio=0.01)
+    """
 
     kind: str = field(metadata={"choices": SCHEDULE_KINDS})
     """The shape after warm-up."""
@@ -113,7 +129,12 @@ class Schedule:
 
 @dataclass
 class Rule:
-    """Selects parameters and says what happens to them. Rules stack, in the config's order."""
+    """Selects parameters and says what happens to them. Rules stack, in the config's order.
+
+    Its arguments are the fields below. A wrong one raises `ConfigError` when the config is read.
+
+    >>> rule = Rule(select=Selector(role=["vision"]), lr_mult=0.1, freeze_until="5%")
+    """
 
     select: Selector
     """What the rule applies to; `all` for everything."""
@@ -153,7 +174,12 @@ class Rule:
 
 @dataclass
 class LookaheadConfig:
-    """Lookahead (Zhang et al. 2019) around all optimizers."""
+    """Lookahead (Zhang et al. 2019) around all optimizers.
+
+    Its arguments are the fields below. A wrong one raises `ConfigError` when the config is read.
+
+    >>> lookahead = LookaheadConfig(k=6, alpha=0.5)
+    """
 
     k: int | None = _option(min=1)
     """Steps between syncs. Unset, Lookahead is off."""
@@ -165,7 +191,12 @@ class LookaheadConfig:
 
 @dataclass
 class GradClip:
-    """Gradient clipping over the whole model, inside `step()`."""
+    """Gradient clipping over the whole model, inside `step()`.
+
+    Its arguments are the fields below. A wrong one raises `ConfigError` when the config is read.
+
+    >>> grad_clip = GradClip(norm=1.0)
+    """
 
     norm: float | None = _option(above=0)
     """The largest total norm."""
@@ -177,7 +208,12 @@ class GradClip:
 
 @dataclass
 class WeightAverage:
-    """An exponential average of the trainable weights, in fp32."""
+    """An exponential average of the trainable weights, in fp32.
+
+    Its arguments are the fields below. A wrong one raises `ConfigError` when the config is read.
+
+    >>> weight_average = WeightAverage(decay=0.999, warmup=True)
+    """
 
     decay: float | None = _option(min=0, below=1)
     """How much of the average each step keeps, such as 0.999. Unset, there is no average."""
@@ -187,7 +223,16 @@ class WeightAverage:
 
 @dataclass
 class OptimConfig:
-    """The nine keys that the library reads."""
+    """The nine keys that the library reads.
+
+    Its arguments are the fields below. A wrong one raises `ConfigError` when the config is read.
+
+    >>> import torch, hydra_optim
+    >>> rule = Rule(select=Selector(name=["bias"]), lr=0.5)
+    >>> cfg = OptimConfig(optimizer=torch.optim.SGD, group={"bias": rule})
+    >>> hydra_optim.resolve(torch.nn.Linear(2, 2), cfg)["bias"].lr
+    0.5
+    """
 
     optimizer: Any
     """A Hydra node with `_target_`, an optimizer class, or a `functools.partial` of one."""

@@ -19,6 +19,7 @@ _SCHEMAS = {
     "lookahead": schema.LookaheadConfig,
     "grad_clip": schema.GradClip,
     "schedule": schema.Schedule,
+    "weight_average": schema.WeightAverage,
     "optim": schema.OptimConfig,
 }
 

@@ -23,9 +23,15 @@ def _setting(name: str) -> Any:
 class Lookahead(Container):
     """Every `k` steps of `optimizer`: slow += alpha * (fast - slow), then fast = slow.
 
-    With `slow_init="start"` the slow weights begin as the weights before the first step, as in
-    Algorithm 1 of Zhang et al. (2019). With `"first_sync"` they begin at step `k`, as in timm.
-    Raises `ConfigError` for a setting out of range, or an optimizer that already has Lookahead.
+    Args:
+        optimizer: Any torch optimizer. It stays at hand as `.optimizer`.
+        k: Steps between syncs.
+        alpha: How far the slow weights move at a sync.
+        slow_init: With `"start"` the slow weights begin as the weights before the first step, as
+            in Algorithm 1 of Zhang et al. (2019). With `"first_sync"`, at step `k`, as in timm.
+
+    Raises:
+        ConfigError: For a setting out of range, or an optimizer that already has Lookahead.
 
     >>> import torch
     >>> Lookahead(torch.optim.SGD([torch.ones(1)], lr=0.1), k=5).k

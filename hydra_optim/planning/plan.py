@@ -22,7 +22,19 @@ FORMAT = 1
 
 
 class Plan(Mapping[str, ParameterPlan]):
-    """Maps each parameter's name to its settings. Made by `resolve`; print it for a table."""
+    """Maps each parameter's name to its settings. Made by `resolve`; print it for a table.
+
+    An entry has `lr`, `weight_decay`, `optimizer`, `options`, `frozen` and `rules`. So has each of
+    `groups`, with `name` and `param_names` in the place of `frozen`.
+
+    Raises:
+        KeyError: For a name that the model does not have.
+
+    >>> import torch, hydra_optim
+    >>> plan = hydra_optim.resolve(torch.nn.Linear(2, 2), hydra_optim.compose())
+    >>> plan["bias"].rules, [group.name for group in plan.groups]
+    (['no_decay'], ['default', 'no_decay'])
+    """
 
     _findings: Findings | None = None  # a pickled plan may have none
 
@@ -69,7 +81,14 @@ class Plan(Mapping[str, ParameterPlan]):
         return table(self._parameters, self.groups, self._targets, self._config, findings)
 
     def explain(self, name: str) -> str:
-        """The arithmetic behind a parameter's settings. `name` may be a glob or a module path."""
+        """The arithmetic behind a parameter's settings.
+
+        Args:
+            name: A parameter's name, a glob or a module path.
+
+        Raises:
+            ConfigError: If it matches no parameter.
+        """
         found = [self[name]] if name in self else []
         found = found or [
             parameter

@@ -19,7 +19,20 @@ from hydra_optim.selection.selectors import Matcher
 
 
 def resolve(model: Model, cfg: object) -> Plan:
-    """The plan for `model`. Changes nothing, and works on the meta device."""
+    """The plan for `model`. Changes nothing, and works on the meta device.
+
+    Args:
+        model: A module, or a mapping of modules and parameters, whose keys start their names.
+        cfg: An app's whole config, as a `DictConfig`, a dict or an `OptimConfig`.
+
+    Raises:
+        ConfigError: For a mistake in `cfg`, such as a rule that matches nothing.
+
+    >>> import torch, hydra_optim
+    >>> plan = resolve(torch.nn.Linear(2, 2), hydra_optim.compose("optimizer=adamw"))
+    >>> plan["weight"].weight_decay, plan["bias"].weight_decay
+    (0.05, 0.0)
+    """
     config = read_config(cfg)
     targets = {MAIN: read_target(config.optimizer, "optimizer")} | {
         name: read_target(rule.optimizer, f"group.{name}.optimizer")
