@@ -12,7 +12,13 @@ import argparse
 import sys
 from collections import Counter
 
-from benchmarks import survey_libraries, survey_other_libraries, survey_timm, survey_transformers
+from benchmarks import (
+    survey_libraries,
+    survey_other_libraries,
+    survey_sampled,
+    survey_timm,
+    survey_transformers,
+)
 from benchmarks.survey_checks import Verdict, judge
 from benchmarks.survey_flow import Suite
 
@@ -28,6 +34,8 @@ SUITES = {
     "ultralytics": Suite(survey_other_libraries.ultralytics_models),
     "vit_pytorch": Suite(survey_other_libraries.vit_pytorch_models),
     "torch_geometric": Suite(survey_other_libraries.geometric_models),
+    "pytorchcv": Suite(survey_sampled.pytorchcv_models),
+    "braindecode": Suite(survey_sampled.braindecode_models),
 }
 MOST_DOUBTED = 0.1
 

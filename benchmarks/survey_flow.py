@@ -45,6 +45,7 @@ class Suite:
 
     def checks(self, name):
         specimen = self._specimens()[name]
+        specimen = specimen() if callable(specimen) else specimen
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
             model = specimen.build()
         return judge_of(name, model, specimen).checks()
@@ -64,6 +65,11 @@ def _record(specimen):
 def _paths_above(name):
     parts = name.split(".")
     return [".".join(parts[:length]) for length in range(1, len(parts))]
+
+
+def _layers(names):
+    """Weight norm keeps one layer's weight as two tensors."""
+    return sum(not name.endswith((".original0", ".weight_g")) for name in names)
 
 
 def _inside(name, path):
@@ -114,7 +120,7 @@ class Judge:
         for path, module in self.modules.items():
             if isinstance(module, nn.ModuleList | nn.Sequential):
                 paths = [f"{path}.{name}".lstrip(".") for name in module._modules if name.isdigit()]
-                blocks = [(p, self.members[p]) for p in paths if len(self.members[p]) > 1]
+                blocks = [(p, self.members[p]) for p in paths if _layers(self.members[p]) > 1]
                 for one, other in pairwise(blocks):
                     alike = type(self.modules[one[0]]) is type(self.modules[other[0]])
                     if alike and any(self.trace.before[name] & one[1] for name in other[1]):

@@ -193,9 +193,9 @@ class Restorer(Parts):
 class LongStem(Parts):
     """Plain layers, then blocks."""
 
-    def __init__(self):
+    def __init__(self, blocks=2):
         plain = nn.Sequential(*(nn.Linear(8, 8) for _ in range(6)))
-        super().__init__(plain=plain, blocks=stack(2), out=nn.Linear(8, 2))
+        super().__init__(plain=plain, blocks=stack(blocks), out=nn.Linear(8, 2))
 
     def forward(self, x):
         return self.out(self.blocks(self.plain(x)))
@@ -260,3 +260,15 @@ class Through(Parts):
 
 def trunk_called_classifier():
     return Through(a=nn.Linear(4, 8), classifier=Through(blocks=stack(4), fc=nn.Linear(8, 2)))
+
+
+class Quantizer(Parts):
+    """Only its own loss trains the codebook, since the decoder's gradient goes straight through."""
+
+    def __init__(self):
+        super().__init__(a=nn.Linear(4, 8), codes=nn.Embedding(9, 8), out=nn.Linear(8, 4))
+
+    def forward(self, x):
+        x = self.a(x)
+        code = self.codes(x.argmax(-1))
+        return self.out(x + (code - x).detach()), (code - x.detach()).square()

@@ -148,6 +148,11 @@ def weights_are_used_directly(self, x):
 
 
 @case
+def weights_are_merged_before_use(self, x):
+    return self.c0(F.linear(x, self.a.weight @ self.b.weight))
+
+
+@case
 def kept_on_the_module(self, x):
     self.log.append(self.a(x))
     self.kept = self.b(self.log[-1])

@@ -206,6 +206,22 @@ def test_whole_models_side_by_side_raise_no_doubt():
     assert planned_depths(plan_of(model)) == by_path(model, layers)
 
 
+def test_a_codebook_is_no_head():
+    model = s.Quantizer()
+    assert selected(model, role="head") == under(model, "out")
+
+
+def test_plain_layers_before_a_longer_stack_are_its_stem():
+    model = s.LongStem(blocks=7)
+    layers = {"plain": 8} | {f"blocks.{i}": 7 - i for i in range(7)}
+    assert nonzero(depths(model)) == by_path(model, layers)
+
+
+def test_copies_of_a_model_each_have_a_head():
+    model = Parts(student=s.InSeries(), teacher=s.InSeries())
+    assert selected(model, role="head") == under(model, "student.out", "teacher.out")
+
+
 def test_the_advice_for_a_mapping_names_its_models():
     model = {"generator": s.InSeries(), "critic": s.LongStem()}
     plan, (_, side_by_side) = doubted(model)

@@ -45,9 +45,18 @@ def find_steps(
     for unit in _units(structure, structure.inventory.root, holders, set(steps)):
         if not head.issuperset(unit.span) and any(slot in flow.before for slot in unit.span):
             runs.setdefault(flow.reaching(unit.span).layers & in_steps, []).append(unit)
-    for run in runs.values():
-        steps += _on_long_paths(structure, run)
+    for behind, run in runs.items():
+        layers = _on_long_paths(structure, run)
+        if layers and (behind or not any(_is_stem(structure, layers, s) for s in stacks)):
+            steps += layers
     return steps
+
+
+def _is_stem(structure: Structure, layers: list[Node], stack: Stack) -> bool:
+    """wav2vec's convolutions only embed the sound for a stack that is longer than they are."""
+    own = mask_of(slot for layer in layers for slot in layer.span)
+    is_fed = structure.flow.reaching(stack.blocks[0].span).layers & own
+    return bool(is_fed) and len(stack.blocks) >= len(layers)
 
 
 def _opened(structure: Structure, block: Node, neighbours: list[Node]) -> list[Node]:

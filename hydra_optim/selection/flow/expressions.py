@@ -4,9 +4,7 @@ import ast
 import builtins
 import collections
 import functools
-import inspect
 import operator
-import textwrap
 import types
 from abc import abstractmethod
 from collections.abc import Callable
@@ -15,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from hydra_optim.selection.flow.containers import MISSING
+from hydra_optim.selection.flow.source import encloses_module, is_torchs, source_of
 from hydra_optim.selection.flow.statements import Statements
 from hydra_optim.selection.flow.values import (
     UNKNOWN,
@@ -295,7 +294,8 @@ class Expressions(Statements):
         if type(function) is types.FunctionType:
             if arguments and isinstance(arguments[0], nn.Module) and is_torchs(function):
                 return self.call_torch(function.__name__, arguments, named)
-            if can_run((*arguments, *named.values())) and (found := source_of(function)):
+            reaches_layers = can_run((*arguments, *named.values())) or encloses_module(function)
+            if reaches_layers and (found := source_of(function)):
                 return self._enter(*found, arguments, named)
         elif (result := self._builtin(function, arguments, named)) is not MISSING:
             return result
@@ -401,37 +401,6 @@ class Expressions(Statements):
             others = {name: value for name, value in named.items() if name not in variables}
             variables[signature.kwarg.arg] = Mutable(others, self.forks, "**" not in others)
         return variables
-
-
-def is_torchs(function: Any) -> bool:
-    """torch's layers are known by what they hold. Only its transformers hold stacks to follow."""
-    home = getattr(function, "__module__", None) or ""
-    return home.startswith("torch.") and home != "torch.nn.modules.transformer"
-
-
-def source_of(function: Any) -> tuple[ast.FunctionDef, Scope] | None:
-    """The function under its decorators, and the variables around it."""
-    function = inspect.unwrap(function)
-    if type(function) is not types.FunctionType or is_torchs(function):
-        return None
-    if (tree := _parsed(function.__code__)) is None:
-        return None
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    around = {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
-    return tree, Scope(around, function.__globals__)
-
-
-@functools.lru_cache(maxsize=4096)
-def _parsed(code: types.CodeType) -> ast.FunctionDef | None:
-    try:
-        lines = inspect.getsource(code)
-        # Indented under an `if`, since a method's strings may reach further left than its `def`.
-        tree = ast.parse(f"if 1:\n{textwrap.indent(lines, ' ')}").body[0]
-    except (OSError, SyntaxError):  # typed at a prompt, or a lambda in a longer line
-        return None
-    assert isinstance(tree, ast.If)
-    found = tree.body[0]
-    return found if isinstance(found, ast.FunctionDef) and found.name == code.co_name else None
 
 
 def _makes_up_attributes(cls: type) -> bool:

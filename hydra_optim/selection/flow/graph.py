@@ -7,15 +7,12 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from torch import nn
+from torch import jit, nn
 
 from hydra_optim.selection.class_names import per_class
-from hydra_optim.selection.flow.expressions import (
-    Expressions,
-    is_torchs,
-    source_of,
-)
+from hydra_optim.selection.flow.expressions import Expressions
 from hydra_optim.selection.flow.running_order import in_running_order
+from hydra_optim.selection.flow.source import encloses_module, is_torchs, source_of
 from hydra_optim.selection.flow.values import (
     FROM_ELSEWHERE,
     FROM_INPUT,
@@ -68,6 +65,8 @@ class DataFlow:
         """By slot. A slot that the code never reaches is absent."""
         self.unread = reader.unread
         """Modules with several parts, and no code that we can read to say how they connect."""
+        self.entered_blindly = reader.entered_blindly
+        """Those of `unread` whose first part is only assumed to read the input."""
         self._reaching: dict[range, Data] = {}
         fed = _union(data for slot, data in self.before.items() if slot in weights)
         self.last_weights = set(slots_in(output.gradient & self.weights & ~fed.gradient))
@@ -100,6 +99,7 @@ class _Reader(Expressions):
         super().__init__()
         self.before: dict[int, Data] = {}
         self.unread: set[Node] = set()
+        self.entered_blindly: set[Node] = set()
         self._slots = inventory.slots
         self._weights = weights
         self._reads_source = reads_source
@@ -124,25 +124,39 @@ class _Reader(Expressions):
         return len(self.before)
 
     def call_module(self, module: nn.Module, arguments: list[Any], named: dict[str, Any]) -> Any:
-        node, forward = self._nodes.get(id(module)), _forward_of(type(module))
-        if forward is nn.Sequential.forward:
-            return self.call_torch("forward", [module, *arguments], named)
+        node, forward = self._nodes.get(id(module)), self._forward_of(module)
+        if forward.function is nn.Sequential.forward:
+            return self.call(forward, arguments, named)
         if isinstance(module, nn.Identity) and len(arguments) == 1:
             return arguments[0]
         data = blend([*arguments, *named.values()])
         if node is None or not node.span:
+            wraps_layers = self._reads_source and any(map(encloses_module, vars(module).values()))
+            if wraps_layers and source_of(forward.function):
+                return self.call(forward, arguments, named)
             return self._resized(module, data)
         if self._repeats_previous(node, data):
             return self._use(node.span, data)
-        has_forward = forward is not nn.Module.forward
-        if self._is_one_layer(node) or (has_forward and is_torchs(forward)):
+        has_forward = forward.function is not nn.Module.forward
+        is_standard = has_forward and is_torchs(forward.function)
+        if isinstance(module, jit.ScriptModule):
+            is_standard = not node.children
+        if is_standard or self._is_one_layer(node):
             return self._through(node, data)
-        if self._reads_source and source_of(forward):
+        if self._reads_source and source_of(forward.function):
             uses = self._uses
-            result = self.call(forward, [module, *arguments], named)
+            result = self.call(forward, arguments, named)
             if self._uses > uses:
                 return result
-        return self._guess(node, data, in_series=has_forward)
+        return self._guess(node, data, has_forward)
+
+    def _forward_of(self, module: nn.Module) -> Bound:
+        """One that was set on the instance replaces that of the class."""
+        own = vars(module).get("forward")
+        if own is None or isinstance(module, jit.ScriptModule):
+            return Bound(_forward_of_class(type(module)), (module,))
+        own = self.admit(inspect.unwrap(own, stop=inspect.ismethod))
+        return own if type(own) is Bound else Bound(own, ())
 
     def call_torch(self, name: str, arguments: list[Any], named: dict[str, Any]) -> Any:
         module, *arguments = arguments
@@ -164,11 +178,15 @@ class _Reader(Expressions):
             data = self._upsampled(data)
         if not (data.unused and data.marks):
             return data
-        # In order, since one call may apply several weights, as attention does.
-        unused = [slot for operand in operands for slot in slots_in(blend([operand]).unused)]
-        data = replace(data, unused=0)
-        for slot in dict.fromkeys(unused):
-            data = self._use([slot], data)
+        # One call may apply several weights in turn, as attention does. Those that were merged into
+        # one tensor are one layer.
+        waiting, data = data.unused, replace(data, unused=0)
+        for operand in operands:
+            own = blend([operand]).unused & waiting
+            waiting &= ~own
+            slots = list(slots_in(own))
+            for layer in [slots] if slots and type(operand) is Data else zip(slots):
+                data = self._use(layer, data)
         return data
 
     def _repeats_previous(self, node: Node, data: Data) -> bool:
@@ -194,20 +212,25 @@ class _Reader(Expressions):
             data = self._use(list(layer), data)
         return data
 
-    def _guess(self, node: Node, data: Data, in_series: bool) -> Any:
+    def _guess(self, node: Node, data: Data, has_forward: bool) -> Any:
         """Parts run in the order in which `forward` names them. With no `forward`, side by side."""
         parts = in_running_order(node)
         layers = [part for part in parts if mask_of(part.span) & self._weights]
         if len(layers) == 1 and not isinstance(node.module, nn.ModuleList | nn.ModuleDict):
             return self.call_module(layers[0].module, [_anything(data)], {})
-        in_series |= isinstance(node.module, nn.ModuleList)
+        in_series = has_forward or isinstance(node.module, nn.ModuleList)
         if len(layers) > 1:
             self.unread.add(node)
-        # A guess may give an order of depth, but it makes no input layer and no head.
+            if has_forward and data.marks == FROM_INPUT and not data.layers & self._weights:
+                self.entered_blindly.add(node)
+        # A guess gives an order of depth and a first layer, but it makes no head.
         result = data = data | Data(marks=FROM_ELSEWHERE)
         for part in parts:
-            given = _anything(result if in_series else data)
-            result |= replace(blend([self.call_module(part.module, [given], {})]), gradient=0)
+            given = result if in_series else data
+            if node in self.entered_blindly and part is layers[0]:
+                given = replace(given, marks=FROM_INPUT)
+            output = self.call_module(part.module, [_anything(given)], {})
+            result |= replace(blend([output]), gradient=0)
         return result
 
     def _use(self, slots: Iterable[int], data: Data) -> Data:
@@ -248,7 +271,7 @@ def _union(pasts: Iterable[Data | None]) -> Data:
 
 
 @per_class
-def _forward_of(cls: type) -> Any:
+def _forward_of_class(cls: type) -> Any:
     return inspect.getattr_static(cls, "forward")  # a scripted module's cannot be got otherwise
 
 

@@ -18,6 +18,7 @@ BUILT_IN = (
     "embedding",
     "head",
     "hidden_matrix",
+    "input_layer",
     "no_decay",
     "norm",
     "text",
@@ -83,13 +84,29 @@ class BuiltInRoles:
             | keywords_of(inventory, "no_weight_decay_keywords", key)
         )
 
+    def input_layer(self, key: str) -> set[int]:
+        structure = self._structure
+        pixels = structure.slots(Kind.PIXEL_INPUT) - structure.late_patch_layers()
+        weights = pixels | structure.input_layers
+        owners = {self._inventory.slots[slot].owner for slot in weights}
+        biases = structure.slots(Kind.BIAS).intersection(s for o in owners for s in o.own)
+        found = weights | biases
+        assumed = (weights - pixels) & slots_of(structure.flow.entered_blindly)
+        if assumed:
+            paths = paths_of(self._inventory.names, found)
+            self._doubt(
+                "role input_layer: this model's forward cannot be read (it is scripted, was typed "
+                f"at a prompt, or its file has changed), so only {some(paths)} is taken to read "
+                "the input. To settle it, list the layers that do: "
+                f"'+roles.input_layer.name=[{','.join(paths)}]'."
+            )
+        return found
+
     def hidden_matrix(self, key: str) -> set[int]:
-        others = set().union(*(self._role(r, key) for r in ("embedding", "head", "norm", "bias")))
-        others |= self._structure.input_layers
+        roles = ("embedding", "input_layer", "head", "norm", "bias")
+        others = set().union(*(self._role(role, key) for role in roles))
         with_ties = self._inventory.with_ties
-        return with_ties(
-            self._structure.slots(Kind.MATRIX) | self._structure.late_patch_layers()
-        ) - with_ties(others)
+        return with_ties(self._structure.slots(Kind.MATRIX, Kind.PIXEL_INPUT)) - with_ties(others)
 
     def vision(self, key: str) -> set[int]:
         tower = self._tower(Modality.VISION, key)

@@ -68,7 +68,11 @@ class Heads:
             declared = self._search(model)
             return declared if slot in declared else set()
         if structure.kinds[slot] is Kind.LOOKUP:
-            if not structure.flow.reaching(range(slot, slot + 1)).layers:
+            before = structure.flow.before
+            is_codebook = any(
+                before[s].layers >> slot & 1 for s in structure.weights & before.keys()
+            )
+            if is_codebook or not structure.flow.reaching(range(slot, slot + 1)).layers:
                 return set()
             takes_branch = True  # class prototypes, which the layers before them aim at
         elif self._ends_a_block(slot):
@@ -162,7 +166,12 @@ class Heads:
         twins = [part for part in ordered if type(part.module) is type(last.module)]
         if len(twins) > 1 and last.name.isdigit() and not isinstance(last.module, nn.Sequential):
             return set()  # the last of several blocks
-        return self._search(last) if last.children else set()
+        if not last.children:
+            return set()
+        # With no code to join them, a student and its teacher each end in a head.
+        is_loose = node in self._structure.flow.unread and not last.name.isdigit()
+        copies = [t for t in twins if self._structure.alike([t, last])] if is_loose else [last]
+        return set().union(*map(self._search, copies))
 
     def _last_layers(self, node: Node) -> set[int]:
         """The linear layers at the very end, provided that this is a model and not a block."""
