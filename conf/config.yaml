@@ -6,13 +6,15 @@ defaults:
   - schedule: cosine
   - model: two_tower
   - data: digits
+  - augment: none
   - recipe: null
   - hydra/sweeps
   - override hydra/job_logging: stdout
   - _self_
 
 trainer:
-  max_steps: 300 # optimizer steps
+  max_steps: 300 # optimizer steps; 0: only score `init`
+  epochs: null # if set, decides the number of steps
   batch_size: 64 # examples in one pass, over all ranks together
   accumulate: 1 # passes in one optimizer step
   precision: fp32 # fp32, bf16 or fp16
@@ -22,9 +24,13 @@ trainer:
   find_unused_parameters: false # for ddp, if some trainable parameters get no gradient
   workers: 0 # processes that load data
   log_every: 10
-  eval_every: 50 # null: only at the end
+  eval_every: 50 # steps, or '1 epoch'; null: only at the end
   checkpoint_every: 100 # null: only at the end, and when interrupted
   tensorboard: false
+  init: null # a run's folder or a weights file to start from
+  select: last # last or best: whose weights and scores are the result
+  patience: null # stop after this many evaluations without a gain
+  keep: all # what a finished run leaves: all, model or scores
 
 seed: 0
 resume: null # a run's folder
@@ -59,3 +65,4 @@ hydra:
         python train.py 'group=[vision_lowlr,text_lowlr]' lookahead.k=6 dry_run=true
         python train.py -m group=vision_lowlr group.vision.lr_mult=0.01,0.1,1
         python train.py resume=FOLDER
+        python train.py trainer.init=FOLDER trainer.max_steps=0 data=image_folder data.root=test

@@ -19,6 +19,9 @@ _OTHER_TOOLS_NAMES = {
     "name": "kind",
     "eta_min": "min_lr",
     "factor": "gamma",
+    "max_epochs": "epochs",
+    "num_train_epochs": "epochs",
+    "early_stopping": "patience",
 }
 
 

@@ -15,8 +15,8 @@ from hydra_optim.config.parsing import mistake
 from hydra_optim.config.store import PRESETS
 
 LOST_HEADER = (
-    "A recipe's first line must be '# @package _global_', with no comment or --- above it, "
-    "in a file saved as UTF-8 without a byte-order mark."
+    "The first line of a recipe or experiment must be '# @package _global_', with no comment or "
+    "--- above it, in a file saved as UTF-8 without a byte-order mark."
 )
 
 
@@ -55,7 +55,8 @@ def explain_composition_error(error: Exception) -> ConfigError:
             f"{mark.name}, line {mark.line + 1}: not valid YAML ({error.problem}). Indent with "
             "spaces, not tabs; put a space after each colon; quote a value such as '*.bias'."
         )
-    if found := re.match(r"In '(recipe/.*)': (Could not|Invalid .*\n).* '\w+@recipe\.", text):
+    header = r"In '((recipe|experiment)/.*)': (Could not|Invalid .*\n).* '\w+@\2\."
+    if found := re.match(header, text):
         return ConfigError(f"{found[1]}: Hydra did not see its header. {LOST_HEADER}")
     if found := re.match(r"In '(.*)': Invalid .* override '(/?\w+)/recipe: (\w+)'", text):
         return ConfigError(
@@ -68,8 +69,7 @@ def explain_composition_error(error: Exception) -> ConfigError:
             return mistake(group, name, f"no such preset. {suggest(name, presets)}")
     appended = re.search(r"To append to your config use \+(.*)", text)
     if appended and isinstance(cause, OmegaConfBaseException) and cause.parent_node is not None:
-        # A key added at the top level would be accepted, and then never read.
-        add = f" To add the key, write +{appended[1]}" if "." in str(cause.full_key) else ""
+        add = f" To add the key, write +{appended[1]}" if _takes_new_keys(cause) else ""
         return ConfigError(f"{appended[1]}: unknown key. {_likely_key(cause)}{add}")
     if found := re.search(r"Either remove \+ prefix: '(.*)'", text):
         return ConfigError(f"+{found[1]}: the key exists. Write it without the +.")
@@ -106,6 +106,14 @@ def _syntax_fix(override: str) -> str:
     if re.fullmatch(r"\([^()]*,[^()]*\)", value):
         return f"A list takes square brackets: [{value[1:-1]}]."
     return f'Close any open bracket or, if it is text, quote it for Hydra: "{_as_text(override)}"'
+
+
+def _takes_new_keys(cause: OmegaConfBaseException) -> bool:
+    """Elsewhere every key is listed already, so one added with `+` is refused or never read."""
+    section, _, name = str(cause.full_key).rpartition(".")
+    if section in ("model", "data") and "kind" in cast(Any, cause.parent_node):
+        return name == "args"
+    return section not in ("", "lookahead", "grad_clip", "weight_average", "trainer", "augment")
 
 
 def _likely_key(cause: OmegaConfBaseException) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import signal
 import sys
 import tempfile
@@ -17,13 +18,16 @@ from omegaconf import DictConfig, OmegaConf
 
 from hydra_optim.config.errors import ConfigError, OptimWarning
 from hydra_optim.config.overrides import quoted
+from hydra_optim.config.parsing import plain
+from hydra_optim.config.store import PRESETS
 from hydra_optim.training.cli.arguments import prepare, settings_among
 from hydra_optim.training.cli.launch import launch
+from hydra_optim.training.cli.own_files import importable, preset_options, search_folders
 from hydra_optim.training.errors import RunError, describe
 from hydra_optim.training.reports.console import printable
 from hydra_optim.training.runs.folder import RunFolder
 from hydra_optim.training.runs.sweeps import summarised
-from hydra_optim.training.settings import ACTIONS, read_settings
+from hydra_optim.training.settings import ACTIONS, Settings, read_settings, refuse_unread_keys
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -50,12 +54,14 @@ def run_job(cfg: DictConfig) -> float | None:
     in_sweep = context.mode == RunMode.MULTIRUN
     overrides = cast(list[str], OmegaConf.to_container(context.overrides.task, resolve=False))
     try:
-        result = _run(cfg, folder.path, settings_among(overrides))
+        result = _run(cfg, folder.path, settings_among(overrides), preset_options(context))
     except Exception as error:
         if in_sweep and not folder.holds_run() and not folder.has_recorded(error):
             folder.record_failure(error, step=0)
         raise
     if result.get("status") == "diverged" and not in_sweep:
+        if cfg.trainer.max_steps == 0:
+            raise RunError("The loss of these weights is not finite.")
         raise RunError(
             f"The loss is not finite after step {result['steps']}. "
             "Try a lower optimizer.lr, a longer schedule.warmup, or grad_clip.norm=1."
@@ -67,23 +73,40 @@ def run_job(cfg: DictConfig) -> float | None:
 run_job.score_mode = "max"  # type: ignore[attr-defined]
 
 
-def _run(cfg: DictConfig, folder: Path, overrides: list[str]) -> dict[str, Any]:
+def _run(cfg: DictConfig, folder: Path, overrides: list[str], options: list[str]) -> dict[str, Any]:
+    refuse_unread_keys(cfg)
     settings = read_settings(cfg)
     if settings.resume and not overrides:
         # The recorded values, whatever has become of the presets that they came from.
         record = RunFolder.named(settings.resume).recorded()
         cfg = OmegaConf.create(record.config | {key: cfg[key] for key in ACTIONS})
         settings, overrides = read_settings(cfg), record.overrides
+        options = options or record.options
+    modules = search_folders(options)
+    if run := _run_of_init(cfg, settings, overrides):
+        record = run.recorded()
+        cfg = OmegaConf.create({**plain(cfg, ""), "model": record.config["model"]})
+        modules += search_folders(record.options)
 
     # These import torch, which takes seconds: longer than a typo should wait for its answer.
-    if settings.dry_run or settings.explain is not None:
-        from hydra_optim.training.cli.dry_run import dry_run
+    with importable(modules):
+        if settings.dry_run or settings.explain is not None:
+            from hydra_optim.training.cli.dry_run import dry_run
 
-        dry_run(cfg, settings, folder)
-        return {}
-    from hydra_optim.training.runs.job import Job
+            dry_run(cfg, settings, folder)
+            return {}
+        from hydra_optim.training.runs.job import Job
 
-    return Job(cfg, settings, folder, overrides).run()
+        return Job(cfg, settings, folder, overrides, options).run()
+
+
+def _run_of_init(cfg: DictConfig, settings: Settings, overrides: list[str]) -> RunFolder | None:
+    """The run whose model to take: that of `trainer.init`, unless the user chose one."""
+    chosen = any(re.match(r"[+~]*model[.=]", text) for text in overrides)
+    default = OmegaConf.load(PRESETS / "model/two_tower.yaml")
+    if not settings.trainer.init or chosen or cfg.get("model") != default:
+        return None
+    return RunFolder.holding(settings.resume or settings.trainer.init)
 
 
 @contextmanager

@@ -2,6 +2,9 @@
 
 from hydra_optim.config.errors import ConfigError
 
+MOST_NAMED = 100
+"""How many bad rows or files one message lists. It counts the rest."""
+
 
 class RunError(RuntimeError):
     """A run cannot go on, for a reason outside its config. The message says all there is."""

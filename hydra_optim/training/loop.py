@@ -7,14 +7,21 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from hydra_optim.training.data.batches import training_batches, validation_batches
-from hydra_optim.training.randomness import mix, random_state, seed_all, set_random_state
-from hydra_optim.training.reports.console import progress
+from hydra_optim.training.randomness import (
+    keeping_random_state,
+    mix,
+    random_state,
+    seed_all,
+    set_random_state,
+)
+from hydra_optim.training.reports.console import Progress, progress
 from hydra_optim.training.reports.metrics import MetricsLog
 from hydra_optim.training.reports.results import Status
-from hydra_optim.training.runs.checkpoints import save_checkpoint, save_tensors
+from hydra_optim.training.runs.checkpoints import save_checkpoint
 from hydra_optim.training.runs.folder import RunFolder
 from hydra_optim.training.runs.signals import DeferredSignals
 from hydra_optim.training.settings import Settings
+from hydra_optim.training.standing import Best, Standing
 from hydra_optim.training.tasks.task import Batch
 from hydra_optim.training.trainer import Trainer
 
@@ -35,46 +42,66 @@ class Loop:
     def __init__(self, trainer: Trainer, settings: Settings, state: dict[str, Any]) -> None:
         """`state` is a checkpoint's contents, or empty for a new run."""
         self.trainer, self.settings, self.ranks = trainer, settings, trainer.ranks
-        self.position = Position()
+        self.timeline, self.position, self.standing = trainer.timeline, Position(), Standing()
         self.signals = DeferredSignals()
         if state:
             self.position = Position(**{key.name: state[key.name] for key in fields(Position)})
+            self.standing.load_state_dict(state, with_best=settings.trainer.select == "best")
             trainer.load_state_dict(state)
         # All ranks drew the same weights, but each needs its own dropout.
         seed_all(mix(settings.seed, self.position.step, self.ranks.rank))
         if len(state.get("random", ())) == self.ranks.count:
             set_random_state(state["random"][self.ranks.rank], self.ranks.device)
 
+    @property
+    def out_of_patience(self) -> bool:
+        return self.standing.stale >= (self.settings.trainer.patience or math.inf)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.position.step >= self.timeline.steps or self.out_of_patience
+
+    def result(self) -> Best:
+        """What `trainer.select` asks for. All ranks must call this together."""
+        at = self.position
+        return self.standing.best or Best(at.step, at.scores, self.trainer.evaluated_weights())
+
     def run(self, folder: RunFolder, metrics: MetricsLog | None) -> Status:
         """`metrics` is None on the ranks that do not write."""
         at, limits = self.position, self.settings.trainer
         batches = training_batches(self.trainer.task, self.settings, self.ranks, at.examples)
-        with closing(batches), self.signals, progress(limits.max_steps, at.step) as bar:
-            while at.step < limits.max_steps:
+        with closing(batches), self.signals, progress(self.timeline.steps, at.step) as bar:
+            if at.step == 0 and (limits.eval_every or limits.only_scores):
+                with keeping_random_state(self.ranks.device):
+                    scores = self._evaluate(counts=True)
+                # Batch statistics that were never fitted can overflow, and training still work.
+                if math.isfinite(scores["val_loss"]):
+                    self._report(scores, bar, metrics)
+                elif limits.only_scores:
+                    return "diverged"
+            bar.start_clock()
+            while not self.has_ended:
                 loss, row = self._step([next(batches) for _ in range(limits.accumulate)])
                 if not (math.isfinite(loss) and math.isfinite(row.get("val_loss", 0))):
                     return "diverged"
-                if row and metrics:
-                    metrics.write(at.step, row)
+                bar.update(at.step, loss)
+                self._report(row, bar, metrics)
 
                 if stop := max(self.ranks.gather(self.signals.number)):
                     self.signals.number = stop
-                if stop or self._is_due(limits.checkpoint_every, at.step):
+                if stop or self.has_ended or self.timeline.ends(limits.checkpoint_every, at.step):
                     # The loss would show it only a step later, when this checkpoint is the last.
                     if not math.isfinite(self.trainer.norm(self.trainer.model.parameters())):
                         return "diverged"
                     self._save(folder)
                 if stop:
                     return "interrupted"
-                bar.update(at.step, loss=loss, **{key: row[key] for key in _SHOWN if key in row})
-        weights = self.trainer.evaluated_weights()
-        self.ranks.first(lambda: save_tensors(folder.path / "weights.pt", weights))
         return "finished"
 
     def _step(self, passes: list[Batch]) -> tuple[float, dict[str, float]]:
         """The loss, and this step's row of metrics: empty unless it is logged or evaluated."""
         at, limits = self.position, self.settings.trainer
-        logged = self._is_due(limits.log_every, at.step + 1)
+        logged = self.timeline.is_due(limits.log_every, at.step + 1)
         loss, row = self.trainer.step(passes, measure=logged and limits.log_every is not None)
         if not math.isfinite(loss):
             return loss, {}
@@ -84,19 +111,31 @@ class Loop:
         if logged:
             row = {"train_loss": statistics.fmean(at.losses), **row}
             at.losses.clear()
-        if self._is_due(limits.eval_every, at.step):
-            batches = validation_batches(self.trainer.task, self.settings, self.ranks.device)
-            at.scores = self.trainer.evaluate(batches)
-            row |= at.scores
+        if self.timeline.is_due(limits.eval_every, at.step):
             # Not the extra evaluation at the end, which a longer run would not have had.
-            if limits.eval_every and at.step % limits.eval_every == 0:
+            regular = self.timeline.ends(limits.eval_every, at.step)
+            row |= self._evaluate(counts=regular)
+            if regular:
                 self.trainer.feed_plateau(at.scores)
         return loss, row
 
-    def _is_due(self, interval: int | None, step: int) -> bool:
-        return step == self.settings.trainer.max_steps or bool(interval and step % interval == 0)
+    def _evaluate(self, counts: bool) -> dict[str, float]:
+        batches = validation_batches(self.trainer.task, self.settings, self.ranks.device)
+        scores = self.position.scores = self.trainer.evaluate(batches)
+        if math.isfinite(scores["val_loss"]):
+            if counts:
+                self.standing.count(scores)
+            if self.settings.trainer.select == "best":
+                self.standing.offer(self.position.step, scores, self.trainer.evaluated_weights)
+        return scores
+
+    def _report(self, row: dict[str, float], bar: Progress, metrics: MetricsLog | None) -> None:
+        if row and metrics:
+            metrics.write(self.position.step, row)
+        if "val_loss" in row:
+            bar.scored(self.position.step, {key: row[key] for key in _SHOWN})
 
     def _save(self, folder: RunFolder) -> None:
-        state = asdict(self.position) | self.trainer.state_dict()
+        state = asdict(self.position) | self.standing.state_dict() | self.trainer.state_dict()
         state["random"] = self.ranks.gather(random_state(self.ranks.device))
         self.ranks.first(lambda: save_checkpoint(folder.checkpoints, state))

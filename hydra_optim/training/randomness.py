@@ -1,6 +1,8 @@
 """The random generators that a model or a dataset may draw from."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,10 +14,25 @@ def mix(*numbers: int) -> int:
     return int(np.random.SeedSequence([len(numbers), *numbers]).generate_state(1)[0])
 
 
-def seed_all(seed: int) -> None:
+def seed_host(seed: int) -> None:
+    """A device's generator is the model's alone, and is left as it is."""
     random.seed(seed)
     np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def seed_all(seed: int) -> None:
+    seed_host(seed)
     torch.manual_seed(seed)
+
+
+@contextmanager
+def keeping_random_state(device: torch.device) -> Iterator[None]:
+    state = random_state(device)
+    try:
+        yield
+    finally:
+        set_random_state(state, device)
 
 
 def random_state(device: torch.device) -> dict[str, Any]:

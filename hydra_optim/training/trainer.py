@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, cast
 
 import torch
@@ -14,16 +14,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
 import hydra_optim
-from hydra_optim.config.errors import ConfigError, some
+from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import mistake
 from hydra_optim.optimizers.frozen_norms import FrozenNorms
 from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.planning.traits import traits_of
 from hydra_optim.training import sharding
-from hydra_optim.training.diagnostics import StepProbe
 from hydra_optim.training.ranks import Ranks
+from hydra_optim.training.runs.trained import refuse_misfit
 from hydra_optim.training.settings import TrainerSettings
 from hydra_optim.training.tasks.task import Batch, Task
+from hydra_optim.training.timeline import Timeline
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -34,6 +35,9 @@ class Trainer:
     ) -> None:
         self.task, self.settings, self.ranks = task, settings, ranks
         self.model = task.model
+        self.timeline = Timeline(settings, len(task.train_set))
+        if settings.only_scores:  # no rule or schedule has to suit a run that takes no step
+            cfg = hydra_optim.compose("group=none")
         self.sharded = ranks.distributed and settings.strategy == "fsdp"
 
         self.plan = hydra_optim.resolve(self.model, cfg)
@@ -42,7 +46,10 @@ class Trainer:
         else:
             self.model.to(ranks.device)
         self.optimizer = hydra_optim.build_optimizer(self.model, cfg)
-        self.scheduler = hydra_optim.build_scheduler(self.optimizer, cfg, settings.max_steps)
+        self.scheduler = hydra_optim.build_scheduler(
+            self.optimizer, cfg, self.timeline.steps or None, float(self.timeline.epoch) or None
+        )
+        self._monitor = hydra_optim.Monitor(self.model, self.optimizer, every=None, by="group")
         self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=settings.precision == "fp16")
 
         inner = innermost(self.optimizer)
@@ -67,9 +74,8 @@ class Trainer:
         loss = self._backward(batches)
         if not math.isfinite(loss):
             return loss, {}
-        probe = None
         if measure:
-            probe = StepProbe(self.optimizer, self.scaler.get_scale(), self.norm)
+            self._monitor.measure_next()
         if self._needs_closure:
             self.optimizer.step(lambda: self._backward(batches))
         else:
@@ -77,12 +83,14 @@ class Trainer:
             self.scaler.update()
         self.scheduler.step()
         self.model.zero_grad()
-        return loss, probe.read() if probe else {}
+        if not measure or self._monitor.grad_norm is None:  # the loss scaler can skip a step
+            return loss, {}
+        return loss, {"grad_norm": self._monitor.grad_norm, **self._monitor.metrics}
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         self.model.eval()
         self._frozen_groups = None
-        with self._evaluation_weights(), torch.no_grad(), self._autocast():
+        with hydra_optim.eval_weights(self.optimizer), torch.no_grad(), self._autocast():
             scores = self.task.evaluate(self.model, batches)
         return self.ranks.first(lambda: scores)  # each rank has its own batch statistics
 
@@ -93,7 +101,7 @@ class Trainer:
 
     @torch.no_grad()
     def norm(self, tensors: Iterable[torch.Tensor]) -> float:
-        """The 2-norm of weights or gradients taken together, with the other ranks' shards."""
+        """The 2-norm of weights taken together, with the other ranks' shards."""
         squares = torch.zeros((), device=self.ranks.device)
         for tensor in tensors:
             part = tensor.to_local() if isinstance(tensor, DTensor) else tensor
@@ -104,8 +112,8 @@ class Trainer:
         return float((self.ranks.sum(squares) if self.sharded else squares).sqrt())
 
     def evaluated_weights(self) -> dict[str, Any]:
-        """The weights that the scores are of: under Lookahead, the slow ones."""
-        with self._evaluation_weights():
+        """The weights that the scores are of: an average, or Lookahead's slow ones, if any."""
+        with hydra_optim.eval_weights(self.optimizer):
             return {
                 name: value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
                 for name, value in self._weights().items()
@@ -124,7 +132,8 @@ class Trainer:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        _refuse_another_model(self.model.state_dict(), state["model"])
+        fix = "Resume with the run's own model and data, or start a new run."
+        refuse_misfit(self.model.state_dict(), state["model"], "resume: the checkpoint", fix)
         if self.sharded:
             sharding.scatter_model(self.model, state["model"])
             sharding.scatter_optimizer(self.optimizer, state["optimizer"])
@@ -171,16 +180,6 @@ class Trainer:
         self.model.train()
         FrozenNorms(self.model).hold(self.optimizer)
 
-    @contextmanager
-    def _evaluation_weights(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for optimizer in self._schedule_free:
-                optimizer.eval()
-                stack.callback(optimizer.train)
-            if hasattr(self.optimizer, "slow_weights"):
-                stack.enter_context(self.optimizer.slow_weights())
-            yield
-
     def _refuse_what_cannot_work(self) -> None:
         name = " and ".join(type(leaf).__name__ for leaf in innermost(self.optimizer))
         if self.settings.precision == "fp16" and (self._second_order or self._needs_closure):
@@ -190,19 +189,3 @@ class Trainer:
                 f"optimizer: {name} needs second derivatives, which torch.compile, DDP and FSDP2 "
                 "do not give. Run it in one process, with trainer.compile=false."
             )
-
-
-def _refuse_another_model(own: dict[str, Any], saved: dict[str, Any]) -> None:
-    def shape(weights: dict[str, Any], name: str) -> object:
-        return tuple(getattr(weights[name], "shape", ())) if name in weights else "absent"
-
-    different = [
-        f"{name} is {shape(saved, name)} there and {shape(own, name)} here"
-        for name in own | saved
-        if shape(saved, name) != shape(own, name)
-    ]
-    if different:
-        raise ConfigError(
-            f"resume: the checkpoint is of another model: {some(different, 2)}. "
-            "Resume with the run's own model and data, or start a new run."
-        )

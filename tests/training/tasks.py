@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
@@ -10,7 +11,7 @@ from omegaconf import OmegaConf
 from PIL import Image
 
 from hydra_optim.training.data import read_source
-from hydra_optim.training.tasks.task import build_task
+from hydra_optim.training.tasks.build import build_task
 
 CONF = Path(__file__).parents[2] / "conf"
 COLOURS = {"red": (200, 0, 0), "green": (0, 200, 0), "blue": (0, 0, 200)}
@@ -60,6 +61,16 @@ def save_colour_classes(root, count=5):
     for name, colour in COLOURS.items():
         for index in range(count):
             save_image(root / name / f"{index}.png", tuple(part + index for part in colour))
+
+
+def save_noisy_classes(root, count, seed=0):
+    """Wider than high, and nowhere even, so that another crop or size gives other scores."""
+    noise = np.random.default_rng(seed)
+    for name, colour in COLOURS.items():
+        (root / name).mkdir(parents=True)
+        for index in range(count):
+            pixels = noise.integers(0, 150, (30, 40, 3)) + np.array(colour) // 2
+            Image.fromarray(pixels.astype(np.uint8)).save(root / name / f"{index}.png")
 
 
 def require_hub(*names):

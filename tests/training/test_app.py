@@ -45,7 +45,15 @@ def test_the_main_job_learns_the_digits(tmp_path, capsys, monkeypatch):
         ("-m optimizer=adamw,sdg", "Did you mean 'sgd'?"),
         ("-m trainer.max_step=3,4", "Did you mean 'max_steps'?"),
         ("trainer.max_step=3", "trainer.max_step=3: unknown key. Did you mean 'max_steps'?"),
-        ("+trainer.epochs=3", "trainer.epochs=3: unknown key."),
+        ("+trainer.max_epochs=3", "unknown key. Did you mean 'epochs'?"),
+        ("epochs=3", "Did you mean 'trainer.epochs'?"),
+        ("trainer.epochs=0", "must be above 0"),
+        ("trainer.eval_every=0", "For never, write null"),
+        ("trainer.select=bets", "Did you mean 'best'?"),
+        ("trainer.init=nowhere", "neither a run's folder nor a weights file"),
+        ("augment=lihgt", "Did you mean 'light'?"),
+        ("augment.auto_augment=rnad", "augment.auto_augment='rnad': timm refuses it"),
+        ("experiment=mine", "No experiment/ or conf/experiment/ is here"),
         ("lr=0.1", "Did you mean 'optimizer.lr'?"),
         ("+batch_size=8", "Did you mean 'trainer.batch_size'?"),
         ("+sead=1", "Did you mean 'seed'?"),
@@ -95,6 +103,19 @@ def test_a_broken_preset_of_the_users_is_explained(tmp_path, capsys, group, text
     assert expected in refusal(capsys, "--config-dir=.", f"{group}=mine")
 
 
+@pytest.mark.parametrize(
+    ("override", "ending"),
+    [
+        ("trainer.max_epochs=3", "Did you mean 'epochs'?"),
+        ("data.val_shar=0.1", "Did you mean 'val_share'?"),
+        ("grad_clip.nrm=1", "Did you mean 'norm'?"),
+        ("optimizer.eps=1", "write +optimizer.eps=1"),
+    ],
+)
+def test_a_plus_is_advised_only_where_it_helps(capsys, override, ending):
+    assert refusal(capsys, override).endswith(ending)
+
+
 def test_a_missing_extra_is_found_before_anything_is_written(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch.utils.tensorboard", None)
     assert "pip install tensorboard" in refusal(capsys, *TOY, "trainer.tensorboard=true")
@@ -124,7 +145,7 @@ def test_help_and_typos_are_answered_without_torch():
     script = """
 import sys
 from hydra_optim.training.app import main
-for arguments in (["--help"], ["optimizer=adamww"], ["+trainer.epochs=3"]):
+for arguments in (["--help"], ["optimizer=adamww"], ["+trainer.epoch=3"]):
     try:
         main(arguments)
     except SystemExit:

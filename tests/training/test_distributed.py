@@ -19,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("no_curves")
 RUN = (*TOY, *STATEFUL, "trainer.device=cpu", "trainer.batch_size=8", "trainer.accumulate=2")
 FROZEN = ("+group.x.select.name=body.0.weight", "+group.x.freeze=true")
 MUON = ("group=muon", "+roles.hidden_matrix.name=body.0.weight")
+BEST = ("trainer.select=best", "trainer.patience=2", "trainer.eval_every=1")
 STRATEGIES = ["ddp", "fsdp"]
 
 
@@ -49,6 +50,8 @@ def on_each_rank(root):
         run(f"{name}-noisy-resumed", *RUN, *NOISY, strategy, stop_at=2)
         run(f"{name}-noisy-resumed", f"resume={root}/{name}-noisy-resumed")
         run(f"{name}-frozen", *RUN, *FROZEN, strategy)
+        run(f"{name}-best", *RUN, *BEST, strategy)
+        run(f"{name}-scored", *RUN, f"trainer.init={root}/one", "trainer.max_steps=0", strategy)
     run("fsdp-muon", *RUN, *MUON, "trainer.strategy=fsdp", stop_at=5)
     run("fsdp-muon", f"resume={root}/fsdp-muon")
     run("unused", *RUN, "+model.spare=true", "trainer.find_unused_parameters=true")
@@ -107,6 +110,15 @@ def test_frozen_and_unused_parameters_are_left_alone(runs):
 def test_muon_on_shards_agrees_with_one_process_through_a_resume(runs):
     main([*RUN, *MUON, f"hydra.run.dir={runs}/one-muon"])
     assert_same_run(runs / "fsdp-muon", runs / "one-muon", tolerance=1e-5)
+
+
+def test_ranks_stop_early_and_score_as_one_process_does(runs):
+    main([*RUN, *BEST, f"hydra.run.dir={runs}/one-best"])
+    assert read_result(runs / "one-best")["stopped_early"]
+    for strategy in STRATEGIES:
+        assert_same_run(runs / f"{strategy}-best", runs / "one-best", tolerance=1e-5)
+        loss = read_result(runs / f"{strategy}-scored")["val_loss"]
+        assert loss == pytest.approx(read_result(runs / "one")["val_loss"], rel=1e-5)
 
 
 def test_there_is_one_folder_and_one_voice(runs):

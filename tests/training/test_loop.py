@@ -64,7 +64,7 @@ def test_a_run_equals_gradient_descent_written_by_hand(tmp_path):
 
     torch.testing.assert_close(final_weights(tmp_path), model.state_dict())
     assert result["val_loss"] == pytest.approx(validation_loss(model.state_dict()), rel=1e-5)
-    [row] = read_metrics(tmp_path)
+    _, row = read_metrics(tmp_path)
     expected = {
         "train_loss": sum(losses) / 3,
         "grad_norm": grad.item(),
@@ -112,7 +112,7 @@ def test_low_precision_follows_fp32(tmp_path, precision):
     rough = train_toy(tmp_path / precision, f"trainer.precision={precision}")
     assert rough["val_loss"] != exact["val_loss"]
     assert rough["val_loss"] == pytest.approx(exact["val_loss"], rel=0.05)
-    norms = [read_metrics(tmp_path / run)[0]["grad_norm"] for run in (precision, "fp32")]
+    norms = [read_metrics(tmp_path / run)[1]["grad_norm"] for run in (precision, "fp32")]
     assert norms[0] == pytest.approx(norms[1], rel=0.05)  # with the loss scale taken out
 
 
@@ -159,7 +159,7 @@ def test_an_optimizer_that_needs_a_closure_gets_one(tmp_path):
     bare = ("~optimizer.betas", "~optimizer.weight_decay", "group=none", "schedule=constant")
     train_toy(tmp_path, *lbfgs, *bare, "trainer.batch_size=50")
     rows = read_metrics(tmp_path)
-    assert rows[-1]["train_loss"] < rows[0]["train_loss"] / 2
+    assert rows[-1]["train_loss"] < rows[1]["train_loss"] / 2
 
 
 @pytest.mark.parametrize(("mode", "metric"), [("min", "val_loss"), ("max", "val_accuracy")])
@@ -170,7 +170,7 @@ def test_validation_feeds_plateau(tmp_path, mode, metric):
 
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.3)
     reference = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, mode, patience=0)
-    for row in read_metrics(tmp_path):
+    for row in read_metrics(tmp_path)[1:]:
         [lr] = (value for key, value in row.items() if key.startswith("lr/"))
         assert lr == pytest.approx(optimizer.param_groups[0]["lr"], abs=1e-8)
         reference.step(row[metric])

@@ -17,6 +17,9 @@ import hydra_optim
 from hydra_optim.training.app import main
 from hydra_optim.training.reports.metrics import read_metrics
 from hydra_optim.training.reports.results import read_result
+from hydra_optim.training.runs.checkpoints import save_tensors
+from hydra_optim.training.runs.checksums import is_intact
+from hydra_optim.training.runs.job import Job
 from tests.training.helpers import refusal
 from tests.training.toys import (
     NOISY,
@@ -130,7 +133,42 @@ def flip_a_weight(data):
     return data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-100], lambda data: b"", flip_a_weight])
+def flipped(path, places):
+    data = path.read_bytes()
+    for place, bit in places:
+        path.write_bytes(data[:place] + bytes([data[place] ^ 1 << bit]) + data[place + 1 :])
+        yield
+
+
+def test_no_flipped_bit_passes_the_checksum(tmp_path):
+    save_tensors(path := tmp_path / "file.pt", {"w": torch.arange(4.0)})
+    assert is_intact(path)
+    assert torch.load(path, weights_only=True, mmap=True)["w"].tolist() == [0, 1, 2, 3]
+    places = [(place, place % 8) for place in range(path.stat().st_size)]
+    assert not any(is_intact(path) for _ in flipped(path, places))
+
+
+def test_a_file_without_a_checksum_passes_only_if_it_still_loads_right(tmp_path):
+    saved = {"w": torch.arange(100.0)}
+    torch.save(saved, path := tmp_path / "file.pt")
+    assert is_intact(path)
+    data = path.read_bytes()
+    entry = data.rindex(b"PK\x01\x02", 0, data.rindex(b"/data/0"))
+    in_directory = [*range(entry, entry + 57), *range(len(data) - 98, len(data))]
+    for _ in flipped(path, [(place, bit) for place in in_directory for bit in range(8)]):
+        if is_intact(path):
+            torch.testing.assert_close(torch.load(path, weights_only=True), saved, rtol=0, atol=0)
+
+
+def flip_the_directory(data):
+    """Marks a tensor's entry as a folder, which no CRC of the archive covers."""
+    place = data.rindex(b"PK\x01\x02", 0, data.rindex(b"/data/0")) + 38
+    return data[:place] + bytes([data[place] ^ 0x10]) + data[place + 1 :]
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-100], lambda data: b"", flip_a_weight, flip_the_directory]
+)
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, capsys, damage):
     train_toy(tmp_path / "unbroken")
     interrupt(tmp_path / "run", 7)
@@ -203,7 +241,16 @@ def test_a_run_of_format_1_resumes(tmp_path):
         main([f"resume={tmp_path / 'old'}"])
     main([f"resume={tmp_path / 'anew'}"])
     assert "Steps 5 to 12" in (tmp_path / "old/train.log").read_text()
+    assert "Changed" not in (tmp_path / "old/train.log").read_text()
+    rows = (tmp_path / "anew/metrics.csv").read_text().splitlines(keepends=True)
+    (tmp_path / "anew/metrics.csv").write_text("".join([rows[0], *rows[2:]]))  # it had no step 0
     assert_same_run(tmp_path / "old", tmp_path / "anew", tolerance=1e-5)
+
+
+def test_keys_that_a_run_of_format_1_lacks_are_no_change(tmp_path):
+    shutil.copytree(FORMAT_1, tmp_path / "old")
+    main([*OmegaConf.load(FORMAT_1 / "run.yaml").overrides, f"hydra.run.dir={tmp_path / 'old'}"])
+    assert "Steps 5 to 12" in (tmp_path / "old/train.log").read_text()
 
 
 def test_resume_may_repeat_the_first_command(tmp_path):
@@ -267,6 +314,23 @@ def test_a_job_that_failed_at_its_start_is_recorded_and_gives_up_its_folder(tmp_
     assert "seed=-1" in (tmp_path / "0/train.log").read_text()
     main([*sweep, "seed=1"])
     assert read_result(tmp_path / "0")["status"] == "finished"
+
+
+@pytest.mark.parametrize("rate", [0.02, 0.5])
+def test_of_two_runs_that_start_together_one_is_refused(tmp_path, monkeypatch, capsys, rate):
+    train_toy(tmp_path / "rival")
+    folder, build = tmp_path / "run", Job._build
+
+    def build_while_the_rival_finishes(job, start):
+        shutil.copytree(tmp_path / "rival", folder, dirs_exist_ok=True)
+        return build(job, start)
+
+    monkeypatch.setattr(Job, "_build", build_while_the_rival_finishes)
+    message = refusal(capsys, *TOY, f"optimizer.lr={rate}", f"hydra.run.dir={folder}")
+    assert "Another process has trained" in message
+    assert sorted(filter(None, contents(folder).values())) == sorted(
+        filter(None, contents(tmp_path / "rival").values())
+    )
 
 
 def test_two_processes_cannot_train_in_one_folder(tmp_path, monkeypatch, capsys):

@@ -5,21 +5,44 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 import hydra_optim
+from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import plain
 from hydra_optim.schedules.preview import preview_schedule
+from hydra_optim.training.data import read_source
 from hydra_optim.training.reports.console import show
 from hydra_optim.training.reports.plots import plot_schedule
 from hydra_optim.training.reports.subject import Subject
-from hydra_optim.training.settings import Settings
-from hydra_optim.training.tasks.task import outline_model
+from hydra_optim.training.runs.trained import earlier_inputs
+from hydra_optim.training.settings import Settings, TrainerSettings
+from hydra_optim.training.tasks.build import outline_model
+from hydra_optim.training.timeline import Timeline
 
 
 def dry_run(cfg: DictConfig, settings: Settings, folder: Path) -> None:
-    plan = hydra_optim.resolve(outline_model(cfg), cfg)
+    limits = settings.trainer
+    earlier = earlier_inputs(limits.init) if limits.init else None
+    plan = hydra_optim.resolve(outline_model(cfg, earlier), cfg)
     explanation = None if settings.explain is None else plan.explain(settings.explain)
-    if settings.dry_run:
-        steps, lrs = preview_schedule(plan, cfg, settings.trainer.max_steps)
+    if settings.dry_run and limits.only_scores:
+        show(f"{plan}\nWith trainer.max_steps=0, nothing would be trained.")
+    elif settings.dry_run:
+        steps, lrs = _preview(plan, cfg, limits)
         plot_schedule(lrs, steps, folder / "schedule.png", Subject.of(plain(cfg, "")))
         show(f"{plan}\nEach group's lr over the run: {folder / 'schedule.png'}")
     if explanation is not None:
         show(explanation)
+
+
+def _preview(
+    plan: hydra_optim.Plan, cfg: DictConfig, limits: TrainerSettings
+) -> tuple[list[int], dict[str, list[float]]]:
+    """The data is loaded only if something is given in epochs."""
+    if not limits.epochs:
+        try:
+            return preview_schedule(plan, cfg, limits.max_steps)
+        except ConfigError as error:
+            if "steps_per_epoch" not in str(error):
+                raise
+    timeline = Timeline(limits, len(read_source(cfg).load().train))
+    show(f"{timeline.steps:,} steps, of which an epoch takes {float(timeline.epoch):.6g}")
+    return preview_schedule(plan, cfg, timeline.steps, float(timeline.epoch))

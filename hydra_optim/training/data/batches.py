@@ -9,7 +9,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.training.randomness import mix, seed_all
+from hydra_optim.training.data.images import naming_all_unreadable
+from hydra_optim.training.randomness import keeping_random_state, mix, seed_all, seed_host
 from hydra_optim.training.ranks import Ranks
 from hydra_optim.training.settings import Settings
 from hydra_optim.training.tasks.task import Batch, Stack, Stacked, Task
@@ -26,13 +27,19 @@ def training_batches(task: Task, settings: Settings, ranks: Ranks, seen: int) ->
         (position + share.start, list(itertools.islice(order, size))[share])
         for position in itertools.count(seen, size)
     )
-    return _load(task, task.train_set, requests, settings, ranks.device)
+    augmented = settings.augment.changes_images or settings.augment.mixes
+    batches = (_Augmented if augmented else _Batches)(
+        task.train_stack, task.train_set, settings.seed
+    )
+    return _load(task, batches, requests, settings, ranks.device)
 
 
 def validation_batches(task: Task, settings: Settings, device: torch.device) -> Stream:
     size, count = settings.trainer.batch_size, len(task.val_set)
     requests = ((i, list(range(i, min(i + size, count)))) for i in range(0, count, size))
-    return _load(task, task.val_set, requests, settings, device)
+    return _load(
+        task, _Batches(task.stack, task.val_set, settings.seed), requests, settings, device
+    )
 
 
 def shuffled(length: int, seed: int, start: int) -> Iterator[int]:
@@ -49,25 +56,39 @@ class _Batches(Dataset[Stacked | ConfigError]):
         self.stack, self.examples, self.seed = stack, examples, seed
 
     def __getitem__(self, request: tuple[int, list[int]]) -> Stacked | ConfigError:
-        position, indices = request
-        if get_worker_info() is not None:
-            # A worker's generators are in no checkpoint, so random augmentation starts from here.
-            seed_all(mix(self.seed, position))
         try:
-            return self.stack([self.examples[index] for index in indices])
+            return self._make(*request)
         except ConfigError as error:
             return error  # raised in a worker, it would come back with a traceback for a message
+
+    def _make(self, position: int, indices: list[int]) -> Stacked:
+        if get_worker_info() is not None:
+            # A worker's generators are in no checkpoint, so a dataset's own draws start from here.
+            seed_all(mix(self.seed, position))
+        return self.stack([self.examples[index] for index in indices])
+
+
+class _Augmented(_Batches):
+    """An example's draws follow from its place in the run, whichever worker or rank makes it."""
+
+    def _make(self, position: int, indices: list[int]) -> Stacked:
+        with keeping_random_state(torch.device("cpu")):
+            items = []
+            for place, index in enumerate(indices, start=position):
+                seed_host(mix(self.seed, place))
+                items.append(self.examples[index])
+            return self.stack(items)
 
 
 def _load(
     task: Task,
-    examples: Any,
+    batches: _Batches,
     requests: Iterable[tuple[int, list[int]]],
     settings: Settings,
     device: torch.device,
 ) -> Stream:
     loader = DataLoader(
-        _Batches(task.stack, examples, settings.seed),
+        batches,
         batch_size=None,
         sampler=requests,
         num_workers=settings.trainer.workers,
@@ -77,7 +98,8 @@ def _load(
     )
     for stacked in loader:
         if isinstance(stacked, ConfigError):
-            raise stacked
+            with naming_all_unreadable(task.splits.train, task.splits.val):
+                raise stacked
         batch = task.finish(stacked)
         yield {key: value.to(device, non_blocking=True) for key, value in batch.items()}
 

@@ -1,13 +1,14 @@
 """A folder of images with one subfolder a class."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from hydra_optim.config.errors import ConfigError, some, suggest, warn
 from hydra_optim.training.data.images import ImageFiles
 from hydra_optim.training.data.source import LabelledSource, Splits, UnsplitSource, user_folder
+from hydra_optim.training.errors import MOST_NAMED
 
 SUFFIX = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|p[pg]m)", re.IGNORECASE)
 SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini"}
@@ -39,13 +40,24 @@ class ImageFolder(LabelledSource, UnsplitSource):
                 f"data.root={self.root!r} has no images to validate on. Put some in a subfolder "
                 f"for each class, in {val_folder or train_folder}."
             )
-        for name in val.keys() - train.keys():
+        if strays := [name for name in val if name not in train]:
+            hint = suggest(strays[0], train)
+            are = "class {} is" if len(strays) == 1 else "classes {} are"
             raise ConfigError(
-                f"data.root={self.root!r}: the class {name!r} is in {val_folder} but not in "
-                f"{train_folder}. {suggest(name, train)}"
+                f"data.root={self.root!r}: the {are.format(some(map(repr, strays), MOST_NAMED))} "
+                f"in {val_folder} but not in {train_folder}. {hint if len(hint) < 200 else ''}"
             )
         classes = list(train)
         return Splits(_labelled(train, classes), _labelled(val, classes), classes)
+
+    def load_whole(self) -> Splits:
+        folder, val_folder = self._folders()
+        if val_folder or not (images := _list_classes(folder)):
+            return self.load()
+        return Splits(ImageFiles([]), _labelled(images, list(images)), list(images))
+
+    def place(self) -> Path | None:
+        return self._folders()[0].resolve()
 
     def class_count(self) -> int | None:
         return len(_subfolders(self._folders()[0])) if self.root else None
@@ -53,17 +65,37 @@ class ImageFolder(LabelledSource, UnsplitSource):
     def _folders(self) -> tuple[Path, Path | None]:
         root = user_folder(self.root, "data.root", "a folder with one subfolder a class")
         found = {folder.name.lower(): folder for folder in _subfolders(root)}
-        train = next((found[name] for name in TRAIN_NAMES if name in found), None)
-        val = next((found[name] for name in VAL_NAMES if name in found), None)
+        train, val = self._find_split(found, TRAIN_NAMES), self._find_split(found, VAL_NAMES)
         # Beside "bus" and "car", a "train" that holds only images is a class.
         if not train or not (val or _subfolders(train)):
             return root, None
         if not val and len(found) > 1:
+            if train.name.lower() not in TRAIN_NAMES:
+                warn(f"data.root: {train.name!r} is taken as a class. If not, give it as the root.")
+                return root, None
             raise ConfigError(
                 f"data.root={self.root!r}: {train.name!r} could be a class or the training split. "
                 f"Rename the class, add a 'val' folder or give data.root={train}."
             )
         return train, val
+
+    def _find_split(self, found: dict[str, Path], names: Sequence[str]) -> Path | None:
+        """By its whole name or else, as in `training_set` and `seg_test`, by a word of it."""
+        if exact := next((found[name] for name in names if name in found), None):
+            return exact
+        # `toy_train` and `test_tube` can be classes, but hardly the only ones.
+        only_splits = all(_has_word(folder, TRAIN_NAMES + VAL_NAMES) for folder in found.values())
+        candidates = [f for f in found.values() if only_splits or _subfolders(f)]
+        for name in names:
+            named = [folder for folder in candidates if _has_word(folder, [name])]
+            if len(named) > 1:
+                raise ConfigError(
+                    f"data.root={self.root!r}: {some(repr(folder.name) for folder in named)} "
+                    f"could each be the split {names[0]!r}. Give that name to the one that is."
+                )
+            if named:
+                return named[0]
+        return None
 
     def _split(self, classes: Classes, root: Path) -> tuple[Classes, Classes]:
         """Hold out a share of each class, by name, so that moving the folder changes nothing."""
@@ -74,6 +106,11 @@ class ImageFolder(LabelledSource, UnsplitSource):
             train[name] = [path for path in paths if keys[path] not in held]
             val[name] = [path for path in paths if keys[path] in held]
         return train, val
+
+
+def _has_word(folder: Path, words: Sequence[str]) -> bool:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", folder.name).lower()
+    return any(re.search(rf"(?<![a-z]){word}(set|data)?(?![a-z])", spaced) for word in words)
 
 
 def _labelled(images: Classes, classes: list[str]) -> ImageFiles:

@@ -1,6 +1,8 @@
 """Images on disk and in memory, as datasets of `(image, target)`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from hydra_optim.config.errors import ConfigError, first_line
+from hydra_optim.config.errors import ConfigError, first_line, some
+from hydra_optim.training.errors import MOST_NAMED
+
+_READ_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+
+
+class UnreadableImage(ConfigError):
+    pass
 
 
 @dataclass
@@ -35,12 +44,39 @@ class ImageFiles:
     def __getitem__(self, index: int) -> tuple[Image.Image, int | str]:
         path, target = self.rows[index]
         try:
-            with Image.open(path) as image:
-                return as_rgb(ImageOps.exif_transpose(image)), target
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise ConfigError(
-                f"data: cannot read the image {path} ({first_line(error)}). Replace or remove it."
-            ) from error
+            return _read(path), target
+        except _READ_ERRORS as error:
+            raise UnreadableImage(_cannot_read([f"{path} ({first_line(error)})"])) from error
+
+
+@contextmanager
+def naming_all_unreadable(*datasets: object) -> Iterator[None]:
+    """Once one file fails, read them all. Doing so beforehand would delay every sound run."""
+    try:
+        yield
+    except UnreadableImage as error:
+        rows = (row for each in datasets if isinstance(each, ImageFiles) for row in each.rows)
+        with ThreadPoolExecutor(4) as pool:
+            faults = list(filter(None, pool.map(_fault, dict.fromkeys(path for path, _ in rows))))
+        raise ConfigError(_cannot_read(faults) if faults else str(error)) from error
+
+
+def _read(path: Path) -> Image.Image:
+    with Image.open(path) as image:
+        return as_rgb(ImageOps.exif_transpose(image))
+
+
+def _fault(path: Path) -> str | None:
+    try:
+        _read(path)
+    except _READ_ERRORS as error:
+        return f"{path} ({first_line(error).removesuffix(f' {str(path)!r}')})"
+    return None
+
+
+def _cannot_read(faults: list[str]) -> str:
+    images, them = ("the image", "it") if len(faults) == 1 else (f"{len(faults)} images:", "them")
+    return f"data: cannot read {images} {some(faults, MOST_NAMED)}. Replace or remove {them}."
 
 
 def as_rgb(image: Image.Image) -> Image.Image:

@@ -39,6 +39,14 @@ class Source(ABC):
     @abstractmethod
     def load(self) -> Splits: ...
 
+    def load_whole(self) -> Splits:
+        """For scoring alone: files that bring no split of their own are all validated on."""
+        return self.load()
+
+    def place(self) -> Path | None:
+        """Where those files are, by which a run knows the data that it was trained on."""
+        return None
+
     def class_count(self) -> int | None:
         """The number of classes, if it can be told without loading the data."""
         return None

@@ -1,16 +1,20 @@
-"""Reading chosen columns of a delimited table, as people and spreadsheets save one."""
+"""Reading chosen columns of a table, as people and spreadsheets save one, or of JSON lines."""
 
 import csv
 import io
+import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from hydra_optim.config.errors import ConfigError
+from hydra_optim.config.errors import ConfigError, some
+from hydra_optim.training.errors import MOST_NAMED
 
 DELIMITERS = ",\t;|"
 HEADER_LINES = 50
 """How far down the header may be."""
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass
@@ -25,32 +29,90 @@ class Column:
         return [index for index, cell in enumerate(cells) if _plain(cell) in wanted]
 
 
-def read_table(
-    text: str, columns: Sequence[Column], origin: str
-) -> Iterator[tuple[int, list[str]]]:
-    """Each row's line number and its cells in `columns`, none of them empty."""
+@dataclass
+class Faults:
+    """What is wrong with a file's rows, gathered so that one message can give it all."""
+
+    _places: dict[tuple[str, str], list[str]] = field(default_factory=dict)
+
+    def add(self, place: object, fault: str, fix: str) -> None:
+        self._places.setdefault((fault, fix), []).append(str(place))
+
+    def raise_any(self, origin: str) -> None:
+        sentences = [
+            f"line{'s' * (len(places) > 1)} {some(places, MOST_NAMED)}: {fault}. {fix}"
+            for (fault, fix), places in self._places.items()
+        ]
+        if sentences:
+            raise ConfigError(f"{origin}, {' Also '.join(sentences)}")
+
+
+Rows = Iterator[tuple[int, list[str]]]
+
+
+def read_table(text: str, columns: Sequence[Column], origin: str, faults: Faults) -> Rows:
+    """Each sound row's line number and its cells in `columns`. The others go to `faults`."""
     lines = io.StringIO(text, newline=None).readlines()
+    is_json = re.match(r'\s*(\[\s*)?\{\s*"', text)
+    return (_read_json if is_json else _read_delimited)(lines, columns, origin, faults)
+
+
+def _read_json(lines: list[str], columns: Sequence[Column], origin: str, faults: Faults) -> Rows:
+    """An object a line. A list of texts in the last column stands for a row each."""
+    for line, text in enumerate(lines, start=1):
+        if not text.strip():
+            continue
+        try:
+            record = json.loads(text)
+        except (ValueError, RecursionError):
+            record = None
+        if not isinstance(record, dict):
+            faults.add(line, "not a JSON object", "Write one whole object on each line.")
+            continue
+        values = [_json_value(record, column, origin) for column in columns]
+        lasts = values[-1] if isinstance(values[-1], list) and values[-1] else values[-1:]
+        for cells in ([*values[:-1], last] for last in lasts):
+            bad = [c for c, cell in zip(columns, cells, strict=True) if not _is_text(cell)]
+            for column in bad:
+                fix = f"Fill it in, remove the line, or name your key in {column.key}."
+                faults.add(line, f"no text for {column.names[0]!r}", fix)
+            if not bad:
+                yield line, [cell.strip() for cell in cells]
+
+
+def _json_value(record: dict[str, Any], column: Column, origin: str) -> Any:
+    keys = list(record)
+    return record[keys[_only_position(column, keys, origin)]] if column.positions(keys) else None
+
+
+def _is_text(value: object) -> bool:
+    """JSON can spell half of an emoji, which nothing can encode."""
+    return isinstance(value, str) and bool(value.strip()) and not _SURROGATE.search(value)
+
+
+def _read_delimited(
+    lines: list[str], columns: Sequence[Column], origin: str, faults: Faults
+) -> Rows:
     start, delimiter = _find_header(lines, columns, origin)
-    rows = _rows(lines, start, delimiter, origin)
-    _, header = next(rows)
+    rows = _rows(lines, start, delimiter, faults)
+    first, header = next(rows, (0, []))
+    if first != start + 1:
+        faults.raise_any(origin)
     positions = [_only_position(column, header, origin) for column in columns]
     width = 1 + max(index for index, name in enumerate(header) if name)
     for line, cells in rows:
         if not any(cells) or cells == header:  # joined files repeat their header
             continue
         if any(cells[width:]):
-            raise ConfigError(
-                f"{origin}, line {line}: more cells than the header has. "
-                f"Put double quotes around a text that contains {delimiter!r}."
-            )
+            fix = f"Put double quotes around a text that contains {delimiter!r}."
+            faults.add(line, "more cells than the header has", fix)
+            continue
         cells += [""] * width
-        for position in positions:
-            if not cells[position]:
-                raise ConfigError(
-                    f"{origin}, line {line}: {header[position]!r} is empty. "
-                    "Fill it in or remove the row."
-                )
-        yield line, [cells[position] for position in positions]
+        empty = [header[position] for position in positions if not cells[position]]
+        for name in empty:
+            faults.add(line, f"{name!r} is empty", "Fill it in or remove the row.")
+        if not empty:
+            yield line, [cells[position] for position in positions]
 
 
 def _plain(name: str) -> str:
@@ -84,18 +146,18 @@ def _only_position(column: Column, header: list[str], origin: str) -> int:
     return first
 
 
-def _rows(
-    lines: list[str], start: int, delimiter: str, origin: str
-) -> Iterator[tuple[int, list[str]]]:
-    # Strict, or a quote that is never closed would take the rest of the file into one cell.
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = start + 1
-    try:
-        for cells in reader:
-            yield line, [cell.strip() for cell in cells]
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise ConfigError(
-            f"{origin}, line {line}: a quote is misplaced or never closed ({error}). "
-            'Put the whole cell in quotes, and write a quote inside it as "".'
-        ) from error
+def _rows(lines: list[str], start: int, delimiter: str, faults: Faults) -> Rows:
+    while start < len(lines):
+        # Strict, or a quote that is never closed would take the rest of the file into one cell.
+        rest = map(lines.__getitem__, range(start, len(lines)))
+        reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
+        line = start + 1
+        try:
+            for cells in reader:
+                yield line, [cell.strip() for cell in cells]
+                line = start + reader.line_num + 1
+            return
+        except csv.Error:
+            fix = 'Put the whole cell in quotes, and write a quote inside it as "".'
+            faults.add(line, "a quote is misplaced or never closed", fix)
+            start = line

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -24,10 +25,20 @@ class Blueprint(ABC):
     @abstractmethod
     def build(self, needs: Needs) -> tuple[nn.Module, Preprocessing]: ...
 
+    def timm_args(self) -> dict[str, Any] | None:
+        """If the whole model comes from `timm.create_model`, what it is given beside the name."""
+        return None
+
 
 @dataclass
 class Custom(Blueprint):
     target: Target
+
+    def timm_args(self) -> dict[str, Any] | None:
+        node = self.target.node
+        if node["_target_"] not in ("timm.create_model", "timm.models.create_model"):
+            return None
+        return {key: node[key] for key in node if key != "model_name" and key[0] != "_"}
 
     def build(self, needs: Needs) -> tuple[nn.Module, Preprocessing]:
         target = self.target

@@ -29,6 +29,9 @@ class Timm(Blueprint):
             )
         return self.create(needs, needs.num_classes, "model")
 
+    def timm_args(self) -> dict[str, Any]:
+        return self.args
+
     def create(self, needs: Needs, num_classes: int, key: str) -> tuple[nn.Module, Preprocessing]:
         """With no classes, the model gives its pooled features."""
         for name, source in (("num_classes", "the data"), ("img_size", "data.image_size")):

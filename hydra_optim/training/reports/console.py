@@ -2,8 +2,10 @@
 
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from rich import progress as bars
 from rich.console import Console
@@ -11,6 +13,7 @@ from rich.table import Column
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PLAIN_LINES = 10
+_LONGEST_SILENCE = 60  # seconds
 
 
 def printable(text: str) -> str:
@@ -24,48 +27,58 @@ def show(text: str) -> None:
 
 
 class Progress:
-    """The step that a run has reached, and the latest value of each number that it reported."""
+    """How far a run is and how fast it goes. Each evaluation gets a line that stays."""
 
-    def __init__(self, draw: Callable[[int, str], None]) -> None:
-        self._draw = draw
-        self._numbers: dict[str, float] = {}
+    def __init__(self, total: int, start: int, draw: Callable[[int, str], None]) -> None:
+        self._total, self._start, self._draw = total, start, draw
+        self.start_clock()
 
-    def update(self, step: int, **numbers: float) -> None:
-        self._numbers |= numbers
-        self._draw(step, "  ".join(f"{key} {value:.4g}" for key, value in self._numbers.items()))
+    def start_clock(self) -> None:
+        self._began = time.monotonic()
 
-    def note(self, text: str) -> None:
-        """Print a line that stays, above the bar."""
-        show(text)
+    def update(self, step: int, loss: float) -> None:
+        pace = (time.monotonic() - self._began) / (step - self._start)
+        left = timedelta(seconds=round(pace * (self._total - step)))
+        self._draw(step, f"loss {loss:.4g}  {pace:.3g} s/step  {left} left")
+
+    def scored(self, step: int, scores: dict[str, float]) -> None:
+        numbers = "  ".join(f"{key} {value:.4g}" for key, value in scores.items())
+        show(_line(step, self._total, numbers))
 
 
 @contextmanager
 def progress(total: int, start: int = 0) -> Iterator[Progress]:
-    """A bar on a terminal; elsewhere a plain line for each tenth of the run."""
+    """A bar on a terminal; elsewhere a plain line for each tenth of the run, and each minute."""
     console = Console(soft_wrap=True)
-    if not (sys.stdout.isatty() and console.is_interactive):
-        yield Progress(_plain_lines(total, start))
+    if not (total and sys.stdout.isatty() and console.is_interactive):
+        yield Progress(total, start, _plain_lines(total, start))
         return
     with bars.Progress(
         bars.BarColumn(bar_width=20),
         bars.MofNCompleteColumn(table_column=Column(no_wrap=True)),
-        bars.TimeRemainingColumn(True, True, table_column=Column(no_wrap=True)),
         bars.TextColumn("{task.description}", markup=False, table_column=Column()),
         console=console,
         refresh_per_second=4,
         redirect_stderr=sys.stderr.isatty(),
     ) as bar:
         task = bar.add_task("", total=total, completed=start)
-        yield Progress(lambda step, text: bar.update(task, completed=step, description=text))
+        yield Progress(
+            total, start, lambda step, text: bar.update(task, completed=step, description=text)
+        )
+
+
+def _line(step: int, total: int, text: str) -> str:
+    return f"step {step:>{len(str(total))}}/{total}  {text}"
 
 
 def _plain_lines(total: int, start: int) -> Callable[[int, str], None]:
-    shown = start
+    shown, shown_at = start, time.monotonic()
 
     def draw(step: int, text: str) -> None:
-        nonlocal shown
-        if step * _PLAIN_LINES // total > shown * _PLAIN_LINES // total:
-            show(f"step {step:>{len(str(total))}}/{total}  {text}".rstrip())
-            shown = step
+        nonlocal shown, shown_at
+        new_tenth = step * _PLAIN_LINES // total > shown * _PLAIN_LINES // total
+        if new_tenth or time.monotonic() - shown_at >= _LONGEST_SILENCE:
+            show(_line(step, total, text))
+            shown, shown_at = step, time.monotonic()
 
     return draw

@@ -33,7 +33,9 @@ _LEGEND_COLUMNS = 3
 _BANDS = "against depth, lines: the median over the steps; bands: the middle 80% of the steps"
 
 
-def plot_curves(folder: Path, val_examples: int | None = None) -> None:
+def plot_curves(
+    folder: Path, val_examples: int | None = None, best_step: int | None = None
+) -> None:
     """Draw metrics.csv as curves.png: the whole model above, each part below."""
     rows = read_metrics(folder)
     columns = dict.fromkeys(key for row in rows for key in row)
@@ -48,6 +50,9 @@ def plot_curves(folder: Path, val_examples: int | None = None) -> None:
         if loss.lines:
             loss.legend()
         draw(accuracy, "validation accuracy", [(curve(rows, "val_accuracy"), _VALIDATION)])
+        if best_step is not None:
+            accuracy.axvline(best_step, color="tab:red", lw=1, label=f"best: step {best_step}")
+            accuracy.legend(handles=accuracy.lines[-1:])
         draw(norm, "gradient norm, whole model", [(curve(rows, "grad_norm"), _TRAINING)])
         for axes, (key, heading) in zip(below, _GROUP_PANELS.items(), strict=True):
             curves = {name: curve(rows, f"{key}/{name}") for name in names}

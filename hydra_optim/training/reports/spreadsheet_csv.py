@@ -17,7 +17,7 @@ def as_number(text: str) -> float | None:
 def csv_bytes(rows: Iterable[Iterable[object]]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows([_cell(value) for value in row] for row in rows)
-    return text.getvalue().encode()
+    return text.getvalue().encode(errors="backslashreplace")  # a file's name need not be text
 
 
 def _cell(value: object) -> object:

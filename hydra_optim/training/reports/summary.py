@@ -99,13 +99,18 @@ class Summary:
         averaged = len(self.settings) < len(self.jobs)
         seed = ["seed"] if "seed" in self._varied else []
         mean = ["mean ± std"] if averaged else []
-        lines = [["rank", *self.swept, *mean, *seed, "val_accuracy", "val_loss", "status", "job"]]
+        results = [job.result for job in self.jobs]
+        steps = ["best_step"] * any("best_step" in result for result in results)
+        steps += ["steps"] * any(result.get("stopped_early") for result in results)
+        header = ["rank", *self.swept, *mean, *seed, "val_accuracy", "val_loss", *steps]
+        lines = [[*header, "status", "job"]]
         for setting, rows in zip(self.ranked, self._rows(), strict=True):
             shared = [str(rows[0]["rank"] or "-"), *map(shorten, setting.values.values())]
             shared += [_mean_and_spread(setting)] * averaged
             for job in setting.jobs:
                 seeds = [job.overrides.get(key, "") for key in seed]
                 scores = [_score(job.metric(name)) for name in ("val_accuracy", "val_loss")]
+                scores += [str(job.result.get(key, "-")) for key in steps]
                 lines.append([*shared, *seeds, *scores, job.status, str(job.number)])
                 shared = [""] * len(shared)
         return "\n".join(_aligned(lines) + self._errors())

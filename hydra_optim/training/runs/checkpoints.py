@@ -1,7 +1,6 @@
 """Checkpoint files: whole or absent, checked when read, and unable to run code."""
 
 import pickle
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from hydra_optim.config.errors import warn
 from hydra_optim.training.errors import RunError
 from hydra_optim.training.runs.atomic_files import replacing
+from hydra_optim.training.runs.checksums import append_checksum, is_intact
 
 FORMAT = 1
 
@@ -28,6 +28,7 @@ def save_tensors(path: Path, contents: dict[str, Any]) -> None:
     try:
         with replacing(path) as file:
             torch.save(contents, file)
+            append_checksum(file)
     except (OSError, RuntimeError) as error:
         # When a write fails, torch hides the system's reason behind an assertion of its own.
         reason = error.__context__ if isinstance(error.__context__, OSError) else error
@@ -41,7 +42,7 @@ def latest_checkpoint(folder: Path) -> Path | None:
     """The newest that is intact, or None if the run has not yet saved one."""
     damaged: list[Path] = []
     for path in reversed(_checkpoints(folder)):
-        if _is_intact(path):
+        if is_intact(path):
             if damaged:
                 warn(f"{damaged[0]} is truncated or damaged. Going back to {path.name}.")
             return path
@@ -70,12 +71,3 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
 
 def _checkpoints(folder: Path) -> list[Path]:
     return sorted(folder.glob("step-*.pt"))
-
-
-def _is_intact(path: Path) -> bool:
-    """torch writes a checksum for each tensor, but does not look at them when it loads."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except (zipfile.BadZipFile, EOFError):
-        return False

@@ -2,9 +2,9 @@
 
 import shutil
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +31,26 @@ _INCIDENTAL = set(ACTIONS) | {
         "workers",
         "checkpoint_every",
         "tensorboard",
+        "keep",
     )
 }
 # An older run lacks these keys, and is the same run as one that has them at their defaults.
-_NEWER_DEFAULTS = {"weight_average.warmup": False, "weight_rounding": "auto"}
+_NEWER_DEFAULTS = {
+    "weight_average.warmup": False,
+    "weight_rounding": "auto",
+    "trainer.select": "last",
+}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a run's model was given. None stands for what does not apply, or is not known."""
+
+    classes: Sequence[str] | None = None
+    train_examples: int | None = None
+    val_examples: int | None = None
+    preprocessing: dict[str, Any] | None = None  # under timm's names
+    place: str | None = None  # the image folder or caption table
 
 
 @dataclass(frozen=True)
@@ -44,6 +60,8 @@ class Record:
     overrides: list[str]
     config: dict[str, Any]
     origin: str | None = None  # the folder that it was resumed from, if not its own
+    options: list[str] = field(default_factory=list)  # Hydra's, which say where the presets are
+    inputs: Inputs | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +72,25 @@ class RunFolder:
     def named(cls, text: str) -> "RunFolder":
         """The folder that a user means by `text`, even if Hydra has changed directory since."""
         return cls(Path(to_absolute_path(str(Path(text).expanduser()))).resolve())
+
+    @classmethod
+    def holding(cls, text: str) -> "RunFolder | None":
+        """The run that `text` names, or whose weights, model or checkpoint it names."""
+        path = cls.named(text).path
+        for folder in (path, *path.parents[:2]):
+            inside = path.relative_to(folder).parts[:1]
+            is_ours = inside in ((), ("weights.pt",), ("model",), ("checkpoints",))
+            if is_ours and (folder / "run.yaml").is_file():
+                return cls(folder)
+        return None
+
+    @property
+    def weights(self) -> Path:
+        return self.path / "weights.pt"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
 
     @property
     def checkpoints(self) -> Path:
@@ -73,7 +110,13 @@ class RunFolder:
         try:
             stored = yaml.safe_load(path.read_bytes())
             if stored["format"] == FORMAT:
-                return Record(list(stored["overrides"]), dict(stored["config"]), stored["origin"])
+                return Record(
+                    list(stored["overrides"]),
+                    dict(stored["config"]),
+                    stored["origin"],
+                    list(stored.get("options", ())),
+                    Inputs(**stored["inputs"]) if "inputs" in stored else None,
+                )
         except (FileNotFoundError, NotADirectoryError):
             fix = "Give resume= the folder that a run printed, or start anew in an empty one."
             if (self.path / "multirun.yaml").exists():
@@ -109,18 +152,35 @@ class RunFolder:
                 "folder or, to continue that run with these changes, give it to resume=."
             )
 
+    def stamp(self) -> list[object]:
+        """Differs once any process has begun, saved or ended a run here."""
+        stamp: list[object] = [{path.name for path in self.checkpoints.glob("step-*")}]
+        for name in ("run.yaml", "result.json"):
+            with suppress(FileNotFoundError):
+                status = (self.path / name).stat()
+                stamp.append((name, status.st_ino, status.st_mtime_ns))
+        return stamp
+
     @contextmanager
-    def claim(self, record: Record, source: "RunFolder") -> Iterator[None]:
-        """Make this the folder of a run in progress, which carries on from the one in `source`."""
+    def claim(self, record: Record, source: "RunFolder", stamp: list[object]) -> Iterator[None]:
+        """Make this the folder of a run in progress, which carries on from the one in `source`.
+
+        `stamp` is from before the folder was judged fit for this run.
+        """
         lock = FileLock(self.path / ".lock")
         try:
             lock.acquire(timeout=LOCK_WAIT)
         except Timeout:
             raise RunError(f"Another process is training in {self.path}.") from None
         try:
+            if self.stamp() != stamp:
+                raise RunError(
+                    f"Another process has trained in {self.path} since this one started. "
+                    "Give each run a folder of its own."
+                )
             (self.path / "result.json").unlink(missing_ok=True)
             with replacing(self.path / "run.yaml") as file:
-                stored = {"format": FORMAT, **vars(record)}
+                stored = {"format": FORMAT, **asdict(record)}
                 yaml.safe_dump(stored, file, encoding="utf-8", allow_unicode=True, sort_keys=False)
             if source != self and (source.path / "metrics.csv").exists():
                 shutil.copy(source.path / "metrics.csv", self.path)

@@ -1,29 +1,42 @@
 """One job from start to end: skip it, resume it or start it, and record how it went."""
 
 import json
+import shutil
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from omegaconf import DictConfig
 
-from hydra_optim.config.errors import some
+from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.config.parsing import mistake, plain
 from hydra_optim.training.errors import describe
 from hydra_optim.training.loop import Loop
+from hydra_optim.training.models import read_blueprint
+from hydra_optim.training.models.timm_folder import save_timm_folder
 from hydra_optim.training.randomness import seed_all
 from hydra_optim.training.ranks import Ranks
 from hydra_optim.training.reports.console import printable, show
 from hydra_optim.training.reports.metrics import MetricsLog, read_metrics, require_tensorboard
 from hydra_optim.training.reports.plots import plot_curves
+from hydra_optim.training.reports.predictions import write_predictions
 from hydra_optim.training.reports.results import Status, read_result, write_result
 from hydra_optim.training.runs.atomic_files import replacing
-from hydra_optim.training.runs.checkpoints import latest_checkpoint, load_checkpoint
-from hydra_optim.training.runs.folder import Record, RunFolder
+from hydra_optim.training.runs.checkpoints import latest_checkpoint, load_checkpoint, save_tensors
+from hydra_optim.training.runs.folder import Inputs, Record, RunFolder
+from hydra_optim.training.runs.inputs import class_changes, describe_inputs, refuse_other_classes
+from hydra_optim.training.runs.trained import Trained
 from hydra_optim.training.settings import Settings
-from hydra_optim.training.tasks.task import build_task
+from hydra_optim.training.standing import Best
+from hydra_optim.training.tasks.build import build_task, inputs_of, outline
+from hydra_optim.training.tasks.task import Classification, Task
+from hydra_optim.training.timeline import Timeline
 from hydra_optim.training.trainer import Trainer
+
+# After a change to any other key of the data, scores are no match for the earlier ones.
+_WHERE_THE_DATA_IS = ("data.root:", "data.path:", "data.val_path:", "data.download:")
 
 
 class _Start(NamedTuple):
@@ -36,7 +49,12 @@ class Job:
     """Writes nothing until the config has proved usable and the folder its own."""
 
     def __init__(
-        self, cfg: DictConfig, settings: Settings, folder: Path, overrides: list[str]
+        self,
+        cfg: DictConfig,
+        settings: Settings,
+        folder: Path,
+        overrides: list[str],
+        options: list[str],
     ) -> None:
         self.cfg, self.settings = cfg, settings
         self.ranks = Ranks.join(settings.trainer.device)
@@ -45,7 +63,10 @@ class Job:
         origin = str(self.resumed.path) if self.resumed else None
         if self.resumed == self.folder:
             origin = self.folder.recorded().origin
-        self.record = Record(overrides, plain(cfg, ""), origin)
+        self.record = Record(overrides, plain(cfg, ""), origin, options)
+        self._inputs = Inputs()
+        self._stamp = self.folder.stamp()
+        self._notes: list[str] = []  # said once the folder is ours
         self._metrics: MetricsLog | None = None
 
     def run(self) -> dict[str, Any]:
@@ -59,7 +80,8 @@ class Job:
             self.ranks.first(lambda: self._begin(loop, start, stack))
             try:
                 status = loop.run(self.folder, self._metrics)
-                result = self.ranks.first(lambda: self._end(loop, status))
+                chosen = loop.result() if status == "finished" else None
+                result = self.ranks.first(lambda: self._end(loop, status, chosen))
             except Exception as error:
                 self._fail(error, loop.position.step)
                 raise
@@ -80,6 +102,13 @@ class Job:
             source, checkpoint = self.resumed, latest_checkpoint(self.resumed.checkpoints)
         if checkpoint:
             read_metrics(source.path)  # if it is unreadable, say so before anything is written
+        elif self.resumed and (read_result(source.path) or {}).get("status") == "finished":
+            keep = source.recorded().config["trainer"].get("keep", "all")
+            if keep != "all":
+                raise ConfigError(
+                    f"resume: {source.path} has no checkpoint, as it had trainer.keep={keep}. "
+                    "Start a new run, with trainer.init if it kept its model."
+                )
         return _Start(
             source, checkpoint, source.changes(self.record.config) if self.resumed else []
         )
@@ -92,23 +121,76 @@ class Job:
         if limits.tensorboard:
             require_tensorboard()
         state = load_checkpoint(start.checkpoint) if start.checkpoint else {}
-        # With no step left, the old weights would pass for the result of the new config.
-        if start.changes and state and state["step"] >= limits.max_steps:
-            fix = f"the run is already at step {state['step']}. Give more than that."
-            raise mistake("trainer.max_steps", limits.max_steps, fix)
         seed_all(self.settings.seed)
-        trainer = Trainer(build_task(self.cfg), self.cfg, limits, self.ranks)
-        return Loop(trainer, self.settings, state)
+        task = self._resumed_task(start.source) if state else self._new_task()
+        if not limits.only_scores:
+            task.augment(self.settings.augment)
+        if state and self._scores_change(start) and state.pop("stale", None) is not None:
+            self._notes.append("The data has changed, so earlier scores no longer count as best.")
+        self._check_length(Timeline(limits, len(task.train_set)), state if start.changes else {})
+        return Loop(Trainer(task, self.cfg, limits, self.ranks), self.settings, state)
+
+    def _check_length(self, timeline: Timeline, changed_run: dict[str, Any]) -> None:
+        limits = self.settings.trainer
+        # With no step left, the old weights would pass for the result of the new config.
+        if changed_run and changed_run["step"] >= timeline.steps:
+            key = "epochs" if limits.epochs and not limits.only_scores else "max_steps"
+            fix = f"the run is already at step {changed_run['step']}. Give more than that."
+            raise mistake(f"trainer.{key}", getattr(limits, key), fix)
+        if not limits.patience or limits.only_scores:
+            return
+        if (stale := changed_run.get("stale", 0)) >= limits.patience:
+            fix = f"the run has already had {stale} evaluations without a gain. Give more, or null."
+            raise mistake("trainer.patience", limits.patience, fix)
+        if (evaluations := timeline.count(limits.eval_every, timeline.steps)) < limits.patience:
+            warn(
+                f"trainer.patience={limits.patience} can never stop this run, which has "
+                f"{evaluations} evaluations. Lower trainer.eval_every, as to '1 epoch'."
+            )
+
+    def _new_task(self) -> Task:
+        limits = self.settings.trainer
+        init = Trained.read(limits.init) if limits.init else None
+        task = build_task(self.cfg, init.inputs if init else None, limits.only_scores)
+        self._inputs = inputs_of(task, self.cfg)
+        if init:
+            self._notes.append(f"Weights from {init.file}")
+            if head := init.load_into(task.model, self._inputs.classes, self.cfg):
+                why = class_changes(init.inputs, self._inputs) or "their number differs"
+                self._notes.append(f"The head is replaced ({head}) for other classes: {why}")
+                if limits.only_scores:
+                    warn("trainer.init: these are the scores of a new, untrained head.")
+        return task
+
+    def _resumed_task(self, source: RunFolder) -> Task:
+        before = source.recorded().inputs or Inputs()
+        # Only after trainer.init does the config not tell the preprocessing.
+        task = build_task(self.cfg, before if self.settings.trainer.init else None)
+        self._inputs = inputs_of(task, self.cfg)
+        refuse_other_classes(before, self._inputs)
+        return task
+
+    def _scores_change(self, start: _Start) -> bool:
+        limits, before = self.settings.trainer, start.source.recorded().inputs or self._inputs
+        keys = (key for key in start.changes if not key.startswith(_WHERE_THE_DATA_IS))
+        return bool(limits.patience or limits.select == "best") and (
+            before.val_examples != self._inputs.val_examples
+            or any(key.startswith("data.") for key in keys)
+        )
 
     def _begin(self, loop: Loop, start: _Start, stack: ExitStack) -> None:
-        stack.enter_context(self.folder.claim(self.record, start.source))
+        record = replace(self.record, inputs=self._inputs)
+        stack.enter_context(self.folder.claim(record, start.source, self._stamp))
         plan, step, limits = loop.trainer.plan, loop.position.step, self.settings.trainer
-        with replacing(self.folder.path / "plan.json") as file:
-            file.write(json.dumps(plan.to_dict(), indent=1).encode())
         self._metrics = MetricsLog(self.folder.path, step, limits.tensorboard)
         stack.callback(self._metrics.close)
 
-        self._say(str(plan))
+        if not limits.only_scores:
+            with replacing(self.folder.path / "plan.json") as file:
+                file.write(json.dumps(plan.to_dict(), indent=1).encode())
+            self._say(str(plan))
+        for text in (describe_inputs(self._inputs, limits.only_scores), *self._notes):
+            self._say(text)
         if start.changes:
             self._say(f"Changed from step {step} on: {some(start.changes, 8)}")
         where = str(self.ranks.device)
@@ -116,18 +198,54 @@ class Job:
             where = f"{self.ranks.count} {self.ranks.device.type} ranks ({limits.strategy})"
         elif limits.strategy == "fsdp":
             where += " (unsharded: fsdp needs torchrun)"
-        self._say(f"Steps {step} to {limits.max_steps} on {where}: {self.folder.path}")
+        what = "Scoring"
+        if steps := loop.timeline.steps:
+            epochs = f"trainer.epochs={limits.epochs:g}" if limits.epochs else ""
+            epochs = epochs or f"{float(steps / loop.timeline.epoch):.3g} epochs"
+            what = f"Steps {step} to {steps} ({epochs})"
+        self._say(f"{what} on {where}: {self.folder.path}")
 
-    def _end(self, loop: Loop, status: Status) -> dict[str, Any]:
-        at, val_examples = loop.position, len(loop.trainer.task.val_set)
-        plot_curves(self.folder.path, val_examples)
+    def _end(self, loop: Loop, status: Status, chosen: Best | None) -> dict[str, Any]:
+        at, limits, task = loop.position, self.settings.trainer, loop.trainer.task
         scores = {} if status == "diverged" else at.scores
-        write_result(self.folder.path, status, at.step, **scores, val_examples=val_examples)
-        numbers = "".join(f", {key} {value:.4g}" for key, value in scores.items())
-        self._say(f"{status.capitalize()} at step {at.step}{numbers}: {self.folder.path}")
+        outcome = f"{status.capitalize()} at step {at.step}"
+        facts: dict[str, Any] = {}
+        if chosen:
+            self._save_result(chosen.weights)
+            scores = chosen.scores
+            if limits.patience:
+                facts["stopped_early"] = at.step < loop.timeline.steps
+            if facts.get("stopped_early"):
+                outcome += f", early, after {loop.standing.stale} evaluations without a gain"
+            if limits.select == "best":
+                facts["best_step"] = chosen.step
+                outcome += f". The best is step {chosen.step}"
+        if not limits.only_scores:
+            plot_curves(self.folder.path, len(task.val_set), facts.get("best_step"))
+        elif isinstance(task, Classification):
+            write_predictions(self.folder.path, task)
+        facts["val_examples"] = len(task.val_set)
+        write_result(self.folder.path, status, at.step, **scores, **facts)
+        if chosen and limits.keep != "all":  # only now, so that a kill still finds one or the other
+            shutil.rmtree(self.folder.checkpoints, ignore_errors=True)
+
+        numbers = "".join(f", {key} {value:.4g}" for key, value in scores.items() if chosen)
+        self._say(f"{outcome}{numbers}: {self.folder.path}")
         if status == "interrupted":
             self._say("To go on, give that folder to resume=")
         return {"status": status, "steps": at.step, **scores}
+
+    def _save_result(self, weights: dict[str, Any]) -> None:
+        keep, args = self.settings.trainer.keep, read_blueprint(self.cfg).timm_args()
+        if args is not None and keep != "scores":
+            bare = outline(self.cfg, self._inputs)[0]
+            save_timm_folder(self.folder.model, bare, args, weights, self._inputs)
+        elif args is not None:
+            shutil.rmtree(self.folder.model, ignore_errors=True)  # of an earlier finish
+        if keep == "all" or (keep == "model" and args is None):
+            save_tensors(self.folder.weights, weights)
+        else:
+            self.folder.weights.unlink(missing_ok=True)
 
     def _fail(self, error: Exception, step: int) -> None:
         if self.ranks.rank == 0:

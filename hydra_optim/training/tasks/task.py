@@ -5,35 +5,34 @@ import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
-from omegaconf import DictConfig
+from PIL import Image
+from timm.data.mixup import Mixup
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, pad
 from torch.utils.data import Dataset
 
-from hydra_optim.config.errors import ConfigError, first_line
-from hydra_optim.training.data import read_source
+from hydra_optim.config.errors import ConfigError
 from hydra_optim.training.data.images import ImageArrays, as_rgb
-from hydra_optim.training.data.source import Examples, Source, Splits
-from hydra_optim.training.models import read_blueprint
-from hydra_optim.training.models.blueprint import Needs
+from hydra_optim.training.data.source import Examples, Splits
 from hydra_optim.training.models.preprocessing import Preprocessing
+from hydra_optim.training.settings import AugmentSettings
 from hydra_optim.training.tasks.retrieval import contrastive_loss, score_retrieval
 
 Batch = dict[str, Tensor]
-Item = tuple[Tensor, Any]
+Item = tuple[Tensor, Any] | tuple[Tensor, Any, Image.Image]
+"""An input, its target and, if the input is augmented, the image that it was made from."""
 Stacked = dict[str, Any]
 """A batch whose texts are not yet tokens."""
-Describe = Callable[[Sequence[Tensor], Sequence[Any]], Stacked]
+Describe = Callable[[Sequence[Any], Sequence[Any]], Stacked]
 """From a batch's images and targets, all of it but the images."""
 
 CACHE_BYTES = 200_000_000
 """A dataset that is in memory anyway is resized only once, if the result is no larger than this."""
-OUTLINE_CLASSES = 1000
-"""The size of an outline's head, where only loading the data would tell."""
 
 
 @dataclass
@@ -42,6 +41,7 @@ class Resized(Dataset[Item]):
 
     examples: Examples
     preprocessing: Preprocessing
+    augmenting: Callable[[Image.Image], Tensor] | None = None
 
     def __post_init__(self) -> None:
         size = len(self) * math.prod(self.preprocessing.input_size)
@@ -55,6 +55,8 @@ class Resized(Dataset[Item]):
         if index in self._cache:
             return self._cache[index]
         image, target = self.examples[index]
+        if self.augmenting:
+            return self.preprocessing.resize(as_rgb(image), self.augmenting), target, image
         if not isinstance(image, Tensor):
             image = self.preprocessing.resize(as_rgb(image))
         if self._caches:
@@ -68,13 +70,19 @@ class Stack:
 
     describe: Describe
     preprocessing: Preprocessing | None
+    mixup: Mixup | None = None
 
     def __call__(self, items: Sequence[Item]) -> Stacked:
-        inputs, targets = zip(*items, strict=True)
+        inputs, targets, *originals = zip(*items, strict=True)
         images = torch.stack(inputs)
         if self.preprocessing:
             images = self.preprocessing.normalize(images)
-        return {"images": images, **self.describe(inputs, targets)}
+        batch = {"images": images, **self.describe(originals[0] if originals else inputs, targets)}
+        if self.mixup:
+            even = torch.arange(len(items) + len(items) % 2) % len(items)  # as timm demands
+            mixed = self.mixup(images[even], batch["labels"][even])
+            batch["images"], batch["labels"] = (each[: len(items)] for each in mixed)
+        return batch
 
 
 class Task(ABC):
@@ -83,11 +91,21 @@ class Task(ABC):
     def __init__(
         self, model: nn.Module, splits: Splits, preprocessing: Preprocessing, describe: Describe
     ) -> None:
-        self.model = model
+        self.model, self.splits = model, splits
         self.train_set = Resized(splits.train, preprocessing)
         self.val_set = Resized(splits.val, preprocessing)
-        ready_made = isinstance(splits.train[0][0], Tensor)
-        self.stack = Stack(describe, None if ready_made else preprocessing)
+        ready_made = isinstance((splits.train if len(splits.train) else splits.val)[0][0], Tensor)
+        self.stack = self.train_stack = Stack(describe, None if ready_made else preprocessing)
+
+    def augment(self, settings: AugmentSettings) -> None:
+        """From now on, for training batches alone."""
+        if self.stack.preprocessing is None and (settings.changes_images or settings.cutmix):
+            raise ConfigError(
+                "augment: the data gives tensors, and timm's transforms take images. "
+                "Return PIL images from the dataset, or use augment=none."
+            )
+        if settings.changes_images:
+            self.train_set.augmenting = self.train_set.preprocessing.augmenting(settings)
 
     def collate(self, items: Sequence[Item]) -> Batch:
         return self.finish(self.stack(items))
@@ -110,6 +128,18 @@ class Classification(Task):
         self._class_count = len(splits.classes or ())
         describe = functools.partial(_describe_labelled, self._class_count)
         super().__init__(model, splits, preprocessing, describe)
+        self._smoothing = 0.0
+        self.predictions: list[tuple[int, int, float]] = []
+        """Of the last evaluation: each label, the likeliest class, and its probability."""
+
+    def augment(self, settings: AugmentSettings) -> None:
+        super().augment(settings)
+        self._smoothing = settings.label_smoothing
+        if settings.mixes:
+            mixup = Mixup(
+                settings.mixup, settings.cutmix, label_smoothing=0, num_classes=self._class_count
+            )
+            self.train_stack = replace(self.stack, mixup=mixup)
 
     def _logits(self, model: nn.Module, images: Tensor) -> Tensor:
         output = model(images)
@@ -127,14 +157,19 @@ class Classification(Task):
         return logits
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        return cross_entropy(self._logits(model, batch["images"]).float(), batch["labels"])
+        logits, labels = self._logits(model, batch["images"]).float(), batch["labels"]
+        if labels.ndim == 2:  # mixed, and the model may have outputs to spare
+            labels = pad(labels, (0, logits.shape[1] - self._class_count))
+        return cross_entropy(logits, labels, label_smoothing=self._smoothing)
 
     def evaluate(self, model: nn.Module, batches: Iterable[Batch]) -> dict[str, float]:
-        losses, hits = [], []
+        losses, hits, self.predictions = [], [], []
         for batch in batches:
             logits = self._logits(model, batch["images"]).float()
             losses.append(cross_entropy(logits, batch["labels"], reduction="none"))
             hits.append(logits.argmax(1) == batch["labels"])
+            columns = batch["labels"], logits.argmax(1), logits.softmax(1).amax(1)
+            self.predictions += zip(*(column.tolist() for column in columns), strict=True)
         return {
             "val_loss": torch.cat(losses).cpu().double().mean().item(),
             "val_accuracy": torch.cat(hits).cpu().double().mean().item(),
@@ -198,9 +233,7 @@ class Retrieval(Task):
             return score_retrieval(images.float(), texts.float(), image_ids, text_ids)
 
 
-def _describe_labelled(
-    class_count: int, images: Sequence[Tensor], targets: Sequence[Any]
-) -> Stacked:
+def _describe_labelled(class_count: int, images: Sequence[Any], targets: Sequence[Any]) -> Stacked:
     labels = [int(target) for target in targets]
     for label in labels:
         if not 0 <= label < class_count:
@@ -210,9 +243,9 @@ def _describe_labelled(
     return {"labels": torch.tensor(labels)}
 
 
-def _describe_captioned(images: Sequence[Tensor], targets: Sequence[Any]) -> Stacked:
+def _describe_captioned(images: Sequence[Any], targets: Sequence[Any]) -> Stacked:
     return {
-        "image_ids": _identify(image.numpy().tobytes() for image in images),
+        "image_ids": _identify(np.asarray(image).tobytes() for image in images),
         "text_ids": _identify(text.encode() for text in targets),
         "texts": list(targets),
     }
@@ -221,56 +254,3 @@ def _describe_captioned(images: Sequence[Tensor], targets: Sequence[Any]) -> Sta
 def _identify(contents: Iterable[bytes]) -> Tensor:
     """A number that is equal for equal contents, in any batch and any process."""
     return torch.tensor([int.from_bytes(hashlib.sha256(part).digest()[:7]) for part in contents])
-
-
-def build_task(cfg: DictConfig) -> Task:
-    """Load `cfg.data` and build `cfg.model` for it, from torch's current random state."""
-    source, blueprint = read_source(cfg), read_blueprint(cfg)
-    splits = source.load()
-    class_count = None if splits.classes is None else len(splits.classes)
-    model, preprocessing = blueprint.build(_needs(source, class_count, load_weights=True))
-    task: Task
-    if hasattr(model, "tokenize"):
-        if class_count is None:
-            task = Retrieval(model, splits, preprocessing)
-        else:
-            task = CaptionedClasses(model, splits, preprocessing, source.caption)
-    elif class_count is None:
-        raise ConfigError(
-            f"model: the data has captions, but {type(model).__name__} has no tokenize method. "
-            "Use model=two_tower, or data with class indices."
-        )
-    else:
-        task = Classification(model, splits, preprocessing)
-    _rehearse(task)
-    return task
-
-
-def outline_model(cfg: DictConfig) -> nn.Module:
-    """The model of `build_task` on the meta device. No data and no weights are loaded."""
-    source, blueprint = read_source(cfg), read_blueprint(cfg)
-    needs = _needs(source, source.class_count() or OUTLINE_CLASSES, load_weights=False)
-    with torch.device("meta"):
-        return blueprint.build(needs)[0]
-
-
-def _needs(source: Source, class_count: int | None, load_weights: bool) -> Needs:
-    return Needs(class_count, source.image_size, source.has_tiny_images(), load_weights)
-
-
-def _rehearse(task: Task) -> None:
-    """Try one example, so that a misfit is explained now and lazy layers get their shapes."""
-    batch = task.collate([task.train_set[0]] * 2)
-    modes = {module: module.training for module in task.model.modules()}
-    try:
-        with torch.no_grad():
-            task.loss(task.model.eval(), batch)
-    except ConfigError:
-        raise
-    except (RuntimeError, AssertionError, TypeError, ValueError) as error:
-        raise ConfigError(
-            f"model: it fails on inputs of shape {tuple(batch['images'].shape)}: "
-            f"{first_line(error)}. Check data.image_size and the model's arguments."
-        ) from error
-    for module, training in modes.items():
-        module.training = training

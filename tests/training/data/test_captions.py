@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from hydra_optim import ConfigError
@@ -5,6 +7,7 @@ from tests.training.tasks import load, save_image
 
 ROWS = [("a.png", "a café"), ("b.png", "=1, [b]"), ("sub/c.png", 'a "big" cat')]
 CLEAN = 'image,caption\na.png,a café\nb.png,"=1, [b]"\nsub/c.png,"a ""big"" cat"\n'
+JSON_LINES = "".join(json.dumps({"file_name": a, "id": 1, "text": b}) + "\n" for a, b in ROWS)
 
 
 @pytest.fixture
@@ -35,6 +38,8 @@ SAME_TABLES = {
     "empty columns": CLEAN.replace("\n", ",,\n"),
     "row numbers": "," + CLEAN.replace("\n", "\n7,").removesuffix("7,"),
     "joined": CLEAN.replace("b.png", "image,caption\nb.png"),
+    "json lines": JSON_LINES,
+    "json from windows": "\ufeff" + JSON_LINES.replace("\n", "\r\n\r\n"),
     "decomposed": CLEAN.replace("é", "e\u0301"),
 }
 
@@ -58,7 +63,7 @@ def test_columns_and_encoding_can_be_named(read):
         (CLEAN + "a.png,red, round\n", "line 5: more cells than the header"),
         (CLEAN + "a.png\n", "line 5: 'caption' is empty"),
         (CLEAN + 'a.png,"open\nb.png,shut\n', "line 5: a quote is misplaced or never closed"),
-        (CLEAN + 'a.png,"two\nlines"\nlost.png,gone\n', r"'lost.png' \(line 7\)"),
+        (CLEAN + 'a.png,"two\nlines"\nlost.png,gone\n', r"line 7 \('lost.png'\)"),
         (CLEAN + "x" * 5000 + ",long\n", "names images that are not in"),
         (CLEAN.encode("cp1252"), "is not utf-8 text.* data.encoding"),
         ("image,caption\na.png,alone\n", "retrieval needs two or more"),
@@ -68,6 +73,32 @@ def test_columns_and_encoding_can_be_named(read):
 def test_an_ambiguous_or_broken_table_is_explained(read, table, message):
     with pytest.raises(ConfigError, match=message):
         read(table)
+
+
+def test_a_json_line_may_list_several_captions(read):
+    more = '{"image": "a.png", "caption": ["one", "two\u2028lines"]}'
+    assert read(JSON_LINES + more) == [*ROWS, ("a.png", "one"), ("a.png", "two lines")]
+
+
+@pytest.mark.parametrize(
+    ("table", "parts"),
+    [
+        (
+            CLEAN + 'a.png,\nb.png, \nx.png,lost\na.png,"a" b\na.png\na.png,b,c\ny.png,lost\n',
+            ["lines 5, 6, 9: 'caption' is", "line 8: a quote", "line 10: more", "7 ('x.png'), 11"],
+        ),
+        (
+            JSON_LINES + '{"file": "a.png"}\n{"file": "a.png", "text": 3}\n{"file\n[1]\n'
+            '{"file": "a.png", "text": []}\n{"file": "a.png", "text": "\\ud83d"}\n{"text": "a"}',
+            ["lines 4, 5, 8, 9: no text for 'caption'", "lines 6, 7: not a JSON", "line 10: no"],
+        ),
+    ],
+    ids=["csv", "json"],
+)
+def test_every_bad_row_is_named_at_once(read, table, parts):
+    with pytest.raises(ConfigError) as caught:
+        read(table)
+    assert [part for part in parts if part not in str(caught.value)] == []
 
 
 def test_all_captions_of_an_image_fall_on_one_side(tmp_path):

@@ -91,6 +91,32 @@ def test_a_given_split_keeps_the_training_labels(tmp_path):
         load("image_folder", root=tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("train", "val"),
+    [("training_set", "test_set"), ("seg_train", "seg_test"), ("TrainData", "val2017")],
+)
+def test_splits_are_known_by_a_word_of_their_names(tmp_path, train, val):
+    save_colour_classes(tmp_path / train)
+    save_colour_classes(tmp_path / val, count=2)
+    splits = load("image_folder", root=tmp_path)
+    assert (splits.classes, len(splits.train), len(splits.val)) == (sorted(COLOURS), 15, 6)
+
+
+def test_splits_without_classes_are_not_taken_for_classes(tmp_path):
+    for name in ("training_set/cat.0.png", "training_set/dog.0.png", "test_set/0.png"):
+        save_image(tmp_path / name)
+    with pytest.raises(ConfigError, match="training_set needs a subfolder of images for each"):
+        load("image_folder", root=tmp_path)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_class_may_have_such_a_word(tmp_path):
+    for name in ("bus", "test_tube", "toy_train"):
+        save_image(tmp_path / name / "0.png")
+        save_image(tmp_path / name / "1.png")
+    assert load("image_folder", root=tmp_path).classes == ["bus", "test_tube", "toy_train"]
+
+
 def test_a_class_may_be_called_train(tmp_path):
     for name in ("bus/0.png", "bus/1.png", "train/0.png", "train/1.png"):
         save_image(tmp_path / name)

@@ -6,7 +6,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from hydra_optim import compose, resolve
 from hydra_optim.training.models.text import ByteTransformer, SmallText
-from hydra_optim.training.tasks.task import outline_model
+from hydra_optim.training.tasks.build import outline_model
 from tests.training.tasks import batch_of, config, load, require_hub, task_of
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"

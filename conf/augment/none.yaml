@@ -1,0 +1,8 @@
+# python train.py augment=none
+crop_scale: null # the least share of an image that a random crop keeps
+hflip: null # the chance of a mirror image
+color_jitter: null
+auto_augment: null # one of timm's policies
+mixup: null # the alpha of each
+cutmix: null
+label_smoothing: null

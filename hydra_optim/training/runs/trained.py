@@ -1,0 +1,183 @@
+"""A run's result, or a weights file, as a model to use or to start from."""
+
+import json
+import os
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from omegaconf import DictConfig, OmegaConf
+from PIL import Image
+from timm.data.config import resolve_data_config
+from timm.models import load_state_dict
+from torch import Tensor, nn
+
+import hydra_optim
+from hydra_optim.config.errors import ConfigError, first_line, some, warn
+from hydra_optim.training.cli.own_files import importable, search_folders
+from hydra_optim.training.reports.results import read_result
+from hydra_optim.training.runs.checkpoints import latest_checkpoint
+from hydra_optim.training.runs.checksums import is_intact
+from hydra_optim.training.runs.folder import Inputs, RunFolder
+from hydra_optim.training.tasks.build import build_model, outline
+
+_TIMM_WEIGHTS = "model.safetensors"
+
+
+class Loaded(NamedTuple):
+    model: nn.Module
+    transform: Callable[[Image.Image], Tensor] | None
+    classes: Sequence[str] | None
+
+
+def load_model(folder: str | os.PathLike[str]) -> Loaded:
+    """A run's result on the CPU, in eval mode. This calls the `model._target_` of its run.yaml.
+
+    Args:
+        folder: The run's folder.
+
+    Returns:
+        The model; the transform from a PIL image to its input, or None if the data gave tensors;
+        and the names of the classes, or None for captions.
+
+    Raises:
+        ConfigError: The folder is no run, or has no intact weights that fit its model.
+
+    Example:
+        >>> model, transform, classes = load_model("runs/pets")  # doctest: +SKIP
+    """
+    record = RunFolder.named(os.fspath(folder)).recorded()
+    with importable(search_folders(record.options)):
+        trained = Trained.read(os.fspath(folder), "folder")
+        if record.inputs is None and "vision" not in record.config["model"]:
+            raise ConfigError(
+                f"{folder} has no record of its classes. Score it with trainer.init, "
+                "trainer.max_steps=0 and its data, and load the folder of that run."
+            )
+        model, transform = build_model(OmegaConf.create(record.config), trained.inputs)
+    refuse_misfit(model.state_dict(), trained.weights, trained.origin, "Its code has changed.")
+    model.load_state_dict(trained.weights)
+    inputs = trained.inputs
+    return Loaded(model.eval(), transform if inputs.preprocessing else None, inputs.classes)
+
+
+@dataclass
+class Trained:
+    origin: str
+    """The key and value that named it, for messages."""
+    file: Path
+    weights: dict[str, Any]
+    inputs: Inputs
+
+    @classmethod
+    def read(cls, text: str, key: str = "trainer.init") -> "Trained":
+        origin, file, run = f"{key}={text!r}", RunFolder.named(text).path, RunFolder.holding(text)
+        if run and run.path == file:
+            file = _result_of(run, origin)
+        elif (file / _TIMM_WEIGHTS).is_file():
+            file /= _TIMM_WEIGHTS
+        if not file.is_file():
+            raise ConfigError(
+                f"{origin}: {file} is neither a run's folder nor a weights file. "
+                "Give the folder that a run printed; in a sweep, that of one job."
+            )
+        return cls(origin, file, _read_weights(file, origin, ours=bool(run)), earlier_inputs(text))
+
+    def load_into(self, model: nn.Module, classes: Sequence[str] | None, cfg: DictConfig) -> str:
+        """Everything must fit but a classifier's head. Returns the names of a head left as new."""
+        own, known = model.state_dict(), self.inputs.classes
+        head: list[str] = []
+        relabelled = bool(known and classes and list(known) != list(classes))
+        if not hasattr(model, "tokenize") and (relabelled or _misfits(own, self.weights)):
+            head = [name for name in _head(model, cfg) if name in self.weights]
+            if not (relabelled or any(own[n].shape != self.weights[n].shape for n in head)):
+                head = []
+        weights = self.weights | {name: own[name] for name in head}
+        refuse_misfit(own, weights, self.origin, "Choose the model that these weights are of.")
+        model.load_state_dict(weights)
+        return some(head, 4)
+
+
+def earlier_inputs(text: str) -> Inputs:
+    """What is known of the classes and preprocessing that go with the weights at `text`."""
+    if run := RunFolder.holding(text):
+        record = run.recorded()
+        return record.inputs or _inputs_from_config(OmegaConf.create(record.config))
+    path = RunFolder.named(text).path
+    try:
+        described = json.loads(
+            (path.parent if path.is_file() else path).joinpath("config.json").read_bytes()
+        )
+        preprocessing = resolve_data_config(pretrained_cfg=described["pretrained_cfg"])
+    except (OSError, ValueError, KeyError, TypeError):  # not a folder of timm's
+        return Inputs()
+    names = described.get("label_names")
+    return Inputs(names if isinstance(names, list) else None, preprocessing=preprocessing)
+
+
+def refuse_misfit(own: dict[str, Any], saved: dict[str, Any], origin: str, fix: str) -> None:
+    if different := _misfits(own, saved):
+        raise ConfigError(f"{origin} is of another model: {some(different, 2)}. {fix}")
+
+
+def _misfits(own: dict[str, Any], saved: dict[str, Any]) -> list[str]:
+    def shape(weights: dict[str, Any], name: str) -> object:
+        return tuple(getattr(weights[name], "shape", ())) if name in weights else "absent"
+
+    return [
+        f"{name} is {shape(saved, name)} there and {shape(own, name)} here"
+        for name in own | saved
+        if shape(saved, name) != shape(own, name)
+    ]
+
+
+def _head(model: nn.Module, cfg: DictConfig) -> list[str]:
+    """The parameters of the role `head` that have a row for each output."""
+    rule = {"head": {"select": {"role": "head"}, "lr_mult": 2}}
+    asked = {"optimizer": {"_target_": "torch.optim.SGD", "lr": 1}, "roles": cfg.get("roles")}
+    plan = hydra_optim.resolve(model, asked | {"group": rule})
+    rows = {n: p.shape[:1] for n, p in model.named_parameters() if "head" in plan[n].rules}
+    return [name for name in rows if rows[name] == list(rows.values())[-1]]
+
+
+def _inputs_from_config(cfg: DictConfig) -> Inputs:
+    """For a run that did not record them."""
+    files = cfg.data.get("path") or cfg.data.get("root")
+    folder = RunFolder.named(files).path if files else None
+    return Inputs(preprocessing=outline(cfg, Inputs())[1].config, place=str(folder))
+
+
+def _result_of(run: RunFolder, origin: str) -> Path:
+    if (read_result(run.path) or {}).get("status") == "finished":
+        for file in (run.weights, run.model / _TIMM_WEIGHTS):
+            if file.is_file():
+                return file
+    if checkpoint := latest_checkpoint(run.checkpoints):
+        warn(f"{origin} has no finished result. Taking the weights of {checkpoint.name}.")
+        return checkpoint
+    raise ConfigError(
+        f"{origin} has no weights: it saved no checkpoint, or had trainer.keep=scores."
+    )
+
+
+def _read_weights(file: Path, origin: str, ours: bool) -> dict[str, Any]:
+    with file.open("rb") as opened:
+        is_archive = opened.read(4) == b"PK\x03\x04" or (ours and file.suffix == ".pt")
+    if is_archive and not is_intact(file):
+        raise ConfigError(f"{origin}: {file} is truncated or damaged. Copy it again.")
+    try:
+        if ours and is_archive:
+            weights = torch.load(file, map_location="cpu", weights_only=True)
+            if file.parent.name == "checkpoints":
+                weights = (weights.get("best") or {}).get("weights") or weights["model"]
+        else:
+            weights = load_state_dict(str(file))  # knows safetensors, and other trainers' layouts
+    except Exception as error:  # each reader has its own
+        reason = first_line(error)
+        if isinstance(error, pickle.UnpicklingError):
+            reason = "it is not made of tensors and plain data alone"
+        raise ConfigError(f"{origin}: cannot read weights from {file} ({reason}).") from error
+    return dict(weights)
