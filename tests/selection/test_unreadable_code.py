@@ -1,4 +1,4 @@
-"""Models whose `forward` is no plain method in a file: the plan is right, or says what it assumed."""
+"""Models whose `forward` is no plain method in a file: the plan is right, or says its doubt."""
 
 import functools
 import linecache
