@@ -1,6 +1,7 @@
 """Check the stock presets on real architectures, built on the meta device.
 
-    python -m benchmarks.survey                                   # everything
+    python -m benchmarks.survey                                   # all that were fitted to
+    python -m benchmarks.survey spandrel pytorchvideo             # two that were not
     python -m benchmarks.survey timm diffusers --models swin Flux
 
 Each plan is compared with facts that do not come from hydra_optim. It is right, warned of, refused
@@ -18,6 +19,7 @@ from benchmarks import (
     survey_sampled,
     survey_timm,
     survey_transformers,
+    survey_unseen,
 )
 from benchmarks.survey_checks import Verdict, judge
 from benchmarks.survey_flow import Suite
@@ -36,6 +38,10 @@ SUITES = {
     "torch_geometric": Suite(survey_other_libraries.geometric_models),
     "pytorchcv": Suite(survey_sampled.pytorchcv_models),
     "braindecode": Suite(survey_sampled.braindecode_models),
+}
+UNSEEN = {
+    "spandrel": Suite(survey_unseen.spandrel_models),
+    "pytorchvideo": Suite(survey_unseen.pytorchvideo_models),
 }
 MOST_DOUBTED = 0.1
 
@@ -65,14 +71,15 @@ def passes(plans):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("libraries", nargs="*", help=f"of {', '.join(SUITES)}; by default all")
+    known = SUITES | UNSEEN
+    parser.add_argument("libraries", nargs="*", help=f"of {', '.join(known)}")
     parser.add_argument("--models", nargs="+", default=[""], help="parts of their names")
     options = parser.parse_args(arguments)
-    if unknown := set(options.libraries) - SUITES.keys():
+    if unknown := set(options.libraries) - known.keys():
         parser.error(f"no library is called {', '.join(unknown)}")
     plans = Counter()
     for title in options.libraries or SUITES:
-        suite = SUITES[title]
+        suite = known[title]
         if names := [name for name in suite.names() if any(p in name for p in options.models)]:
             plans += run_suite(title, suite, names)
     if not plans:
