@@ -8,6 +8,7 @@ def pytest_configure():
     # The models are tiny, and subprocesses must round as this process does.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+    os.environ["COLUMNS"] = "100"  # plans are cut to it
 
 
 def pytest_collection_modifyitems(items):

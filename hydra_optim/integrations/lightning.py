@@ -29,6 +29,8 @@ from hydra_optim.selection.wrappers import note_fsdp1
 
 __all__ = ["OptimMixin"]
 
+_OURS = ("lr/", "grad_norm/", "update_ratio/")
+
 
 class OptimMixin(LightningModule):
     """Makes a `LightningModule` train as a config says. Call `use_optim`, and nothing else.
@@ -44,13 +46,20 @@ class OptimMixin(LightningModule):
 
     _optim: "OptimCallback | None" = None
 
-    def use_optim(self, cfg: object, model: Model | None = None, monitor: str = "val_loss") -> None:
+    def use_optim(
+        self,
+        cfg: object,
+        model: Model | None = None,
+        monitor: str = "val_loss",
+        log_updates: bool = True,
+    ) -> None:
         """Call where the layers are made: in `__init__`, `setup` or `configure_model`.
 
         Args:
             cfg: The config, as for `build_optimizer`.
             model: What the rules name and the optimizer trains. By default, this whole module.
             monitor: The logged metric that a plateau schedule follows.
+            log_updates: Whether logged steps are measured by a `Monitor`.
 
         Raises:
             ConfigError: From `fit`, for a mistake in the config, a `monitor` that is never logged,
@@ -64,6 +73,7 @@ class OptimMixin(LightningModule):
                 on_save_checkpoint=functools.partial(_on_save_checkpoint, self, self._optim),
             )
         self._optim.cfg, self._optim.model, self._optim.monitor = cfg, model, monitor
+        self._optim.log_updates = log_updates
         if self._trainer is not None and self._trainer.state.fn == "fit":  # callbacks are set up
             callbacks = vars(self._trainer)["callbacks"]
             if self._optim not in callbacks:
@@ -108,6 +118,7 @@ class OptimCallback(Callback):
     cfg: object
     model: Model | None
     monitor: str
+    log_updates: bool
 
     def __init__(self) -> None:
         self.run: Run | None = None
@@ -157,9 +168,13 @@ class OptimCallback(Callback):
         self.run.norms.hold(self.run.optimizer)
         every = vars(trainer)["log_every_n_steps"]
         if every and (trainer.global_step + 1) % every == 0:
-            pl_module.log_dict(self.run.logs(), on_step=True, on_epoch=False)
+            pl_module.log_dict(self.run.lrs(), on_step=True, on_epoch=False)
+            if self.log_updates:
+                self.run.measure_next()
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        assert self.run is not None
+        pl_module.log_dict(self.run.take_measurements(), on_step=True, on_epoch=False)
         self._catch_up(trainer)
 
     def _catch_up(self, trainer: Trainer) -> None:
@@ -175,7 +190,7 @@ class OptimCallback(Callback):
         if self.monitor in trainer.callback_metrics:
             self._feed_plateau(trainer)
         elif self._validated or not trainer.enable_validation:
-            logged = some((key for key in trainer.callback_metrics if "lr/" not in key), 8)
+            logged = some((key for key in trainer.callback_metrics if not key.startswith(_OURS)), 8)
             fix = f"the plateau schedule needs it, but the module logs only: {logged or 'nothing'}."
             raise mistake("use_optim(monitor)", self.monitor, fix)
 

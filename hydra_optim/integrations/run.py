@@ -34,7 +34,8 @@ class Run:
     scheduler: Scheduler
 
     def __init__(self, root: nn.Module, model: Model, cfg: object, prints: bool) -> None:
-        self.root, self._cfg = root, cfg
+        self.root, self._model, self._cfg = root, model, cfg
+        self._monitor: hydra_optim.Monitor | None = None
         if prints:
             with _quiet():
                 print(hydra_optim.resolve(model, cfg))
@@ -59,10 +60,24 @@ class Run:
             raise
         return self.scheduler
 
-    def logs(self) -> dict[str, float]:
-        """All that the adapters log. They ask just before an optimizer step."""
+    def lrs(self) -> dict[str, float]:
         groups = (group for group in self.optimizer.param_groups if group["lr"] is not None)
         return {f"lr/{group['name']}": float(group["lr"]) for group in groups}
+
+    def measure_next(self) -> None:
+        """All ranks must ask. Nothing is measured under ZeRO, which steps flat copies."""
+        if any(is_in_pieces(part.param_groups, part) for part in innermost(self.optimizer)):
+            return
+        if self._monitor is None:  # not sooner: a trainer may swap the tensors as it starts
+            self._monitor = hydra_optim.Monitor(self._model, self.optimizer, every=None)
+        self._monitor.measure_next()
+
+    def take_measurements(self) -> dict[str, float]:
+        """Each rule's gradient norm and update ratio, once. The lrs are logged by group."""
+        if self._monitor is None:
+            return {}
+        metrics, self._monitor.metrics = self._monitor.metrics, {}
+        return {key: value for key, value in metrics.items() if not key.startswith("lr/")}
 
     def begin(self, wrapper: Optimizer) -> None:
         """`wrapper` is the optimizer as the trainer holds it."""

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import math
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,7 @@ class OptimMixin(transformers.Trainer):
 
     Args:
         optim_cfg: The config, as for `build_optimizer`. The other arguments are the trainer's.
+        log_updates: Whether logged steps are measured by a `Monitor`.
 
     Raises:
         ConfigError: For a mistake in the config, or a second optimizer or scheduler: in
@@ -57,8 +59,10 @@ class OptimMixin(transformers.Trainer):
     optimizer: Any
     lr_scheduler: Any
 
-    def __init__(self, *args: Any, optim_cfg: object, **kwargs: Any) -> None:
-        self.optim_cfg = optim_cfg
+    def __init__(
+        self, *args: Any, optim_cfg: object, log_updates: bool = True, **kwargs: Any
+    ) -> None:
+        self.optim_cfg, self._log_updates = optim_cfg, log_updates
         self._optim_run: Run | None = None
         self._steps_per_epoch: int | None = None
         self._optim_logs: dict[str, float] = {}
@@ -105,16 +109,25 @@ class OptimMixin(transformers.Trainer):
         """This comes between `model.train()` and the forward pass, whatever computes the loss."""
         if self._optim_run and self.model.training:
             self._optim_run.norms.hold(self._optim_run.optimizer)
+            if self._log_updates and self._next_step_is_logged():
+                self._optim_run.measure_next()
         return super()._prepare_inputs(inputs)
+
+    def _next_step_is_logged(self) -> bool:
+        step, strategy = self.state.global_step + 1, self.args.logging_strategy
+        every = self.state.logging_steps if strategy == "steps" else self._steps_per_epoch
+        if step == 1 and self.args.logging_first_step:
+            return True
+        return strategy != "no" and step % (every or math.inf) == 0
 
     def _get_learning_rate(self) -> float:
         if self._optim_run:  # the Trainer asks before it steps the scheduler
-            self._optim_logs = self._optim_run.logs()
+            self._optim_logs = self._optim_run.lrs()
         return super()._get_learning_rate()
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "learning_rate" in logs:
-            logs.update(self._optim_logs)
+        if "learning_rate" in logs and self._optim_run:
+            logs.update(self._optim_logs | self._optim_run.take_measurements())
         super().log(logs, *args, **kwargs)
 
     def _weights(self, evaluating: bool) -> AbstractContextManager[None]:

@@ -156,8 +156,19 @@ class Monitor:
             reshard(self._model)
             if set(self._model.parameters()).isdisjoint(parameters(self._optimizer)):
                 return False
-            self._series, self._known = find_series(self._model, self._optimizer, self._by), now
+            self._series, self._known = self._find_series(), now
             self._flat = None
         # FSDP1 keeps the tensors, so it may have come at any time.
         self._flat = self._flat or FlatPieces.of(self._model, self._optimizer)
         return True
+
+    def _find_series(self) -> Series:
+        return find_series(self._model, self._optimizer, self._by)
+
+
+class GroupsAndRules(Monitor):
+    """A series for each group and, as `rule:NAME`, for each rule, from one measurement."""
+
+    def _find_series(self) -> Series:
+        groups, rules = (find_series(self._model, self._optimizer, by) for by in ("group", "rule"))
+        return groups | {f"rule:{name}": tensors for name, tensors in rules.items()}

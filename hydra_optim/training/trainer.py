@@ -17,6 +17,7 @@ import hydra_optim
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import mistake
 from hydra_optim.optimizers.frozen_norms import FrozenNorms
+from hydra_optim.optimizers.monitor import GroupsAndRules
 from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.planning.traits import traits_of
 from hydra_optim.training import sharding
@@ -49,7 +50,7 @@ class Trainer:
         self.scheduler = hydra_optim.build_scheduler(
             self.optimizer, cfg, self.timeline.steps or None, float(self.timeline.epoch) or None
         )
-        self._monitor = hydra_optim.Monitor(self.model, self.optimizer, every=None, by="group")
+        self._monitor = GroupsAndRules(self.model, self.optimizer, every=None)
         self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=settings.precision == "fp16")
 
         inner = innermost(self.optimizer)

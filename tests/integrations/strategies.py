@@ -43,6 +43,7 @@ RECIPES = {
     "sgd": Recipe(sgd=True, lookahead=True),
     "muon": Recipe(muon=True, lookahead=True),
 }
+LOGGED_RATIOS = {}  # the head's last update ratio, by the name of an adapter's cell
 
 
 def build(model, cfg):
@@ -241,11 +242,13 @@ def lightning(strategy, cfg, folder, resume, adapter=True, dtype=torch.float32):
         chosen = strategies.ModelParallelStrategy(2, 1, not one_file, timeout=TIMEOUT)
     saver = ModelCheckpoint(folder, "saved", every_n_train_steps=SAVED_STEP)
     options = {"precision": "bf16-true" if dtype == torch.bfloat16 else "32-true", "devices": 2}
+    options["log_every_n_steps"] = 4
     wrapped = []  # fit takes DDP off again
     keeper = LambdaCallback(on_train_end=lambda trainer, _: wrapped.append(trainer.model))
     trainer = lightning_trainer(strategy=chosen, max_epochs=2, callbacks=[saver, keeper], **options)
     path = folder / "saved.ckpt" if resume else None
     trainer.fit(module, Resumable(own_batch), loader(), ckpt_path=path)
+    LOGGED_RATIOS[folder.name] = float(trainer.logged_metrics.get("update_ratio/top", 0))
     return whole(wrapped[0], strategy), module.scores[-1]
 
 
@@ -290,11 +293,13 @@ def hugging_face(strategy, cfg, folder, resume, dtype=torch.float32, **options):
         options["fsdp_config"] = {"version": int(strategy[-1]), "auto_wrap_policy": "NO_WRAP"}
         options["fsdp_config"]["sync_module_states"] = False
     with accelerate_on(strategy):
-        args = arguments(folder, save_strategy="steps", **options)
+        args = arguments(folder, save_strategy="steps", logging_steps=4, **options)
         data = {"train_dataset": toy.examples(), "eval_dataset": toy.examples()}
         trainer = Trainer(Net().to(dtype), args, **data, optim_cfg=cfg)
         mend_offload(trainer.accelerator)
         trainer.train(f"{folder}/checkpoint-{SAVED_STEP}" if resume else None)
+        ratios = [row.get("update_ratio/top", 0) for row in trainer.state.log_history]
+        LOGGED_RATIOS[folder.name] = next(filter(None, reversed(ratios)), 0.0)
         last = trainer.evaluate()["eval_loss"]
         return whole(trainer.model_wrapped, strategy), last
 
@@ -413,6 +418,7 @@ def jobs():
     by_hand = functools.partial(lightning, "fsdp2", everything, adapter=False)
     yield "lightning-by-hand", functools.partial(twice, by_hand)
     yield "plateau", plateau_on_unequal_metrics
+    yield "ratios", lambda _: LOGGED_RATIOS
 
 
 def main(root, *patterns):

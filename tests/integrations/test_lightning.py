@@ -1,4 +1,5 @@
 import copy
+import csv
 import pickle
 
 import lightning as L
@@ -224,6 +225,20 @@ def test_the_plan_is_printed_once_and_each_lr_is_logged(capsys, tmp_path):
     columns = {key: [float(row[i]) for row in rows] for i, key in enumerate(header) if "lr/" in key}
     assert len(columns) == 4
     assert columns["lr/top"] == pytest.approx([3 * lr for lr in by_hand(Recipe()).lrs[1::2]])
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_each_rules_updates_are_logged_at_their_step(tmp_path, passes):
+    options = {"log_every_n_steps": 2, "accumulate_grad_batches": passes, "max_epochs": 2}
+    trainer = lightning_trainer(logger=CSVLogger(".", "", ""), **options)
+    trainer.fit(Module(ALL.cfg()), loader(toy.BATCH // passes))
+    with (tmp_path / "metrics.csv").open() as file:
+        ratios = [float(row["update_ratio/top"]) for row in csv.DictReader(file)]
+    assert ratios == pytest.approx(toy.head_update_ratios(ALL, (2, 4, 6, 8)), rel=1e-4)
+
+    trainer = lightning_trainer(**options)
+    trainer.fit(Module(ALL.cfg(), log_updates=False), loader())
+    assert {key.partition("/")[0] for key in trainer.callback_metrics} == {"lr"}
 
 
 def test_the_modules_own_hooks_need_not_call_super():

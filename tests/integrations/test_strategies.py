@@ -51,6 +51,13 @@ def test_a_cell_equals_one_process_and_resumes_or_is_refused(result, cell):
     assert resumed[1] == score
 
 
+@pytest.mark.parametrize("trainer", ["lightning", "hugging_face"])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp2", "fsdp1", *ZERO])
+def test_the_adapters_log_the_whole_models_update_ratio(result, trainer, strategy):
+    [expected] = [0] if strategy in ZERO else toy.head_update_ratios(RECIPES["all"], [toy.STEPS])
+    assert result("ratios")[f"{trainer}-{strategy}-all"] == pytest.approx(expected, rel=1e-2)
+
+
 def test_lightnings_fsdp2_resumes_without_the_adapter(result):
     for weights, _ in result("lightning-by-hand"):
         assert_close(weights, by_hand(RECIPES["all"]).weights)

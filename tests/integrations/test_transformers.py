@@ -1,3 +1,4 @@
+import functools
 from pathlib import Path
 
 import pytest
@@ -165,6 +166,24 @@ def test_the_plan_is_printed_once_and_each_lr_is_logged(capsys):
     trainer = trained(Recipe().cfg(), logging_steps=1)
     assert capsys.readouterr().out.count("still") == 1
     assert logged(trainer, "lr/top") == pytest.approx([3 * lr for lr in by_hand(Recipe()).lrs])
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ({"logging_steps": 3, "logging_first_step": True}, (1, 3, 6)),
+        ({"logging_steps": 0.25}, (2, 4, 6, 8)),
+        ({"logging_strategy": "epoch"}, (4, 8)),
+    ],
+)
+def test_each_rules_updates_are_logged_at_their_step(options, steps):
+    ratios = logged(trained(ALL.cfg(), **options), "update_ratio/top")
+    assert ratios == pytest.approx(toy.head_update_ratios(ALL, steps), rel=1e-4)
+
+
+def test_measuring_can_be_turned_off():
+    trainer = trained(ALL.cfg(), cls=functools.partial(Trainer, log_updates=False), logging_steps=1)
+    assert (len(logged(trainer, "lr/top")), logged(trainer, "update_ratio/top")) == (STEPS, [])
 
 
 def test_model_init_starts_each_run_afresh():

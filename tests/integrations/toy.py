@@ -201,3 +201,11 @@ def experts_by_hand(count, steps=3, **options):
             matrix.grad = gradient.clone()
         optimizer.step()
     return torch.stack(matrices)
+
+
+def head_update_ratios(recipe, steps):
+    def head(step):
+        weights = by_hand(recipe, step).weights
+        return torch.cat([weights["head.weight"].flatten(), weights["head.bias"]])
+
+    return [((head(step) - head(step - 1)).norm() / head(step - 1).norm()).item() for step in steps]

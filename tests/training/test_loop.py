@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 
 from hydra_optim import ConfigError
 from hydra_optim.training.data.batches import shuffled
-from hydra_optim.training.reports.metrics import read_metrics
+from hydra_optim.training.reports.metrics import by_rule, read_metrics
 from hydra_optim.training.reports.results import read_result
 from tests.training.helpers import refusal
 from tests.training.toys import (
@@ -73,6 +73,21 @@ def test_a_run_equals_gradient_descent_written_by_hand(tmp_path):
         "update_ratio/body": (0.25 * body_grad / body).item(),
     }
     assert {key: row[key] for key in expected} == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_rule_keeps_its_series_when_its_group_merges(tmp_path):
+    train_toy(tmp_path, "group=none", "+group.slow={select:{name:body},lr_mult:1}")
+    row = read_metrics(tmp_path)[-1]
+    [whole] = (row[key] for key in row if key.startswith("grad_norm/") and "rule:" not in key)
+    parts = row["grad_norm/rule:slow"], row["grad_norm/rule:default"]
+    assert min(parts) > 0
+    assert math.hypot(*parts) == pytest.approx(whole)
+    drawn = by_rule([row])[0]
+    assert {key for key in drawn if key.startswith("grad_norm/")} == {
+        "grad_norm/slow",
+        "grad_norm/default",
+    }
+    assert drawn["grad_norm/default"] == parts[1]
 
 
 def test_the_seed_decides_the_result(tmp_path):
@@ -171,7 +186,7 @@ def test_validation_feeds_plateau(tmp_path, mode, metric):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.3)
     reference = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, mode, patience=0)
     for row in read_metrics(tmp_path)[1:]:
-        [lr] = (value for key, value in row.items() if key.startswith("lr/"))
+        lr = row["lr/default"]
         assert lr == pytest.approx(optimizer.param_groups[0]["lr"], abs=1e-8)
         reference.step(row[metric])
     assert lr < 0.3

@@ -91,7 +91,12 @@ def test_a_copied_model_folder_brings_its_classes_and_size(made, tmp_path):
     "model",
     [
         ("model.name=test_vit", "data.image_size=32", "+model.args.depth=1", "trainer.keep=model"),
-        ("model=custom", "model._target_=timm.create_model", "+model.model_name=test_resnet"),
+        (
+            "model=custom",
+            "model._target_=timm.create_model",
+            "+model.model_name=test_resnet",
+            "+model.num_classes=3",
+        ),
     ],
 )
 def test_other_timm_models_load_too(made, tmp_path, model):

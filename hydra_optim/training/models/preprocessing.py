@@ -1,5 +1,6 @@
 """Turning images into what a model takes."""
 
+import statistics
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -37,6 +38,9 @@ class Preprocessing:
         """The preprocessing that a timm model describes, at its own size or at another."""
         config = resolve_data_config(overrides, model=model)
         channels, *sides = config.pop("input_size")
+        if getattr(model, "in_chans", channels) == 1:  # its description stays that of colour
+            channels = 1
+            config |= {key: (statistics.fmean(config[key]),) for key in ("mean", "std")}
         height, width = (image_size, image_size) if image_size else sides
         return cls((channels, height, width), **config)
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
 Row = dict[str, float]
+_OF_A_RULE = "/rule:"
 
 
 def read_metrics(folder: Path) -> list[Row]:
@@ -32,6 +33,19 @@ def read_metrics(folder: Path) -> list[Row]:
         raise ConfigError(
             f"{path} is not as the trainer wrote it ({error}). Move it away to start a new one."
         ) from None
+
+
+def by_rule(rows: list[Row]) -> list[Row]:
+    """Each rule's series in place of the groups', where the run logged them.
+
+    Groups merge and split with the values of a sweep. A rule keeps its members.
+    """
+    if not any(_OF_A_RULE in key for row in rows for key in row):
+        return rows
+    return [
+        {k.replace(_OF_A_RULE, "/"): v for k, v in row.items() if _OF_A_RULE in k or "/" not in k}
+        for row in rows
+    ]
 
 
 class MetricsLog:

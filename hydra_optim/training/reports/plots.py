@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from hydra_optim.training.reports.depths import by_depth, without_depth
-from hydra_optim.training.reports.metrics import read_metrics
+from hydra_optim.training.reports.metrics import by_rule, read_metrics
 from hydra_optim.training.reports.panels import Curve, curve, depth_axis, draw, log_scale_if_wide
 from hydra_optim.training.reports.subject import Subject, title
 from hydra_optim.tuning.figures import figure, label
@@ -37,7 +37,7 @@ def plot_curves(
     folder: Path, val_examples: int | None = None, best_step: int | None = None
 ) -> None:
     """Draw metrics.csv as curves.png: the whole model above, each part below."""
-    rows = read_metrics(folder)
+    rows = by_rule(read_metrics(folder))
     columns = dict.fromkeys(key for row in rows for key in row)
     names = list(dict.fromkeys(key.partition("/")[2] for key in columns if "/" in key))
     layered, styles = bool(by_depth(names)), _group_styles(names)

@@ -11,7 +11,7 @@ from matplotlib.lines import Line2D
 
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.training.reports.depths import by_depth, without_depth
-from hydra_optim.training.reports.metrics import Row, read_metrics
+from hydra_optim.training.reports.metrics import Row, by_rule, read_metrics
 from hydra_optim.training.reports.panels import Curve, curve, depth_axis, draw, log_scale_if_wide
 from hydra_optim.training.reports.subject import title
 from hydra_optim.training.reports.summary import Setting, Summary, shorten
@@ -37,7 +37,7 @@ def plot_sweep_curves(summary: Summary, path: Path) -> None:
         # A job that was refused its folder would show the curves of the run that is there.
         for job in (job for job in setting.jobs if job.status != "failed"):
             with suppress(ConfigError):  # one damaged file must not cost the others their plot
-                runs.append((read_metrics(Path(job.folder)), _style(rank)))
+                runs.append((by_rule(read_metrics(Path(job.folder))), _style(rank)))
     columns = dict.fromkeys(key for rows, _ in runs for row in rows for key in row)
     names = [key.removeprefix(_RATIO) for key in columns if key.startswith(_RATIO)]
     parts: list[tuple[str, dict[int, str]]] = [*by_depth(names).items()]

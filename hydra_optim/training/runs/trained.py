@@ -174,10 +174,11 @@ def _read_weights(file: Path, origin: str, ours: bool) -> dict[str, Any]:
             if file.parent.name == "checkpoints":
                 weights = (weights.get("best") or {}).get("weights") or weights["model"]
         else:
-            weights = load_state_dict(str(file))  # knows safetensors, and other trainers' layouts
+            # It knows safetensors, and other trainers' layouts.
+            weights = load_state_dict(str(file), weights_only=True)
     except Exception as error:  # each reader has its own
         reason = first_line(error)
-        if isinstance(error, pickle.UnpicklingError):
+        if isinstance(error.__cause__ or error, pickle.UnpicklingError):
             reason = "it is not made of tensors and plain data alone"
         raise ConfigError(f"{origin}: cannot read weights from {file} ({reason}).") from error
     return dict(weights)
