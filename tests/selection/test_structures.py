@@ -278,3 +278,15 @@ def test_a_stated_order_lifts_the_count_of_a_group_matcher():
 def test_a_bad_order_is_refused(override, message):
     with pytest.raises(ConfigError, match=message):
         plan_of(s.InSeries(), override)
+
+
+def test_blocks_have_depth_even_in_a_list_called_stem():
+    def block():
+        return nn.Sequential(*(nn.Conv2d(8, 8, 1) for _ in range(3)))
+
+    model = nn.Sequential()
+    model.add_module("stem", nn.Sequential(block(), block()))
+    model.add_module("blocks", nn.Sequential(*(s.Convs(8, 8) for _ in range(3))))
+    model.add_module("fc", nn.Conv2d(8, 2, 1))
+    found = depths(model)
+    assert [found[f"stem.{number}.0.weight"] for number in (0, 1)] == [5, 4]

@@ -54,6 +54,8 @@ def find_steps(
 
 def _is_stem(structure: Structure, layers: list[Node], stack: Stack) -> bool:
     """wav2vec's convolutions only embed the sound for a stack that is longer than they are."""
+    if sum(structure.weights_in(layer) > 2 for layer in layers) > 1:
+        return False  # these are blocks, whatever their list is called
     own = mask_of(slot for layer in layers for slot in layer.span)
     is_fed = structure.flow.reaching(stack.blocks[0].span).layers & own
     return bool(is_fed) and len(stack.blocks) >= len(layers)
