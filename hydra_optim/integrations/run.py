@@ -23,7 +23,7 @@ from hydra_optim.optimizers.zero import is_in_pieces
 from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.schedules.scheduler import Scheduler
 from hydra_optim.selection.models import Model, as_module
-from hydra_optim.selection.wrappers import fsdp1_wrappers, reshard
+from hydra_optim.selection.wrappers import fsdp1_wrappers, reshard, without_wrappers
 
 FORMAT = 1
 
@@ -131,6 +131,9 @@ class Run:
         # Under FSDP1, torch fails to leave them out on the ranks that get no weights.
         options.ignore_frozen_params = not fsdp1_wrappers(self.root)
         weights = dcp.get_model_state_dict(self.root, options=options)
+        for name, weight in self.root.named_parameters(remove_duplicate=False):
+            if options.ignore_frozen_params and not weight.requires_grad:
+                weights.pop(without_wrappers(name), None)  # torch keeps a tied one's second name
         return {"format": FORMAT, "weights": copied(weights)}
 
 

@@ -68,7 +68,8 @@ def reshard(model: nn.Module | None) -> None:
         if ("torch", "FSDPModule") in lineage(type(module)):
             cast(Any, module).reshard()
     for wrapper in fsdp1_wrappers(model):
-        if (handle := wrapper._handle) is not None:
+        # `_is_root` is None until the first forward pass, before which nothing is whole.
+        if wrapper._is_root is not None and (handle := wrapper._handle) is not None:
             handle.reshard(handle.uses_sharded_strategy and not handle.needs_unshard())
 
 

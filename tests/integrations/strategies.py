@@ -229,7 +229,15 @@ def lightning(strategy, cfg, folder, resume, adapter=True, dtype=torch.float32):
 
     class ZeroOnTheCpu(strategies.DeepSpeedStrategy):
         def setup_environment(self):  # whose one addition is to ask for a GPU
-            strategies.DDPStrategy.setup_environment(self)
+            with mock.patch.object(strategies.deepspeed, "_validate_device_index_selection"):
+                strategies.DDPStrategy.setup_environment(self)
+
+        def _setup_model_and_optimizer(self, *arguments):  # it passes a GPU's index
+            import deepspeed
+
+            real = deepspeed.initialize
+            with mock.patch.object(deepspeed, "initialize", lambda args, **rest: real(**rest)):
+                return super()._setup_model_and_optimizer(*arguments)
 
     module = (Module if "fsdp2" not in strategy else Sharded if adapter else ByHand)(cfg)
     chosen = strategies.DDPStrategy(timeout=TIMEOUT)
@@ -292,7 +300,8 @@ def hugging_face(strategy, cfg, folder, resume, dtype=torch.float32, **options):
         options["fsdp"] = True
         options["fsdp_config"] = {"version": int(strategy[-1]), "auto_wrap_policy": "NO_WRAP"}
         options["fsdp_config"]["sync_module_states"] = False
-    with accelerate_on(strategy):
+    has_bf16 = mock.patch("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
+    with accelerate_on(strategy), has_bf16:
         args = arguments(folder, save_strategy="steps", logging_steps=4, **options)
         data = {"train_dataset": toy.examples(), "eval_dataset": toy.examples()}
         trainer = Trainer(Net().to(dtype), args, **data, optim_cfg=cfg)

@@ -227,7 +227,8 @@ def test_a_lora_fine_tune_of_distilgpt2_equals_pefts_lora_plus():
 
     def lora():
         torch.manual_seed(0)
-        base = transformers.AutoModelForCausalLM.from_pretrained(name)
+        no_dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0)
+        base = transformers.AutoModelForCausalLM.from_pretrained(name, **no_dropout)
         return peft.get_peft_model(base, peft.LoraConfig("CAUSAL_LM", r=2, fan_in_fan_out=True))
 
     def adapter(model):
