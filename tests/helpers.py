@@ -136,3 +136,7 @@ def distributed_round_trip(folder, source, destination, **options):
         optim_state_dict=state["optimizer"],
         options=StateDictOptions(**options),
     )
+
+
+if not hasattr(torch.cpu.Stream, "record_event"):  # what torch 2.6 lacks for FSDP2 on the CPU
+    torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None

@@ -64,7 +64,8 @@ class Surface:
         return cast(Floats, self._lowest + self._unit * np.expm1(heights))
 
     def _heights_by_guess(self, where: Floats) -> Floats:
-        weights = np.linalg.solve(self._guesses.covariance(self._points), self._heights[:, None])
+        covariance = self._guesses.covariance(self._points)
+        weights = np.linalg.solve(covariance, self._heights[None, :, None])
         cross = self._guesses.kernel(self._points, where)
         return cast(Floats, self._level + (weights * cross).sum(1))
 
@@ -101,7 +102,7 @@ class _Guesses(NamedTuple):
     def fit(self, points: Floats, heights: Floats) -> tuple[Floats, Floats]:
         """Each guess's log evidence, and the variance by which it scales its kernel."""
         covariance, count = self.covariance(points), len(points)
-        squares = np.linalg.solve(covariance, heights[:, None])[..., 0] @ heights
+        squares = np.linalg.solve(covariance, heights[None, :, None])[..., 0] @ heights
         scales = (squares + 0.01) / count  # equal losses must not end all doubt
         return -0.5 * (count * np.log(scales) + np.linalg.slogdet(covariance)[1]), scales
 

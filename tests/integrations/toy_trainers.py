@@ -2,10 +2,15 @@
 
 import lightning as L
 import transformers
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SequentialSampler
 
 from hydra_optim.integrations.lightning import OptimMixin
 from tests.integrations.toy import BATCH, STEPS, Net, batch_of, examples
+
+# So that a loop by hand sees the same batches. Version 4 has no argument for it.
+transformers.Trainer._get_train_sampler = lambda trainer, data=None: SequentialSampler(
+    trainer.train_dataset if data is None else data
+)
 
 
 class Module(OptimMixin, L.LightningModule):
@@ -65,7 +70,6 @@ def arguments(folder="run", cls=transformers.TrainingArguments, **options):
     usual = {
         "max_steps": STEPS,
         "per_device_train_batch_size": BATCH,
-        "train_sampling_strategy": "sequential",
         "max_grad_norm": 0,
         "save_strategy": "no",
         "use_cpu": True,

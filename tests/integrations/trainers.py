@@ -13,6 +13,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from transformers import Trainer, TrainingArguments
 
 import hydra_optim
+from tests.integrations import toy_trainers  # noqa: F401  (for its order of batches)
 from tests.integrations.examples import blocks, run, shared_setup, weights
 
 SAVED_STEP = 4
@@ -107,7 +108,6 @@ def hugging_face(job):
         "run",
         max_steps=names["total_steps"],
         per_device_train_batch_size=2,
-        train_sampling_strategy="sequential",
         max_grad_norm=job.clip or 0,
         bf16=job.precision == "bf16",
         fp16=job.precision == "fp16",

@@ -31,6 +31,8 @@ def stored(tmp_path_factory):
 @pytest.mark.parametrize("form", ["torch", *OPTIONS])
 @pytest.mark.parametrize("name", RUNS)
 def test_stored_state_trains_on_to_the_same_weights(stored, name, form):
+    if form != "torch" and torch.__version__ < "2.11":
+        pytest.skip("format 1 came with torch 2.11, and older loaders stop at its newer keys")
     run, folder = RUNS[name], stored / name
     model, optimizer, scheduler = start(run, seed=1)
     saved = torch.load(folder / "torch.pt")

@@ -48,6 +48,7 @@ def test_timm(name):
     assert failures(survey_timm, name) == {}
 
 
+@pytest.mark.skipif(transformers.__version__ < "5", reason="the survey has version 5's paths")
 @pytest.mark.parametrize("name", TRANSFORMERS)
 def test_transformers(name):
     assert failures(survey_transformers, name) == {}

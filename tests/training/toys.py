@@ -102,12 +102,13 @@ def final_weights(folder):
     return torch.load(folder / "weights.pt", weights_only=True)
 
 
-def assert_same_run(folder, expected, tolerance=0.0):
+def assert_same_run(folder, expected, tolerance=0.0, but=None):
     """The last checkpoint's weights and optimizer state, the final weights, and every metric."""
 
     def numbers(run):
         saved = last_checkpoint(run)
-        return saved["model"], saved["optimizer"]["state"], final_weights(run), read_metrics(run)
+        rows = [{k: row[k] for k in row if not (but and but in k)} for row in read_metrics(run)]
+        return saved["model"], saved["optimizer"]["state"], final_weights(run), rows
 
     torch.testing.assert_close(
         numbers(folder), numbers(expected), rtol=tolerance, atol=tolerance, equal_nan=True

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
+from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus, env_override
 from hydra.errors import HydraException
 from hydra.experimental.callback import Callback
@@ -18,7 +19,7 @@ from hydra_optim.config.overrides import explain_composition_error
 
 
 def launch(job: Callable[[DictConfig], object], arguments: list[str]) -> None:
-    own_arguments, failure = sys.argv, None
+    own_arguments, outer_job, failure = sys.argv, HydraConfig.instance().cfg, None
     sys.argv = [sys.argv[0], *arguments]  # Hydra takes them from nowhere else
     LaunchHooks.new_folders = []
     try:
@@ -30,6 +31,7 @@ def launch(job: Callable[[DictConfig], object], arguments: list[str]) -> None:
         failure = carrier.args[0]
     finally:
         sys.argv = own_arguments
+        HydraConfig.instance().cfg = outer_job  # or later paths start where this launch did
         _remove_if_unused(LaunchHooks.new_folders)
     if failure:
         raise failure
