@@ -87,6 +87,11 @@ class OptimMixin(LightningModule):
         interval = {"interval": "step"} if self.automatic_optimization else {}
         return [run.optimizer], [{"scheduler": run.scheduler, **interval}]
 
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        # Lightning also asks after a batch that was skipped to end the epoch.
+        if scheduler.last_epoch < self.trainer.global_step:
+            super().lr_scheduler_step(scheduler, metric)
+
     def clip_gradients(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         if not (self._optim and self._optim.clips):
             super().clip_gradients(optimizer, *args, **kwargs)

@@ -74,7 +74,8 @@ def test_a_run_of_unknown_length_suits_only_schedules_that_need_none():
     module = Module(compose("schedule=inverse_sqrt", "schedule.warmup=1", f"optimizer.lr={LR}"))
     module.on_train_batch_start = lambda batch, index: -1 if index == 3 else None
     trainer = fit(module, stream, max_epochs=1)
-    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(LR / 2)
+    assert trainer.global_step == 3
+    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(LR / 3**0.5)
 
 
 def test_manual_optimization_steps_the_scheduler():

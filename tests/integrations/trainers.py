@@ -104,6 +104,7 @@ def hugging_face(job):
     AcceleratorState._reset_state(reset_partial_state=True)
     names = job.setup()
     names["Trainer"] = Trainer
+    names["model"].accepts_loss_kwargs = False  # or version 4 scales the loss by 7/8
     names["args"] = TrainingArguments(
         "run",
         max_steps=names["total_steps"],

@@ -19,7 +19,7 @@ from tests.selection.helpers import (
 
 
 def timm_model(name, **options):
-    with torch.device("meta"):
+    with torch.device("cpu" if "regnet" in name else "meta"):  # it computes its widths in torch
         return timm.create_model(name, **options)
 
 

@@ -45,6 +45,8 @@ def failures(suite, name):
 
 @pytest.mark.parametrize("name", TIMM)
 def test_timm(name):
+    if "swinv2" in name:
+        pytest.importorskip("timm", "1.0.32", reason="its own factory decays cpb_mlp by mistake")
     assert failures(survey_timm, name) == {}
 
 

@@ -6,14 +6,12 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from hydra_optim.config.overrides import quoted
 from hydra_optim.training.app import main
-
-ROOT = Path(__file__).parents[2]
+from tests.helpers import ROOT
 
 
 def train(folder, *overrides):

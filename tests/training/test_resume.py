@@ -242,6 +242,8 @@ def test_a_run_of_format_1_resumes(tmp_path):
     main([f"resume={tmp_path / 'anew'}"])
     assert "Steps 5 to 12" in (tmp_path / "old/train.log").read_text()
     assert "Changed" not in (tmp_path / "old/train.log").read_text()
+    if torch.__version__ < "2.11":
+        pytest.skip("this torch draws other dropout than the one that began the run")
     rows = (tmp_path / "anew/metrics.csv").read_text().splitlines(keepends=True)
     (tmp_path / "anew/metrics.csv").write_text("".join([rows[0], *rows[2:]]))  # it had no step 0
     assert_same_run(tmp_path / "old", tmp_path / "anew", tolerance=1e-5, but="/rule:")

@@ -48,7 +48,7 @@ def check_rank(rank, rendezvous):
     dist.init_process_group("gloo", rendezvous, timeout, world_size=2, rank=rank)
     mesh = dist.init_device_mesh("cpu", (2,))
     sharded = tensors(0, mesh)
-    assert foreach.can_fuse(sharded[:-1], "adam")
+    assert foreach.can_fuse(sharded[:2], "adam")
     assert not foreach.can_fuse(sharded[:-1], "sgd") and not foreach.can_fuse(sharded, "adam")
     assert "sharded" in availability.unsuitable("FusedAdam", sharded)
 
