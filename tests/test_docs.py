@@ -5,6 +5,7 @@ import re
 import shlex
 
 import pytest
+import timm
 import yaml
 
 import hydra_optim
@@ -39,12 +40,13 @@ def mentioned(name):
 
 
 @pytest.mark.parametrize("page", LIBRARY_PAGES)
-def test_examples_run_and_print_what_the_page_shows(page, capsys, tmp_path):
+def test_examples_run_and_print_what_the_page_shows(page, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     namespace, previous = {}, None
     for language, code in blocks(page):
         if language == "python":
             exec(code, namespace)
-        elif language == "yaml" and not code.startswith("# conf/"):
+        elif language == "yaml":
             cfg = yaml.safe_load(code)
             assert cfg.keys() <= vars(hydra_optim.OptimConfig(0)).keys()
             read_config({"optimizer": ADAMW, **cfg})
@@ -57,9 +59,11 @@ def test_examples_run_and_print_what_the_page_shows(page, capsys, tmp_path):
 
 
 def test_the_readmes_first_screen_is_true(capsys, tmp_path):
-    (_, shell), (_, preset), (_, table) = blocks("README.md")[:3]
-    heading, _, rule = preset.partition("\n")
-    assert rule in (ROOT / heading.removeprefix("# ")).read_text()
+    (_, shell), (_, table), _, (_, rules) = blocks("README.md")[:4]
+    model = timm.create_model("test_convnext")
+    preset = hydra_optim.compose("group=vision_lowlr")
+    written = hydra_optim.resolve(model, {"optimizer": preset.optimizer, **yaml.safe_load(rules)})
+    assert written.diff(hydra_optim.resolve(model, preset)) == []
     arguments = shlex.split(shell.partition("train.py")[2])
     main([*arguments, "dry_run=true", f"hydra.run.dir={tmp_path}"])
     assert table in capsys.readouterr().out

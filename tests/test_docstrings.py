@@ -4,20 +4,21 @@ import doctest
 import inspect
 import re
 import sys
-import warnings
 
 import pytest
 
 import hydra_optim
+from hydra_optim.integrations import lightning, transformers
+
+PUBLIC = [(m, name) for m in (hydra_optim, lightning, transformers) for name in m.__all__]
 
 
-@pytest.mark.parametrize("name", hydra_optim.__all__)
-def test_the_example_runs(name):
-    thing = getattr(hydra_optim, name)
+@pytest.mark.parametrize(("module", "name"), PUBLIC, ids=[name for _, name in PUBLIC])
+def test_the_example_runs(module, name):
+    thing = getattr(module, name)
     namespace = dict(vars(sys.modules[thing.__module__]))
     example = doctest.DocTestParser().get_doctest(thing.__doc__, namespace, name, None, 0)
-    with warnings.catch_warnings():
-        failed, tried = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
+    failed, tried = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
     assert tried and not failed
 
 

@@ -1,9 +1,7 @@
 """`export`, checked by training on: the diff that it checks itself with is no oracle here."""
 
 import copy
-import doctest
 import random
-import sys
 
 import pytest
 import pytorch_optimizer
@@ -16,7 +14,6 @@ from hydra import initialize_config_dir
 from omegaconf import OmegaConf
 from torch import nn
 
-import hydra_optim
 from hydra_optim import (
     ConfigError,
     Lookahead,
@@ -271,12 +268,6 @@ def test_it_serves_as_a_recipe_and_leaves_nothing_of_the_defaults(tmp_path, sett
     (tmp_path / "app.yaml").write_text(app)
     with initialize_config_dir(config_dir=str(tmp_path), version_base="1.3"):
         assert resolve(model, hydra_compose("app", ["recipe=mine"])).diff(old) == []
-
-
-@pytest.mark.parametrize("name", ["export", "adopt", "Monitor"])
-def test_the_docstrings_example_runs(name):
-    failed, tried = doctest.testmod(sys.modules[getattr(hydra_optim, name).__module__])
-    assert tried > failed == 0
 
 
 def test_it_changes_nothing():

@@ -1,5 +1,4 @@
 import copy
-import doctest
 import json
 import math
 import random
@@ -206,10 +205,10 @@ def test_mistakes(arguments, message):
         tune(**{"objective": bowl, "cfg": config()} | arguments)
 
 
-def test_the_examples_in_the_manual_and_the_docstring_run():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/sweeps.md").read_text("utf-8"), re.S)
-    exec("\n".join(blocks), {})
-    assert doctest.testmod(sys.modules[tune.__module__]) == (0, 4)
+def test_the_example_in_the_manual_runs():
+    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/sweeps.md").read_text("utf-8"), re.S)
+    exec(code, names := {})
+    assert len(names["found"].trials) == 16
 
 
 def test_it_needs_no_torch():
