@@ -15,6 +15,8 @@ PUBLIC = [(m, name) for m in (hydra_optim, lightning, transformers) for name in 
 
 @pytest.mark.parametrize(("module", "name"), PUBLIC, ids=[name for _, name in PUBLIC])
 def test_the_example_runs(module, name):
+    if module is transformers:
+        pytest.importorskip("deepspeed")  # the Trainer would, and it prints a line
     thing = getattr(module, name)
     namespace = dict(vars(sys.modules[thing.__module__]))
     example = doctest.DocTestParser().get_doctest(thing.__doc__, namespace, name, None, 0)
