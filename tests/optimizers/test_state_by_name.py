@@ -241,3 +241,12 @@ def test_a_regrouped_distributed_checkpoint_keeps_every_moment(tmp_path):
     for ours, theirs in zip(model.parameters(), source[0].parameters(), strict=True):
         assert_identical(optimizer.state[ours], source[1].state[theirs])
     assert [group["lr"] for group in optimizer.param_groups] == [1e-3, 1e-4]
+
+
+def test_a_checkpoint_without_names_needs_groups_of_the_same_sizes():
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(2)))
+    first, *others = model.parameters()
+    stock = torch.optim.AdamW([{"params": [first]}, {"params": others}])
+    optimizer = hydra_optim.build_optimizer(model, hydra_optim.compose())
+    with pytest.raises(ConfigError, match=r"hold \[1, 3\] tensors where ours hold \[2, 2\]"):
+        optimizer.load_state_dict(stock.state_dict())
