@@ -13,6 +13,7 @@ from typing import Any
 
 import hydra
 import hydra.utils
+from hydra.errors import InstantiationException
 
 HYDRA_1_3 = hydra.__version__.startswith("1.3.")
 
@@ -23,8 +24,14 @@ def instantiate(node: Any, **options: Any) -> Any:
     """Hydra's. An app's whitelist need not name the presets' classes."""
     if _app_has_whitelist():
         options["_execution_whitelist_"] = _PRESET_TARGETS
-    with _no_call_for_a_whitelist():
-        return hydra.utils.instantiate(node, **options)
+    try:
+        with _no_call_for_a_whitelist():
+            return hydra.utils.instantiate(node, **options)
+    except Exception as error:
+        if HYDRA_1_3 or isinstance(error, InstantiationException):
+            raise
+        # As 1.3 does for what the target itself raises.
+        raise InstantiationException(f"{type(error).__name__}: {error}") from error
 
 
 def run_app(job: Callable[[Any], object], config_path: str, config_name: str) -> None:

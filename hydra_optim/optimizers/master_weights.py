@@ -54,9 +54,8 @@ class MasterWeights(WeightCopies):
         for weight, master in self.tensors.items():
             master.requires_grad_(weight.requires_grad)
         _exchange(parts, self.tensors)
-        states = [
-            part.state for part in parts
-        ]  # a load replaces these, and a failure restores them
+        # A load replaces these, and a failure restores them.
+        states = [part.state for part in parts]
         try:
             yield
         finally:

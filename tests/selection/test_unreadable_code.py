@@ -155,6 +155,7 @@ def test_unreadable_code_is_doubted_and_the_advice_settles_it(build, tmp_path, m
     resolve(model, compose("group=head_highlr"))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="TorchScript is gone")
 def test_a_scripted_model_is_doubted():
     model = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Linear(8, 8))
     model.add_module("head", nn.Linear(8, 2))

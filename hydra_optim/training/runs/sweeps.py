@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf, read_write
 
 from hydra_optim.training.errors import describe
 from hydra_optim.training.reports.caveats import caveats
@@ -50,9 +50,8 @@ def summarised() -> Iterator[None]:
         jobs = _read_jobs(sweep.folder) if sweep else []
         if sweep and jobs and not sweep.is_search:
             _report(Summary(jobs), sweep.folder)
-    if (
-        sweep and jobs and sweep.is_search
-    ):  # one that ended early has no answer yet, or was another's
+    # A search that ended early has no answer yet, or was another's.
+    if sweep and jobs and sweep.is_search:
         _report_search(jobs, sweep.folder)
     if any(job.status in ("failed", "interrupted") for job in jobs):
         raise SystemExit(1)
@@ -123,7 +122,8 @@ def _aim_search(hydra: DictConfig) -> None:
     given = _by_key(hydra.overrides.hydra)
     for key, value in {"direction": "maximize", "max_failure_rate": 1.0}.items():
         if key in hydra.sweeper and f"hydra.sweeper.{key}" not in given:
-            hydra.sweeper[key] = value
+            with read_write(hydra.sweeper):  # Hydra 1.4 has locked it by now
+                hydra.sweeper[key] = value
 
 
 def _by_key(overrides: ListConfig) -> dict[str, str]:
