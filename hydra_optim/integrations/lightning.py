@@ -185,6 +185,10 @@ class OptimCallback(Callback):
     def _catch_up(self, trainer: Trainer) -> None:
         """Lightning steps no scheduler in manual optimization, and a second `fit` has a new one."""
         assert self.run is not None
+        if all(
+            config.scheduler is not self.run.scheduler for config in trainer.lr_scheduler_configs
+        ):
+            return  # a callback, such as StochasticWeightAveraging, has put its own in place
         for _ in range(trainer.global_step - self.run.scheduler.last_epoch):
             self.run.scheduler.step()
 

@@ -18,6 +18,7 @@ from hydra_optim.config.schema import OptimConfig
 from hydra_optim.config.validation import read_config
 from hydra_optim.kernels.tensors import local
 from hydra_optim.optimizers.engines import follow_sharding
+from hydra_optim.optimizers.freezing import came_frozen
 from hydra_optim.optimizers.frozen_norms import FrozenNorms
 from hydra_optim.optimizers.zero import is_in_pieces
 from hydra_optim.planning.optimizer_wrappers import innermost
@@ -36,11 +37,14 @@ class Run:
     def __init__(self, root: nn.Module, model: Model, cfg: object, prints: bool) -> None:
         self.root, self._model, self._cfg = root, model, cfg
         self._monitor: hydra_optim.Monitor | None = None
+        with _quiet():
+            plan = hydra_optim.resolve(model, cfg)
         if prints:
-            with _quiet():
-                print(hydra_optim.resolve(model, cfg))
+            print(plan)
         self.optimizer = hydra_optim.build_optimizer(model, cfg)
-        self.norms = FrozenNorms(as_module(model))
+        # What the model itself froze may be a momentum teacher, whose statistics must move.
+        left_alone = {plan._tensors[name] for name in came_frozen(plan)}
+        self.norms = FrozenNorms(as_module(model), left_alone)
         schedule_free = any(hasattr(part, "eval") for part in innermost(self.optimizer))
         self._averages = keeps_copies(cfg) or schedule_free
         self._in_place: contextlib.ExitStack | None = None

@@ -264,7 +264,8 @@ def _summed(grad: Tensor) -> Tensor:
 
 def _terms(partial: Any) -> int:
     """How many ranks' values are added up in a partial DTensor."""
-    axes = [axis for axis, place in enumerate(partial.placements) if place.is_partial("sum")]
+    reductions = [getattr(place, "reduce_op", None) for place in partial.placements]
+    axes = [axis for axis, reduction in enumerate(reductions) if reduction == "sum"]
     return math.prod(partial.device_mesh.size(axis) for axis in axes)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hydra_optim.config.errors import ConfigError, some
+from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.planning.plan import Plan
 from hydra_optim.planning.resolve import resolve
 from hydra_optim.selection.inventory import Inventory, Slot
@@ -37,6 +37,7 @@ def freeze(model: Model, cfg: object) -> None:
 
 
 def apply_freezing(plan: Plan, model: nn.Module) -> None:
+    _warn_of_earlier_freezes(plan, model)
     tensors = plan._tensors
     changes = [name for name, entry in plan.items() if entry.frozen == tensors[name].requires_grad]
     if not changes:
@@ -54,14 +55,32 @@ def apply_freezing(plan: Plan, model: nn.Module) -> None:
         (attributes.add if plan[name].frozen else attributes.discard)(slots[name].attribute)
 
 
+def came_frozen(plan: Plan) -> list[str]:
+    """The frozen parameters about which the rules say nothing."""
+    return [
+        n for n, entry in plan.items() if entry.frozen and "freeze" not in entry._outcome.winners
+    ]
+
+
+def _warn_of_earlier_freezes(plan: Plan, model: nn.Module) -> None:
+    if not (_FROZEN_BY_RULES and (unruled := set(came_frozen(plan)))):
+        return
+    if left := [slot.name for slot in _frozen_by_rules(model) if slot.name in unruled]:
+        warn(
+            f"An earlier config froze {some(left)}, and this one leaves them frozen. To train "
+            "them, use hydra_optim.replan or a rule with freeze: false. freeze: true confirms it."
+        )
+
+
+def _frozen_by_rules(model: nn.Module) -> list[Slot]:
+    slots = Inventory(model).slots
+    return [slot for slot in slots if slot.attribute in _FROZEN_BY_RULES.get(_owner(slot), ())]
+
+
 @contextlib.contextmanager
 def earlier_freezes_lifted(model: nn.Module) -> Iterator[None]:
     """So that a new config, and not the old one's traces, decides what trains."""
-    tensors = [
-        slot.parameter.tensor
-        for slot in Inventory(model).slots
-        if slot.attribute in _FROZEN_BY_RULES.get(_owner(slot), ())
-    ]
+    tensors = [slot.parameter.tensor for slot in _frozen_by_rules(model)]
     lifted = [tensor.requires_grad_() for tensor in tensors if not tensor.requires_grad]
     try:
         yield

@@ -1,8 +1,8 @@
 """Keeps the running statistics of norm layers whose parameters are frozen."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hydra_optim.optimizers.groups import frozen_groups
@@ -11,8 +11,12 @@ from hydra_optim.optimizers.groups import frozen_groups
 class FrozenNorms:
     """A model's layers with running statistics, which `train()` would let drift while frozen."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._layers = list(_with_statistics(model, model))
+    def __init__(self, model: nn.Module, left_alone: Collection[Tensor] = ()) -> None:
+        self._layers = [
+            (layer, owner)
+            for layer, owner in _with_statistics(model, model)
+            if not all(weight in left_alone for weight in owner.parameters())
+        ]
         self._held: set[nn.Module] = set()
 
     def hold(self, optimizer: Optimizer) -> None:

@@ -5,7 +5,11 @@ import pickle
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.loggers import CSVLogger
 
 from hydra_optim import ConfigError, OptimWarning
@@ -216,6 +220,19 @@ def test_frozen_norm_layers_keep_their_statistics():
     module = Module(compose(*toy.FROZEN_NORMS), toy.NormedNet())
     fit(module, validate=True, max_epochs=2, val_check_interval=2)
     assert module.net.counts() == [0, STEPS - 3, STEPS]
+
+
+def test_a_teacher_that_no_rule_froze_keeps_taking_statistics():
+    net = toy.NormedNet()
+    net.frozen.requires_grad_(False)
+    fit(Module(compose(), net), max_epochs=2)
+    assert net.counts() == [STEPS] * 3
+
+
+def test_stochastic_weight_averaging_takes_over_the_lr():
+    swa = StochasticWeightAveraging(0.5, swa_epoch_start=2, annealing_epochs=1, device=None)
+    trainer = fit(Module(compose("schedule=cosine")), max_epochs=4, callbacks=[swa])
+    assert [group["lr"] for group in trainer.optimizers[0].param_groups] == pytest.approx([0.5] * 2)
 
 
 def test_the_plan_is_printed_once_and_each_lr_is_logged(capsys, tmp_path):

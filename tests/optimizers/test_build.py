@@ -165,3 +165,14 @@ def test_steps_that_drift_apart_warn_once(scheduler_steps):
             for _ in range(scheduler_steps):
                 scheduler.step()
     assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error::hydra_optim.OptimWarning")
+def test_a_second_build_says_what_the_first_left_frozen():
+    model, _ = build(FREEZE_STEM)
+    build(FREEZE_STEM, model=model)
+    with pytest.warns(hydra_optim.OptimWarning, match=r"earlier config froze stem\..*replan"):
+        build(model=model)
+    by_hand = Net()
+    by_hand.stem.requires_grad_(False)
+    build(model=by_hand)

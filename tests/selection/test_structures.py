@@ -290,3 +290,14 @@ def test_blocks_have_depth_even_in_a_list_called_stem():
     model.add_module("fc", nn.Conv2d(8, 2, 1))
     found = depths(model)
     assert [found[f"stem.{number}.0.weight"] for number in (0, 1)] == [5, 4]
+
+
+def test_a_hidden_layer_called_fc_is_no_head():
+    model = nn.Sequential()
+    for name, layer in {
+        "conv": s.Convs(3, 8),
+        "fc": nn.Linear(8, 6),
+        "out": nn.Linear(6, 2),
+    }.items():
+        model.add_module(name, layer)
+    assert set(selected(model, role="head")) == {"out.weight", "out.bias"}

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from hydra_optim.training import sharding
 from hydra_optim.training.app import main
@@ -14,7 +15,10 @@ from hydra_optim.training.reports.results import read_result
 from tests.training.helpers import skip_slow_parts, torchrun
 from tests.training.toys import NOISY, STATEFUL, TOY, after_step, assert_same_run, interrupt
 
-pytestmark = pytest.mark.usefixtures("no_curves")
+pytestmark = [
+    pytest.mark.usefixtures("no_curves"),
+    pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP2 cannot gather again on a CPU"),
+]
 
 RUN = (*TOY, *STATEFUL, "trainer.device=cpu", "trainer.batch_size=8", "trainer.accumulate=2")
 FROZEN = ("+group.x.select.name=body.0.weight", "+group.x.freeze=true")

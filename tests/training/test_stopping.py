@@ -51,7 +51,7 @@ def test_epochs_decide_the_steps_the_intervals_and_the_schedule(tmp_path, capsys
         main([*TOY, *sizes, *epochs, *more, "dry_run=true", f"hydra.run.dir={tmp_path}/dry"])
         assert f"{12 if more else 8} steps, of which an epoch takes 2.5" in capsys.readouterr().out
     assert "trainer.epochs=3.0: the run is already at step 8" in refusal(
-        capsys, f"resume={tmp_path}", "trainer.max_steps=99"
+        capsys, f"resume={tmp_path}", "optimizer.lr=0.1"
     )
 
 
@@ -95,7 +95,7 @@ def test_scores_on_other_data_are_not_compared(tmp_path, scripted):
 
 def test_patience_that_cannot_run_out_is_pointed_out(tmp_path, capsys):
     train_toy(tmp_path, "trainer.patience=4")
-    assert "can never stop this run, which has 3 evaluations" in capsys.readouterr().err
+    assert "can never stop this run, whose evaluations number 3" in capsys.readouterr().err
 
 
 def test_the_result_is_the_weight_average(tmp_path):
@@ -123,3 +123,10 @@ def test_a_sweep_ranks_by_the_selected_scores_and_keeps_little(tmp_path, scripte
     assert "has no weights" in refusal(capsys, *TOY, f"trainer.init={job}", f"hydra.run.dir={job}x")
     main([f"resume={job}"])
     assert "Already finished" in capsys.readouterr().out
+
+
+def test_steps_that_epochs_overrule_are_pointed_out(tmp_path, capsys):
+    train_toy(tmp_path, "trainer.epochs=1")
+    assert "is not used" not in capsys.readouterr().err
+    train_toy(tmp_path / "other", "trainer.epochs=1", "trainer.max_steps=2")
+    assert "trainer.max_steps=2 is not used, because trainer.epochs=1" in capsys.readouterr().err

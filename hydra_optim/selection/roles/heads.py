@@ -55,7 +55,9 @@ class Heads:
         gives_output = before and not flow.output_weights.isdisjoint(part.span)
         if gives_output or _library_model_around(part):
             return False
-        allowed = min(before.bit_count(), _MOST_LAYERS_AFTER_A_HEAD) if is_named_head(part) else 0
+        # `fc` is just as often the hidden layer before the head.
+        is_named = is_named_head(part) and part.name != "fc"
+        allowed = min(before.bit_count(), _MOST_LAYERS_AFTER_A_HEAD) if is_named else 0
         return len(flow.fed_by(part.span) - found) > allowed
 
     def _around_last(self, slot: int, takes_branch: bool) -> set[int]:

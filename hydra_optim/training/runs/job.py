@@ -1,6 +1,7 @@
 """One job from start to end: skip it, resume it or start it, and record how it went."""
 
 import json
+import re
 import shutil
 import sys
 from contextlib import ExitStack
@@ -37,6 +38,7 @@ from hydra_optim.training.trainer import Trainer
 
 # After a change to any other key of the data, scores are no match for the earlier ones.
 _WHERE_THE_DATA_IS = ("data.root:", "data.path:", "data.val_path:", "data.download:")
+_LENGTH = re.compile(r"\+*trainer\.(max_steps|epochs)=")
 
 
 class _Start(NamedTuple):
@@ -132,6 +134,12 @@ class Job:
 
     def _check_length(self, timeline: Timeline, changed_run: dict[str, Any]) -> None:
         limits = self.settings.trainer
+        lengths = [text for text in self.record.overrides if _LENGTH.match(text)]
+        if limits.epochs and not limits.only_scores and lengths and "max_steps" in lengths[-1]:
+            warn(
+                f"{lengths[-1]} is not used, because trainer.epochs={limits.epochs:g} decides. "
+                "Change that, or add trainer.epochs=null."
+            )
         # With no step left, the old weights would pass for the result of the new config.
         if changed_run and changed_run["step"] >= timeline.steps:
             key = "epochs" if limits.epochs and not limits.only_scores else "max_steps"
@@ -144,8 +152,8 @@ class Job:
             raise mistake("trainer.patience", limits.patience, fix)
         if (evaluations := timeline.count(limits.eval_every, timeline.steps)) < limits.patience:
             warn(
-                f"trainer.patience={limits.patience} can never stop this run, which has "
-                f"{evaluations} evaluations. Lower trainer.eval_every, as to '1 epoch'."
+                f"trainer.patience={limits.patience} can never stop this run, whose "
+                f"evaluations number {evaluations}. Evaluate more often, with trainer.eval_every."
             )
 
     def _new_task(self) -> Task:
@@ -216,7 +224,9 @@ class Job:
             if limits.patience:
                 facts["stopped_early"] = at.step < loop.timeline.steps
             if facts.get("stopped_early"):
-                outcome += f", early, after {loop.standing.stale} evaluations without a gain"
+                outcome += (
+                    f", early, after {loop.standing.stale} evaluations with no higher accuracy"
+                )
             if limits.select == "best":
                 facts["best_step"] = chosen.step
                 outcome += f". The best is step {chosen.step}"

@@ -122,8 +122,10 @@ def _aim_search(hydra: DictConfig) -> None:
     given = _by_key(hydra.overrides.hydra)
     for key, value in {"direction": "maximize", "max_failure_rate": 1.0}.items():
         if key in hydra.sweeper and f"hydra.sweeper.{key}" not in given:
-            with read_write(hydra.sweeper):  # Hydra 1.4 has locked it by now
+            # Hydra 1.4 has locked it by now, and wants each job to compose the same sweeper.
+            with read_write(hydra):
                 hydra.sweeper[key] = value
+                hydra.overrides.hydra.append(f"hydra.sweeper.{key}={value}")
 
 
 def _by_key(overrides: ListConfig) -> dict[str, str]:
