@@ -100,7 +100,11 @@ class Bench:
                 self._now()
             for event in trace.key_averages():
                 if event.device_type.name == "CPU":
-                    name = event.key if event.key.startswith("aten::") else "Python and our own kernels"
+                    name = (
+                        event.key
+                        if event.key.startswith("aten::")
+                        else "Python and our own kernels"
+                    )
                     own = event.self_device_time_total if self.on_gpu else event.self_cpu_time_total
                     spent[name.removeprefix("aten::")] += own
         return ", ".join(f"{name} {own / spent.total():.0%}" for name, own in spent.most_common(6))
