@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
+from hydra_optim.config.hydra_versions import HYDRA_1_3
 from hydra_optim.training.runs.sweeps import summarised
 from tests.training import toy_sweep_app
 
@@ -66,7 +67,8 @@ def test_a_failure_does_not_stop_later_batches(sweep, tmp_path):
 
 
 def test_optuna_seeks_the_highest_accuracy_and_outlives_failed_trials(sweep, tmp_path):
-    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+    # The plugin of 1.3 installs beside Hydra 1.4, and cannot build its sampler there.
+    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper", None if HYDRA_1_3 else "1.4.0.dev0")
     search = ["hydra/sweeper=optuna", "hydra.sweeper.sampler.seed=0", "hydra.sweeper.n_jobs=1"]
     search += ["hydra.sweeper.n_trials=4", "x=interval(-0.75,0.6)"]
     results = tmp_path / "optimization_results.yaml"
