@@ -79,8 +79,9 @@ def whole(model, strategy):
         import deepspeed
 
         with deepspeed.zero.GatheredParameters(list(model.parameters())):
-            return {name: value.clone() for name, value in model.module.state_dict().items()}
-    weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+            weights = {name: value.clone() for name, value in model.module.state_dict().items()}
+    else:
+        weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
     return {name.removeprefix("net."): value for name, value in weights.items()}
 
 
