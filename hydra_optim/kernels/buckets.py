@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hydra_optim.kernels.forms import PLAIN
+from hydra_optim.kernels.layouts import PLAIN
 from hydra_optim.kernels.rounding import HALF, round_stochastically, words_of
 from hydra_optim.kernels.work import Column, Work, on_device
 

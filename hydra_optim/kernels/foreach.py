@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hydra_optim.kernels import has_fast_kernels, steps
-from hydra_optim.kernels.forms import by_kind, form_of
+from hydra_optim.kernels.layouts import by_kind, layouts_of
 from hydra_optim.kernels.rounding import HALF
 from hydra_optim.kernels.tensors import (
     across_shards,
@@ -53,7 +53,7 @@ def total_norm(tensors: Sequence[Tensor], norm_type: float) -> Tensor:
         return torch.zeros(())
     device = tensors[0].device
     parts = []
-    ordinary = form_of(tensors).layouts is not None
+    ordinary = layouts_of(tensors).strides is not None
     for alike in [list(tensors)] if ordinary else by_kind(list(map(_summed, tensors))):
         if is_sharded(alike[0]):
             plain = list(map(local, alike))

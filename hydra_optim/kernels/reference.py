@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hydra_optim.kernels.buckets import Bucket, buckets
-from hydra_optim.kernels.forms import PLAIN
+from hydra_optim.kernels.layouts import PLAIN
 from hydra_optim.kernels.work import Column, Formula, Pass, Work, on_device
 
 PARAM, MOMENT, SQUARE, MAX_SQUARE, GRAD, SLOW, AVERAGE = Column

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hydra_optim.kernels.forms import PLAIN, Form, form_of
+from hydra_optim.kernels.layouts import PLAIN, Layouts, layouts_of
 from hydra_optim.kernels.work import Column, Work
 
 FORMATS = {None: 0, torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
@@ -51,8 +51,8 @@ class Table(NamedTuple):
 
 def tabulate(work: Work) -> tuple[Table, list[int]]:
     """The table, and those of its rows that must not be used."""
-    forms = tuple(map(form_of, work.columns.values()))
-    if all(form.layouts for form in forms):
+    forms = tuple(map(layouts_of, work.columns.values()))
+    if all(form.strides for form in forms):
         addresses = tuple(map(Tensor.data_ptr, chain(*work.columns.values())))
         if (checked := _CHECKED.get(key := (tuple(work.columns), forms, addresses))) is None:
             if len(_CHECKED) >= _MOST_CHECKED:
@@ -69,12 +69,12 @@ def tabulate(work: Work) -> tuple[Table, list[int]]:
     return Table(rows, formats, stochastic), unfit
 
 
-def _check(work: Work, forms: tuple[Form, ...]) -> _Checked:
+def _check(work: Work, forms: tuple[Layouts, ...]) -> _Checked:
     device = work.params[0].device
     rows = np.zeros((len(work.params), WIDTH), np.int64)
     form = forms[0]
     rows[:, [SIZE, CHANNELS, PLACES]] = (
-        _measures(form) if form.layouts else list(starmap(_measure, _layouts(work.params)))
+        _measures(form) if form.strides else list(starmap(_measure, _layouts(work.params)))
     )
     unfit = rows[:, CHANNELS] == 0
 
@@ -135,8 +135,8 @@ def _layouts(params: Sequence[Tensor]) -> list[Layout]:
 
 
 @lru_cache(maxsize=1024)
-def _measures(form: Form) -> NDArray[np.int64]:
-    return np.array(list(starmap(_measure, form.layouts or ())))
+def _measures(form: Layouts) -> NDArray[np.int64]:
+    return np.array(list(starmap(_measure, zip(form.shapes, form.strides or (), strict=True))))
 
 
 @cache

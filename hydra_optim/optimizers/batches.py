@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.kernels.forms import Form, form_of
+from hydra_optim.kernels.layouts import Layouts, layouts_of
 from hydra_optim.kernels.tensors import (
     across_shards,
     is_dense,
@@ -52,15 +52,15 @@ class Batch:
         return np.array([float(group[key]) for group in self.groups])[self.homes]
 
     @functools.cached_property
-    def form(self) -> Form:
-        return form_of(self.params)
+    def form(self) -> Layouts:
+        return layouts_of(self.params)
 
     def moments(self, key: str, dtype: torch.dtype | None = None) -> list[Tensor]:
         """State of the parameters' shape, at first 0. Unless given, in the parameters' dtype."""
         dtype = dtype or self.params[0].dtype
         found: list[Any] = [state.get(key) for state in self.states]
         started = not any(map(operator.is_, found, itertools.repeat(None)))
-        if started and form_of(found).matches(self.form) and found[0].dtype is dtype:
+        if started and layouts_of(found).matches(self.form) and found[0].dtype is dtype:
             return found
         found = []
         for owner, param, state in zip(self.owners, self.params, self.states, strict=True):
@@ -131,7 +131,7 @@ def gather(
         found = [[p for p in group["params"] if p.grad is not None] for group in groups]
         homes = np.arange(len(groups)).repeat(list(map(len, found)))
         owners = list(itertools.chain(*found))
-        for rows in form_of(owners).kinds:
+        for rows in layouts_of(owners).kinds.values():
             chosen = list(map(owners.__getitem__, rows))
             batches.append(_batch(optimizer, groups, homes[rows], chosen, takes_sparse))
     return batches
@@ -159,7 +159,7 @@ def _batch(
 ) -> Batch:
     params, grads = owners, [param.grad for param in owners]
     states = list(map(optimizer.state.__getitem__, owners))
-    if form_of(grads).matches(form_of(params)):
+    if layouts_of(grads).matches(layouts_of(params)):
         return Batch(optimizer, groups, homes, owners, params, grads, states)
     if any(grad.is_sparse for grad in grads):
         if not takes_sparse:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.kernels import foreach, has_fast_kernels
-from hydra_optim.kernels.forms import by_kind
+from hydra_optim.kernels.layouts import by_kind
 from hydra_optim.kernels.tensors import is_sharded, laid_out
 from hydra_optim.optimizers import chained, one_pass
 from hydra_optim.optimizers.groups import Closure, Group, gradients, parameters

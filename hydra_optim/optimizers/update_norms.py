@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hydra_optim.kernels import foreach
-from hydra_optim.kernels.forms import by_kind
+from hydra_optim.kernels.layouts import by_kind
 from hydra_optim.kernels.tensors import across_shards, local
 from hydra_optim.optimizers.groups import Group, parameters
 from hydra_optim.optimizers.series import plans_of

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from hydra_optim import kernels
 from hydra_optim.config.schema import LookaheadConfig, WeightAverage
 from hydra_optim.kernels import foreach
-from hydra_optim.kernels.forms import by_kind
+from hydra_optim.kernels.layouts import by_kind
 from hydra_optim.kernels.rounding import HALF
 from hydra_optim.kernels.tensors import local
 from hydra_optim.optimizers.batches import widened

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hydra_optim
-from hydra_optim.kernels.forms import form_of
+from hydra_optim.kernels.layouts import layouts_of
 
 CHANGES = {
     "dtype": lambda tensor: tensor.double(),
@@ -19,10 +19,10 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_in_the_middle_of_a_list_is_seen(change):
     tensors = [torch.ones(3, 4) for _ in range(3)]
-    before = form_of(tensors)
-    assert form_of([tensor.clone() for tensor in tensors]) is before
+    before = layouts_of(tensors)
+    assert layouts_of([tensor.clone() for tensor in tensors]) is before
     tensors[1] = CHANGES[change](tensors[1])
-    assert not form_of(tensors).matches(before)
+    assert not layouts_of(tensors).matches(before)
 
 
 @pytest.mark.parametrize("change", ["dtype", "strides"])

@@ -1,0 +1,71 @@
+"""What a list of tensors is like, worked out once for all lists that look the same.
+
+Any tensor may be replaced or cast between two steps, and asking each again in Python takes as long
+as a third of the update. The guards of torch's compiler ask in C++, and hold no tensor.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hydra_optim import private_api
+from hydra_optim.kernels.tensors import is_dense, kind_of
+
+PLAIN = frozenset({Tensor, torch.nn.Parameter})
+_MOST_KEYS, _MOST_FOR_A_KEY = 1024, 16
+
+
+@dataclass(frozen=True, eq=False)
+class Layouts:
+    kinds: dict[Hashable, list[int]]
+    """The positions of each kind of tensor."""
+    shapes: list[torch.Size]
+    strides: list[tuple[int, ...]] | None
+    """None unless all are ordinary dense tensors of one kind."""
+
+    def matches(self, other: "Layouts") -> bool:
+        """Whether a kernel can walk the memory of both lists side by side."""
+        if self.strides is None or self is other:
+            return self.strides is not None
+        return self.strides == other.strides and self.shapes == other.shapes
+
+
+_KNOWN: dict[Hashable, deque[tuple[Any, Layouts]]] = {}
+
+
+def layouts_of(tensors: Sequence[Tensor]) -> Layouts:
+    if not tensors:
+        return Layouts({}, [], None)
+    key = len(tensors), tensors[0].shape, tensors[-1].shape
+    for guards, layouts in tuple(_KNOWN.get(key, ())):
+        if guards.check(*tensors):
+            return layouts
+
+    kinds = defaultdict(list)
+    for position, tensor in enumerate(tensors):
+        kinds[kind_of(tensor)].append(position)
+    shapes = [tensor.shape for tensor in tensors]
+    if not all(type(t) in PLAIN and t.layout is torch.strided and not t.is_neg() for t in tensors):
+        return Layouts(dict(kinds), shapes, None)
+    strides = [tensor.stride() for tensor in tensors]
+    uniform = len(kinds) == 1 and all(map(is_dense, tensors))
+    layouts = Layouts(dict(kinds), shapes, strides if uniform else None)
+    if guards_class := private_api.optional("torch._C._dynamo.guards:TensorGuards"):
+        guards = guards_class(
+            *tensors,
+            dynamic_dims_sizes=list(map(list, shapes)),
+            dynamic_dims_strides=list(map(list, strides)),
+        )
+        if len(_KNOWN) >= _MOST_KEYS:
+            _KNOWN.clear()
+        _KNOWN.setdefault(key, deque(maxlen=_MOST_FOR_A_KEY)).appendleft((guards, layouts))
+    return layouts
+
+
+def by_kind(tensors: list[Tensor]) -> list[list[Tensor]]:
+    kinds = layouts_of(tensors).kinds.values()
+    return [tensors] if len(kinds) == 1 else [[tensors[at] for at in kind] for kind in kinds]
