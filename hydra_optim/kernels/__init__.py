@@ -6,13 +6,17 @@ computes, read `reference`.
 
 from hydra_optim.kernels.choice import has_fast_kernels
 from hydra_optim.kernels.rounding import Rounding, moment_dtype, name_key
-from hydra_optim.kernels.steps import adam_, finish_, lamb_, norms, novograd_, sgd_
-from hydra_optim.kernels.work import Extras
+from hydra_optim.kernels.steps import adam_, elementwise_, finish_, lamb_, norms, novograd_, sgd_
+from hydra_optim.kernels.work import Column, Extras, Formula, Pass
 
 __all__ = [
+    "Column",
     "Extras",
+    "Formula",
+    "Pass",
     "Rounding",
     "adam_",
+    "elementwise_",
     "finish_",
     "has_fast_kernels",
     "lamb_",

@@ -33,8 +33,8 @@ class Piece(NamedTuple):
 class Bucket:
     """Pieces of successive rows, which have the same dtypes and rates."""
 
-    def __init__(self, work: Work, pieces: list[Piece]) -> None:
-        self.work, self.pieces = work, pieces
+    def __init__(self, work: Work, pieces: list[Piece], factors: Tensor | None) -> None:
+        self.work, self.pieces, self._factors = work, pieces, factors
         self.rows = slice(pieces[0].row, pieces[-1].row + 1)
         self.sizes = [piece.tensors[Column.PARAM].numel() for piece in pieces]
         self.lr, self.l2, self.decay = map(float, work.rates[self.rows.start])
@@ -62,6 +62,12 @@ class Bucket:
         parts = zip(values.split(self.sizes), targets, strict=True)
         torch._foreach_copy_(targets, [part.view(target.shape) for part, target in parts])
         return values
+
+    @property
+    def factor(self) -> Tensor:
+        """For each element, the factor that the pass was given for its row."""
+        assert self._factors is not None
+        return self.spread(self._factors.to(self.dtype))
 
     def spread(self, each_row: Tensor) -> Tensor:
         """For each element, its row's entry in a vector."""
@@ -91,7 +97,7 @@ class Bucket:
         return words_of(counters)
 
 
-def buckets(work: Work) -> Iterator[Bucket]:
+def buckets(work: Work, factors: Tensor | None) -> Iterator[Bucket]:
     """Every element once, in order."""
     limit = CPU_BUCKET if work.params[0].is_cpu else GPU_BUCKET
     pieces: list[Piece] = []
@@ -104,13 +110,13 @@ def buckets(work: Work) -> Iterator[Bucket]:
         memory = param.untyped_storage().data_ptr() if type(param) in PLAIN else 0
         fits = size + param.numel() <= limit and memory not in memories
         if pieces and not (fits and (piece.row, kind) == expected):
-            yield Bucket(work, pieces)
+            yield Bucket(work, pieces, factors)
             pieces, memories, size = [], set(), 0
         pieces.append(piece)
         memories.add(memory)
         size, expected = size + param.numel(), (piece.row + 1, kind)
     if pieces:
-        yield Bucket(work, pieces)
+        yield Bucket(work, pieces, factors)
 
 
 def _pieces(work: Work, limit: int) -> Iterator[Piece]:

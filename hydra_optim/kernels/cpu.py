@@ -25,10 +25,10 @@ class _Job(ctypes.Structure):
     """`Job` in `csrc/job.h`."""
 
     _fields_ = (
-        *((name, ctypes.c_void_p) for name in ("rows", "steps", "factors", "norms")),
+        *((name, ctypes.c_void_p) for name in ("kind", "rows", "steps", "factors", "norms")),
         *((name, ctypes.c_int64) for name in ("row_count", "chunk_count", "chunk_size")),
         *((name, ctypes.c_double) for name in ("log_beta1", "log_beta2")),
-        *((name, ctypes.c_int32) for name in ("kind", "threads", "instructions", "stochastic")),
+        *((name, ctypes.c_int32) for name in ("threads", "instructions", "stochastic")),
         *((name, ctypes.c_int32) for name in ("nesterov", "normalize_first")),
         ("formats", ctypes.c_int32 * len(Column)),
         *((name, ctypes.c_float) for name in ("grad_scale", "eps")),
@@ -75,7 +75,7 @@ class CKernels:
         if self.work.extras.skip:
             return norms
         factors = _vector(factors, count)
-        job.kind, job.norms = kind, norms.data_ptr()
+        job.kind, job.norms = _address_of(kind), norms.data_ptr()
         job.factors = None if factors is None else factors.data_ptr()
         if not _library().run(ctypes.byref(job)):
             raise MemoryError("No memory is left for the sums of an optimizer's norms.")
@@ -105,6 +105,11 @@ def _library() -> ctypes.CDLL:
     if library.source_digest() != zlib.crc32(source):  # As setup.py computes it.
         raise OSError(f"The C kernels were built from other source. {_REINSTALL}")
     return library
+
+
+@cache
+def _address_of(kind: Pass) -> int:
+    return ctypes.addressof(ctypes.c_char.in_dll(_library(), f"{kind.function}_pass"))
 
 
 def _vector(values: Tensor | None, count: int) -> Tensor | None:

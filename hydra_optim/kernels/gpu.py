@@ -37,7 +37,7 @@ class TritonKernels:
             triton_passes.run_chunk[(chunk_count,)](**arguments, num_warps=WARPS)
             if kind.norm_count:  # Atomic additions would have no fixed order, and ranks would part.
                 triton_passes.gather_norms[row_count, kind.norm_count](
-                    self.rows, arguments["partials"], norms, chunk_count, kind.value, CHUNK
+                    self.rows, arguments["partials"], norms, chunk_count, kind.function, CHUNK
                 )
         self.work.mark_changed(kind)
         return norms
@@ -57,6 +57,8 @@ class TritonKernels:
             log_beta2=max(f.log_betas[1], -1e4),
             alpha=extras.alpha,
             average_weight=extras.average_weight,
+            nesterov=f.nesterov,
+            normalize_first=f.normalize_first,
         )
         return {
             "rows": self.rows,
@@ -67,11 +69,10 @@ class TritonKernels:
             "divisor": self._floats(extras.divisor),
             "skip": None if extras.skip is None else on_device(extras.skip, self.device),
             "f": triton_passes.Numbers(*map(float, numbers)),
-            "KIND": kind.value,
+            "KIND": kind.function,
+            "UPDATE": triton_passes.UPDATES.get(kind),
             "FORMATS": self.table.formats,
             "STOCHASTIC": self.table.stochastic,
-            "NESTEROV": bool(f.nesterov),
-            "NORMALIZE_FIRST": bool(f.normalize_first),
             "CHUNK": CHUNK,
         }
 

@@ -12,21 +12,18 @@ from hydra_optim.kernels.work import Column, Formula, Pass, Work, on_device
 PARAM, MOMENT, SQUARE, MAX_SQUARE, GRAD, SLOW, AVERAGE = Column
 
 
-def adam(bucket: Bucket, f: Formula) -> None:
+def adam(bucket: Bucket, f: Formula, param: Tensor) -> Tensor:
     """Kingma and Ba 2015, arXiv:1412.6980; Loshchilov and Hutter 2019, arXiv:1711.05101."""
-    param = bucket.load(PARAM)
     moment, square = _adam_moments(bucket, f, param)
     bucket.store(MOMENT, moment)
     bucket.store(SQUARE, square)
     if MAX_SQUARE in bucket:
         square = square.maximum(bucket.load(MAX_SQUARE))
         bucket.store(MAX_SQUARE, square)
-    direction = _adam_direction(bucket, f, moment, square)
-    finish(bucket, (param * (1 - bucket.lr * bucket.decay)).sub_(direction, alpha=bucket.lr))
+    return _shrunk(bucket, param).sub_(_adam_direction(bucket, f, moment, square), alpha=bucket.lr)
 
 
-def sgd(bucket: Bucket, f: Formula) -> None:
-    param = bucket.load(PARAM)
+def sgd(bucket: Bucket, f: Formula, param: Tensor) -> Tensor:
     grad = _with_decay(_gradient(bucket, f), param, bucket.l2)
     if MOMENT in bucket:
         moment = _first_moment(bucket, f, grad)
@@ -34,43 +31,53 @@ def sgd(bucket: Bucket, f: Formula) -> None:
             moment = torch.where(bucket.spread(steps == 1), grad, moment)
         grad = grad.add(moment, alpha=f.beta1) if f.nesterov else moment
         bucket.store(MOMENT, moment)
-    finish(bucket, param.sub(grad, alpha=bucket.lr))
+    return _shrunk(bucket, param).sub_(grad, alpha=bucket.lr)
 
 
-def lamb_moments(bucket: Bucket, f: Formula) -> list[Tensor]:
+def lamb_moments(bucket: Bucket, f: Formula, param: Tensor) -> list[Tensor]:
     """Update the moments, and give the norms of the weights and of their update."""
-    param = bucket.load(PARAM)
     moment, square = _adam_moments(bucket, f, param)
     bucket.store(MOMENT, moment)
     bucket.store(SQUARE, square)
     return [bucket.norms(param), bucket.norms(_lamb_update(bucket, f, param, moment, square))]
 
 
-def lamb_weights(bucket: Bucket, f: Formula, trust: Tensor) -> None:
-    """The update is computed again from the moments, so that it needs no memory in between."""
-    param = bucket.load(PARAM)
+def lamb_weights(bucket: Bucket, f: Formula, param: Tensor) -> Tensor:
+    """The factor is the trust ratio.
+
+    The update is computed again from the moments, so that it needs no memory in between.
+    """
     update = _lamb_update(bucket, f, param, bucket.load(MOMENT), bucket.load(SQUARE))
-    finish(bucket, param.addcmul(update, trust, value=-bucket.lr))
+    return param.addcmul(update, bucket.factor, value=-bucket.lr)
 
 
-def novograd(bucket: Bucket, f: Formula, inverse_norm: Tensor) -> None:
-    param, grad = bucket.load(PARAM), _gradient(bucket, f)
+def novograd(bucket: Bucket, f: Formula, param: Tensor) -> Tensor:
+    """The factor is the inverse of the gradient's running norm."""
+    grad = _gradient(bucket, f)
     if f.normalize_first:
-        grad = _with_decay(grad * inverse_norm, param, bucket.l2)
+        grad = _with_decay(grad * bucket.factor, param, bucket.l2)
     moment = _first_moment(bucket, f, grad)
     bucket.store(MOMENT, moment)
-    rate = bucket.lr / _bias(bucket, f.log_betas[0]) * (1 if f.normalize_first else inverse_norm)
-    finish(bucket, (param * (1 - bucket.lr * bucket.decay)).addcmul_(moment, rate, value=-1))
+    rate = bucket.lr / _bias(bucket, f.log_betas[0]) * (1 if f.normalize_first else bucket.factor)
+    return _shrunk(bucket, param).addcmul_(moment, rate, value=-1)
 
 
-def finish(bucket: Bucket, updated: Tensor | None) -> None:
+UPDATES = {
+    Pass.ADAM: adam,
+    Pass.SGD: sgd,
+    Pass.LAMB_WEIGHTS: lamb_weights,
+    Pass.NOVOGRAD: novograd,
+}
+"""Each takes the weights, stores its own state, and returns the new weights."""
+
+
+def finish(bucket: Bucket, param: Tensor, *, updated: bool) -> None:
     """Sync with Lookahead's slow weights, store the weights, and average what was stored."""
     extras = bucket.work.extras
-    param = bucket.load(PARAM) if updated is None else updated
     if SLOW in bucket:
         param = bucket.store(PARAM, bucket.load(SLOW).lerp(param, extras.alpha))
         bucket.store(SLOW, param.to(bucket.dtype))
-    elif updated is not None:
+    elif updated:
         param = bucket.store(PARAM, param)
     if AVERAGE in bucket:
         average = bucket.load(AVERAGE).lerp(param.to(bucket.dtype), extras.average_weight)
@@ -86,6 +93,11 @@ def _gradient(bucket: Bucket, f: Formula) -> Tensor:
 
 def _with_decay(values: Tensor, param: Tensor, decay: float) -> Tensor:
     return values.add(param, alpha=decay) if decay else values
+
+
+def _shrunk(bucket: Bucket, param: Tensor) -> Tensor:
+    """A new tensor of the weights after the decay that bypasses the moments."""
+    return param * (1 - bucket.lr * bucket.decay)
 
 
 def _first_moment(bucket: Bucket, f: Formula, grad: Tensor) -> Tensor:
@@ -111,7 +123,8 @@ def _lamb_update(
 
 def _bias(bucket: Bucket, log_beta: float) -> Tensor:
     """`1 - beta ** step`"""
-    assert bucket.work.steps is not None
+    if bucket.work.steps is None:
+        return torch.ones((), dtype=bucket.dtype, device=bucket.device)
     return bucket.spread((bucket.work.steps.to(bucket.dtype) * log_beta).expm1_().neg_())
 
 
@@ -132,21 +145,18 @@ class Reference:
         wide = any(param.dtype == torch.float64 for param in params)
         dtype = torch.float64 if wide else torch.float32
         norms = torch.zeros(kind.norm_count, len(params), dtype=dtype, device=params[0].device)
-        for bucket in buckets(self.work):
-            so_far = norms[:, bucket.rows]
+        for bucket in buckets(self.work, factors):
+            param, so_far = bucket.load(PARAM), norms[:, bucket.rows]
             if kind == Pass.NORM:
-                so_far += bucket.norms(bucket.load(PARAM)).square()
+                so_far += bucket.norms(param).square()
             elif kind == Pass.MAX_NORM:
-                so_far.copy_(so_far.maximum(bucket.norms(bucket.load(PARAM), math.inf)))
+                so_far.copy_(so_far.maximum(bucket.norms(param, math.inf)))
             elif kind == Pass.LAMB_MOMENTS:
-                so_far += torch.stack(lamb_moments(bucket, f)).square()
+                so_far += torch.stack(lamb_moments(bucket, f, param)).square()
             elif kind == Pass.FINISH:
-                finish(bucket, None)
-            elif factors is None:
-                {Pass.ADAM: adam, Pass.SGD: sgd}[kind](bucket, f)
+                finish(bucket, param, updated=False)
             else:
-                update = {Pass.LAMB_WEIGHTS: lamb_weights, Pass.NOVOGRAD: novograd}[kind]
-                update(bucket, f, bucket.spread(factors.to(bucket.dtype)))
+                finish(bucket, UPDATES[kind](bucket, f, param), updated=True)
         return norms if kind == Pass.MAX_NORM else norms.sqrt_()
 
 

@@ -33,6 +33,34 @@ def norms(tensors: Tensors, *, max_norm: bool = False) -> Tensor:
     return kernels.run(Pass.MAX_NORM if max_norm else Pass.NORM)[0]
 
 
+def elementwise_(
+    kind: Pass,
+    columns: dict[Column, Tensors],
+    formula: Formula,
+    *,
+    lr: Each,
+    weight_decay: Each,
+    decoupled: bool,
+    steps: Tensor | None = None,
+    extras: Extras = _NO_EXTRAS,
+) -> None:
+    """A step of an algorithm that updates each element from that element's own values.
+
+    `columns` are the weights, the gradients and the state that `kind` lists. The weight decay is
+    added to the gradient or, if `decoupled`, shrinks the weights. `steps` is needed for bias
+    correction, and where a first step differs from the others.
+    """
+    if kind.state is None:
+        raise ValueError(f"{kind} is not an elementwise algorithm.")
+    needed = {Column.PARAM, Column.GRAD, *kind.state}
+    if columns.keys() - {kind.optional} != needed:
+        wanted, given = ([column.name for column in sorted(c)] for c in (needed, columns))
+        raise ValueError(f"{kind} needs the columns {wanted}, but got {given}.")
+    if formula.bias_correction and steps is None:
+        raise ValueError("Bias correction needs `steps`.")
+    _prepare(columns, formula, _rates(lr, weight_decay, decoupled), steps, extras).run(kind)
+
+
 def adam_(
     params: Tensors,
     grads: Tensors,
@@ -200,6 +228,7 @@ def _prepare(
     steps: Tensor | None,
     extras: Extras,
 ) -> Kernels:
+    columns = {Column.PARAM: columns[Column.PARAM], **columns}  # A copy, with the weights first.
     if extras.slow:
         columns[Column.SLOW] = extras.slow
     if extras.averages:

@@ -12,8 +12,8 @@ from hydra_optim.kernels import rounding, table
 from hydra_optim.kernels.work import Column, Pass
 
 PARAM, MOMENT, SQUARE, MAX_SQUARE, GRAD, SLOW, AVERAGE = (tl.constexpr(c.value) for c in Column)
-NORM, MAX_NORM, LAMB_MOMENTS, LAMB_WEIGHTS, ADAM, SGD, NOVOGRAD, FINISH = (
-    tl.constexpr(kind.value) for kind in Pass
+NORM, MAX_NORM, LAMB_MOMENTS = (
+    tl.constexpr(kind.function) for kind in (Pass.NORM, Pass.MAX_NORM, Pass.LAMB_MOMENTS)
 )
 ABSENT, FP32, BF16, FP16 = map(tl.constexpr, table.FORMATS.values())
 SIZE, COUNTER, CHANNELS, PLACES, FIRST_CHUNK, WIDTH = map(
@@ -24,9 +24,13 @@ LR, L2, DECAY = map(tl.constexpr, (table.LR, table.L2, table.DECAY))
 GOLDEN = tl.constexpr(rounding.GOLDEN)
 MULTIPLIER = tl.constexpr(rounding.MULTIPLIER)
 SMALLEST_NORMAL_FP16 = tl.constexpr(2.0**-14)
+LATE_STEP = tl.constexpr(2.0**24)
+"""Stands in where no steps are counted."""
 
 
 class Numbers(NamedTuple):
+    """What all rows share. A flag is 0 or 1."""
+
     sign: float
     eps: float
     beta1: float
@@ -37,6 +41,65 @@ class Numbers(NamedTuple):
     log_beta2: float
     alpha: float
     average_weight: float
+    nesterov: float
+    normalize_first: float
+
+
+class RowNumbers(NamedTuple):
+    """What is known only on the device."""
+
+    lr: float
+    l2: float
+    decay: float
+    keep: float
+    step: float
+    factor: float
+    grad_scale: float
+
+
+@triton.jit
+def adam(at, mask, words, param, r, f, FORMATS: tl.constexpr):
+    moment, square = _adam_moments(at, mask, words, param, r, f, FORMATS)
+    if FORMATS[MAX_SQUARE] != ABSENT:
+        most = _load(at, mask, MAX_SQUARE, FORMATS)
+        square = tl.maximum(square, most, propagate_nan=tl.PropagateNan.ALL)
+        _store(at, mask, words, square, MAX_SQUARE, FORMATS)
+    return r.keep * param - r.lr * _adam_direction(moment, square, r.step, f)
+
+
+@triton.jit
+def sgd(at, mask, words, param, r, f, FORMATS: tl.constexpr):
+    direction = _gradient(at, mask, param, r, FORMATS)
+    if FORMATS[MOMENT] != ABSENT:
+        moment = tl.where(r.step == 1, direction, _first_moment(at, mask, direction, f, FORMATS))
+        _store(at, mask, words, moment, MOMENT, FORMATS)
+        direction = tl.where(f.nesterov != 0, direction + f.beta1 * moment, moment)
+    return r.keep * param - r.lr * direction
+
+
+@triton.jit
+def lamb_weights(at, mask, words, param, r, f, FORMATS: tl.constexpr):
+    moment, square = _load(at, mask, MOMENT, FORMATS), _load(at, mask, SQUARE, FORMATS)
+    return param - r.lr * r.factor * _lamb_update(param, moment, square, r, f)
+
+
+@triton.jit
+def novograd(at, mask, words, param, r, f, FORMATS: tl.constexpr):
+    first = f.normalize_first != 0
+    grad = _load(at, mask, GRAD, FORMATS) * r.grad_scale * tl.where(first, r.factor, 1.0)
+    moment = _first_moment(at, mask, _with_decay(grad, param, r.l2), f, FORMATS)
+    _store(at, mask, words, moment, MOMENT, FORMATS)
+    rate = tl.where(first, 1.0, r.factor) / _bias(r.step, f.log_beta1)
+    return r.keep * param - r.lr * (rate * moment)
+
+
+UPDATES = {
+    Pass.ADAM: adam,
+    Pass.SGD: sgd,
+    Pass.LAMB_WEIGHTS: lamb_weights,
+    Pass.NOVOGRAD: novograd,
+}
+"""Each takes the weights, stores its own state, and returns the new weights."""
 
 
 @triton.jit
@@ -50,10 +113,9 @@ def run_chunk(
     skip,
     f,
     KIND: tl.constexpr,
+    UPDATE: tl.constexpr,
     FORMATS: tl.constexpr,
     STOCHASTIC: tl.constexpr,
-    NESTEROV: tl.constexpr,
-    NORMALIZE_FIRST: tl.constexpr,
     CHUNK: tl.constexpr,
 ):
     if skip is not None:  # noqa: SIM102 (one test is made by the compiler, and one by the device)
@@ -63,9 +125,11 @@ def run_chunk(
     row = rows + owner * WIDTH
     start = (tl.program_id(0) - tl.load(row + FIRST_CHUNK)) * CHUNK
     left = tl.load(row + SIZE) - start
-    step = 0.0 if steps is None else tl.load(steps + owner)
+    step = LATE_STEP if steps is None else tl.load(steps + owner)
     factor = 1.0 if factors is None else tl.load(factors + owner)
     scale = f.sign if divisor is None else f.sign / tl.load(divisor)
+    lr, l2, decay, keep = _rates(row)
+    r = RowNumbers(lr, l2, decay, keep, step, factor, scale)
     words = _words(row, start, CHUNK) if STOCHASTIC else None
 
     # Vector loads need a full chunk, at addresses that are known to be aligned.
@@ -73,74 +137,34 @@ def run_chunk(
     for column in tl.static_range(MOMENT, SIZE):
         misaligned |= tl.load(row + column) % 16
     lanes = tl.arange(0, CHUNK)
+    at = row, start, lanes
     if (left >= CHUNK) & (misaligned == 0):
-        _run(
-            row, start, lanes, None, words, partials, step, factor, scale, f,
-            KIND, FORMATS, NESTEROV, NORMALIZE_FIRST,
-        )  # fmt: skip
+        _run(at, None, words, partials, r, f, KIND, UPDATE, FORMATS)
     else:
-        _run(
-            row, start, lanes, lanes < left, words, partials, step, factor, scale, f,
-            KIND, FORMATS, NESTEROV, NORMALIZE_FIRST,
-        )  # fmt: skip
+        _run(at, lanes < left, words, partials, r, f, KIND, UPDATE, FORMATS)
 
 
 @triton.jit
 def _run(
-    row, start, lanes, mask, words, partials, step, factor, scale, f,
-    KIND: tl.constexpr, FORMATS: tl.constexpr,
-    NESTEROV: tl.constexpr, NORMALIZE_FIRST: tl.constexpr,
-):  # fmt: skip
-    at = row, start, lanes
-    lr, l2, decay, keep = _rates(row)
+    at, mask, words, partials, r, f, KIND: tl.constexpr, UPDATE: tl.constexpr, FORMATS: tl.constexpr
+):
     param = _load(at, mask, PARAM, FORMATS)
     if KIND == NORM:
         tl.store(partials + tl.program_id(0), tl.sum(param * param))
     elif KIND == MAX_NORM:
         tl.store(partials + tl.program_id(0), _largest(param))
-    elif KIND == FINISH:
+    elif KIND == LAMB_MOMENTS:
+        moment, square = _adam_moments(at, mask, words, param, r, f, FORMATS)
+        update = _lamb_update(param, moment, square, r, f)
+        if mask is not None:  # With eps 0, the lanes past the end have 0 / 0.
+            update = tl.where(mask, update, 0.0)
+        tl.store(partials + tl.program_id(0), tl.sum(param * param))
+        tl.store(partials + tl.num_programs(0) + tl.program_id(0), tl.sum(update * update))
+    elif UPDATE is None:
         _finish(at, mask, words, param, f, FORMATS, UPDATED=False)
-    elif KIND == LAMB_WEIGHTS:
-        moment, square = _load(at, mask, MOMENT, FORMATS), _load(at, mask, SQUARE, FORMATS)
-        update = _with_decay(_adam_direction(moment, square, step, f), param, decay)
-        _finish(at, mask, words, param - lr * factor * update, f, FORMATS, UPDATED=True)
     else:
-        grad = _load(at, mask, GRAD, FORMATS) * scale
-        if NORMALIZE_FIRST:
-            grad *= factor
-        grad = _with_decay(grad, param, l2)
-        if FORMATS[MOMENT] != ABSENT:
-            moment = f.beta1 * _load(at, mask, MOMENT, FORMATS) + f.grad_weight * grad
-            if KIND == SGD:
-                moment = tl.where(step == 1, grad, moment)
-        if FORMATS[SQUARE] != ABSENT:
-            square = f.beta2 * _load(at, mask, SQUARE, FORMATS) + f.square_weight * grad * grad
-            _store(at, mask, words, square, SQUARE, FORMATS)
-        if FORMATS[MOMENT] != ABSENT:
-            _store(at, mask, words, moment, MOMENT, FORMATS)
-        if FORMATS[MAX_SQUARE] != ABSENT:
-            most = _load(at, mask, MAX_SQUARE, FORMATS)
-            square = tl.maximum(square, most, propagate_nan=tl.PropagateNan.ALL)
-            _store(at, mask, words, square, MAX_SQUARE, FORMATS)
-
-        if KIND == LAMB_MOMENTS:
-            direction = _adam_direction(moment, square, step, f)
-            update = _with_decay(direction, param, decay)
-            if mask is not None:  # With eps 0, the lanes past the end have 0 / 0.
-                update = tl.where(mask, update, 0.0)
-            tl.store(partials + tl.program_id(0), tl.sum(param * param))
-            tl.store(partials + tl.num_programs(0) + tl.program_id(0), tl.sum(update * update))
-        else:
-            if KIND == ADAM:
-                direction = _adam_direction(moment, square, step, f)
-            elif KIND == NOVOGRAD:
-                rate = (1.0 if NORMALIZE_FIRST else factor) / _bias(step, f.log_beta1)
-                direction = rate * moment
-            elif FORMATS[MOMENT] == ABSENT:
-                direction = grad
-            else:
-                direction = grad + f.beta1 * moment if NESTEROV else moment
-            _finish(at, mask, words, keep * param - lr * direction, f, FORMATS, UPDATED=True)
+        param = UPDATE(at, mask, words, param, r, f, FORMATS)
+        _finish(at, mask, words, param, f, FORMATS, UPDATED=True)
 
 
 @triton.jit
@@ -182,6 +206,33 @@ def _rates(row):
     decay = tl.load(row + DECAY).to(tl.float64, bitcast=True)
     keep = 1 - lr * decay
     return lr.to(tl.float32), l2.to(tl.float32), decay.to(tl.float32), keep.to(tl.float32)
+
+
+@triton.jit
+def _gradient(at, mask, param, r, FORMATS: tl.constexpr):
+    """Clipped, negated to maximize, and with the weight decay that is added to it."""
+    return _with_decay(_load(at, mask, GRAD, FORMATS) * r.grad_scale, param, r.l2)
+
+
+@triton.jit
+def _first_moment(at, mask, grad, f, FORMATS: tl.constexpr):
+    return f.beta1 * _load(at, mask, MOMENT, FORMATS) + f.grad_weight * grad
+
+
+@triton.jit
+def _adam_moments(at, mask, words, param, r, f, FORMATS: tl.constexpr):
+    """Stores them, and returns them as they were before rounding."""
+    grad = _gradient(at, mask, param, r, FORMATS)
+    moment = _first_moment(at, mask, grad, f, FORMATS)
+    square = f.beta2 * _load(at, mask, SQUARE, FORMATS) + f.square_weight * grad * grad
+    _store(at, mask, words, square, SQUARE, FORMATS)
+    _store(at, mask, words, moment, MOMENT, FORMATS)
+    return moment, square
+
+
+@triton.jit
+def _lamb_update(param, moment, square, r, f):
+    return _with_decay(_adam_direction(moment, square, r.step, f), param, r.decay)
 
 
 @triton.jit

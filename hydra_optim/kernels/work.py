@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from enum import IntEnum
+from enum import Enum, IntEnum
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -37,24 +37,6 @@ class Extras:
     rounding: Rounding | None = None
 
 
-class Pass(IntEnum):
-    """One walk over the tensors. Each is a function in `reference`."""
-
-    NORM = 0
-    MAX_NORM = 1
-    LAMB_MOMENTS = 2
-    LAMB_WEIGHTS = 3
-    ADAM = 4
-    SGD = 5
-    NOVOGRAD = 6
-    FINISH = 7
-
-    @property
-    def norm_count(self) -> int:
-        """How many norms it gives for each tensor."""
-        return {Pass.NORM: 1, Pass.MAX_NORM: 1, Pass.LAMB_MOMENTS: 2}.get(self, 0)
-
-
 class Column(IntEnum):
     """A list of tensors, with one for each parameter. Its number is also its stream of noise."""
 
@@ -65,6 +47,33 @@ class Column(IntEnum):
     GRAD = 4
     SLOW = 5
     AVERAGE = 6
+
+
+class Pass(Enum):
+    """One walk over the tensors.
+
+    Each names its function in `reference`, `csrc/passes.c` and `triton_passes`. An elementwise
+    algorithm goes on with the columns of its state, and then with one that it can do without.
+    """
+
+    NORM = "norm"
+    MAX_NORM = "max_norm"
+    LAMB_MOMENTS = "lamb_moments"
+    LAMB_WEIGHTS = "lamb_weights"
+    NOVOGRAD = "novograd"
+    FINISH = "finish"
+    ADAM = "adam", (Column.MOMENT, Column.SQUARE), Column.MAX_SQUARE
+    SGD = "sgd", (), Column.MOMENT
+
+    def __init__(
+        self, function: str, state: tuple[Column, ...] | None = None, optional: Column | None = None
+    ) -> None:
+        self.function, self.state, self.optional = function, state, optional
+
+    @cached_property
+    def norm_count(self) -> int:
+        """How many norms it gives for each tensor."""
+        return {Pass.NORM: 1, Pass.MAX_NORM: 1, Pass.LAMB_MOMENTS: 2}.get(self, 0)
 
 
 class Formula(NamedTuple):

@@ -43,9 +43,9 @@ def rows_of_reference(monkeypatch):
     """The shapes of the weights that reach the reference."""
     shapes, original = [], reference.buckets
 
-    def buckets(work):
+    def buckets(work, factors):
         shapes.extend(tuple(param.shape) for param in work.params)
-        return original(work)
+        return original(work, factors)
 
     monkeypatch.setattr(reference, "buckets", buckets)
     return shapes

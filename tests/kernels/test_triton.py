@@ -65,7 +65,7 @@ def test_every_pass_compiles_to_vector_loads(monkeypatch, tmp_path, algorithm, d
             if kind.norm_count:
                 partials = arguments["partials"]
                 sums = {"rows": self.rows, "partials": partials, "norms": partials}
-                sums |= {"chunk_count": 1, "KIND": kind.value, "CHUNK": gpu.CHUNK}
+                sums |= {"chunk_count": 1, "KIND": kind.function, "CHUNK": gpu.CHUNK}
                 assert compiled(triton_passes.gather_norms, sums, capability)["cubin"]
             else:
                 assert "st.global.v4.b32" in code["ptx"]

@@ -16,11 +16,17 @@
 /* The iterations are independent, which lets the compiler use vectors without checking. */
 #define FOR_EACH(i, count) _Pragma("omp simd") for (int i = 0; i < (count); i++)
 
+/* A set of columns. */
+typedef unsigned Columns;
+#define SET(column) (1u << (column))
+
 typedef struct {
     _Alignas(CACHE_LINE) float widened[COLUMNS][BLOCK];
     float *values[COLUMNS]; /* To be changed in place. In fp32 they are the tensor's very memory. */
     const Job *job;
     const Row *row;
+    Columns present; /* Those that the job has. */
+    Columns fused;   /* Those that the loop of an update moves along with the weights. */
     int64_t start;
     int count;
     uint32_t position, spacing; /* The first counter and the gap to the next, times GOLDEN. */
@@ -98,7 +104,7 @@ static inline void move_to(Block *block, int64_t start, int64_t end) {
 }
 
 static inline int has(const Block *block, Column column) {
-    return block->job->formats[column] != ABSENT;
+    return block->present & SET(column);
 }
 
 static inline void *memory(const Block *block, Column column) {
