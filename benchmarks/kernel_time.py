@@ -35,6 +35,7 @@ def steps_of(model: str, device: str) -> dict[str, Callable[[], object]]:
     four = params, grads, moments, squares
     bf16 = [[tensor.bfloat16() for tensor in column] for column in four]
     fp16 = [[tensor.half() for tensor in column] for column in four[:2]] + bf16[2:]
+    masters = [param.clone() for param in params]
     counts, running = (torch.full((len(shapes),), 10.0, device=device) for _ in range(2))
     stochastic = Extras(rounding=Rounding(range(len(shapes)), step=10))
 
@@ -68,6 +69,8 @@ def steps_of(model: str, device: str) -> dict[str, Callable[[], object]]:
         ),
         "bf16 AdamW, stochastic": lambda: adamw(bf16, stochastic),
         "fp16 AdamW, stochastic": lambda: adamw(fp16, stochastic),
+        "bf16 AdamW, masters": lambda: adamw([*bf16[:2], *four[2:]], Extras(masters=masters)),
+        "fp16 AdamW, masters": lambda: adamw([*fp16[:2], *four[2:]], Extras(masters=masters)),
     }
 
 

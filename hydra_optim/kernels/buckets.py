@@ -40,6 +40,7 @@ class Bucket:
         self.lr, self.l2, self.decay = map(float, work.rates[self.rows.start])
         param = pieces[0].tensors[Column.PARAM]
         self.device, self.dtype = param.device, torch.promote_types(param.dtype, torch.float32)
+        self.stored_dtype = param.dtype
 
     def __contains__(self, column: Column) -> bool:
         return column in self.work.columns

@@ -9,7 +9,7 @@ from hydra_optim.kernels.buckets import Bucket, buckets
 from hydra_optim.kernels.layouts import PLAIN
 from hydra_optim.kernels.work import Column, Formula, Pass, Work, on_device
 
-PARAM, MOMENT, SQUARE, MAX_SQUARE, GRAD, SLOW, AVERAGE = Column
+PARAM, MOMENT, SQUARE, MAX_SQUARE, GRAD, SLOW, AVERAGE, MASTER = Column
 
 
 def adam(bucket: Bucket, f: Formula, param: Tensor) -> Tensor:
@@ -71,14 +71,24 @@ UPDATES = {
 """Each takes the weights, stores its own state, and returns the new weights."""
 
 
+def weights(bucket: Bucket) -> Tensor:
+    """A weight that is not its master rounded has been loaded or clamped, and is then the value."""
+    param = bucket.load(PARAM)
+    if MASTER not in bucket:
+        return param
+    master = bucket.load(MASTER)
+    return torch.where(master.to(bucket.stored_dtype) == param, master, param)
+
+
 def finish(bucket: Bucket, param: Tensor, *, updated: bool) -> None:
     """Sync with Lookahead's slow weights, store the weights, and average what was stored."""
     extras = bucket.work.extras
     if SLOW in bucket:
-        param = bucket.store(PARAM, bucket.load(SLOW).lerp(param, extras.alpha))
+        param = bucket.load(SLOW).lerp(param, extras.alpha)
+    rounded = bucket.store(PARAM, param) if updated or SLOW in bucket else param
+    param = bucket.store(MASTER, param) if MASTER in bucket else rounded
+    if SLOW in bucket:
         bucket.store(SLOW, param.to(bucket.dtype))
-    elif updated:
-        param = bucket.store(PARAM, param)
     if AVERAGE in bucket:
         average = bucket.load(AVERAGE).lerp(param.to(bucket.dtype), extras.average_weight)
         bucket.store(AVERAGE, average)
@@ -146,7 +156,7 @@ class Reference:
         dtype = torch.float64 if wide else torch.float32
         norms = torch.zeros(kind.norm_count, len(params), dtype=dtype, device=params[0].device)
         for bucket in buckets(self.work, factors):
-            param, so_far = bucket.load(PARAM), norms[:, bucket.rows]
+            param, so_far = weights(bucket), norms[:, bucket.rows]
             if kind == Pass.NORM:
                 so_far += bucket.norms(param).square()
             elif kind == Pass.MAX_NORM:

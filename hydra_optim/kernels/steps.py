@@ -233,6 +233,10 @@ def _prepare(
         columns[Column.SLOW] = extras.slow
     if extras.averages:
         columns[Column.AVERAGE] = extras.averages
+    if extras.masters:
+        if extras.rounding:
+            raise ValueError("Weights that have masters are not rounded stochastically.")
+        columns[Column.MASTER] = extras.masters
     lengths = {column.name.lower(): len(tensors) for column, tensors in columns.items()}
     if steps is not None:
         lengths["steps"] = steps.numel()

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hydra_optim.kernels.layouts import PLAIN, Layouts, layouts_of
+from hydra_optim.kernels.rounding import HALF
 from hydra_optim.kernels.work import Column, Work
 
 FORMATS = {None: 0, torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
@@ -80,15 +81,11 @@ def _check(work: Work, forms: tuple[Layouts, ...]) -> _Checked:
 
     dtypes = {column: tensors[0].dtype for column, tensors in work.columns.items()}
     for (column, tensors), alike in zip(work.columns.items(), forms, strict=True):
-        dtype = dtypes[column]
-        if dtype not in FORMATS or (column == Column.AVERAGE and dtype != torch.float32):
-            unfit[:] = True
         if alike.matches(form) and tensors[0].device == device:
             rows[:, column] = _addresses_of_alike(tensors)
         else:
-            rows[:, column] = _addresses(tensors, _layouts(work.params), dtype, device)
-    if (slow := dtypes.get(Column.SLOW)) and slow != dtypes[Column.PARAM]:
-        unfit[:] = True
+            rows[:, column] = _addresses(tensors, _layouts(work.params), dtypes[column], device)
+    unfit |= not _are_supported(dtypes)
 
     starts = rows[:, list(dtypes)]
     widths = np.array([dtype.itemsize for dtype in dtypes.values()])
@@ -98,6 +95,17 @@ def _check(work: Work, forms: tuple[Layouts, ...]) -> _Checked:
 
     formats = tuple(FORMATS.get(dtypes.get(column), 0) for column in Column)
     return rows, formats, unfit.nonzero()[0].tolist()
+
+
+def _are_supported(dtypes: dict[Column, torch.dtype]) -> bool:
+    exact = dtypes.get(Column.MASTER, dtypes[Column.PARAM])
+    if Column.MASTER in dtypes and (exact != torch.float32 or dtypes[Column.PARAM] not in HALF):
+        return False
+    return (
+        all(dtype in FORMATS for dtype in dtypes.values())
+        and dtypes.get(Column.SLOW, exact) == exact
+        and dtypes.get(Column.AVERAGE, torch.float32) == torch.float32
+    )
 
 
 def _addresses_of_alike(tensors: Sequence[Tensor]) -> NDArray[np.int64]:

@@ -11,7 +11,9 @@ import triton.language as tl
 from hydra_optim.kernels import rounding, table
 from hydra_optim.kernels.work import Column, Pass
 
-PARAM, MOMENT, SQUARE, MAX_SQUARE, GRAD, SLOW, AVERAGE = (tl.constexpr(c.value) for c in Column)
+PARAM, MOMENT, SQUARE, MAX_SQUARE, GRAD, SLOW, AVERAGE, MASTER = (
+    tl.constexpr(c.value) for c in Column
+)
 NORM, MAX_NORM, LAMB_MOMENTS = (
     tl.constexpr(kind.function) for kind in (Pass.NORM, Pass.MAX_NORM, Pass.LAMB_MOMENTS)
 )
@@ -148,7 +150,7 @@ def run_chunk(
 def _run(
     at, mask, words, partials, r, f, KIND: tl.constexpr, UPDATE: tl.constexpr, FORMATS: tl.constexpr
 ):
-    param = _load(at, mask, PARAM, FORMATS)
+    param = _weights(at, mask, FORMATS)
     if KIND == NORM:
         tl.store(partials + tl.program_id(0), tl.sum(param * param))
     elif KIND == MAX_NORM:
@@ -168,13 +170,26 @@ def _run(
 
 
 @triton.jit
+def _weights(at, mask, FORMATS: tl.constexpr):
+    param = _load(at, mask, PARAM, FORMATS)
+    if FORMATS[MASTER] != ABSENT:
+        master = _load(at, mask, MASTER, FORMATS)
+        param = tl.where(_widen(_narrow(None, master, PARAM, FORMATS)) == param, master, param)
+    return param
+
+
+@triton.jit
 def _finish(at, mask, words, param, f, FORMATS: tl.constexpr, UPDATED: tl.constexpr):
     if FORMATS[SLOW] != ABSENT:
         param = _lerp(_load(at, mask, SLOW, FORMATS), param, f.alpha)
-        param = _store(at, mask, words, param, PARAM, FORMATS)
+    if UPDATED or FORMATS[SLOW] != ABSENT:
+        rounded = _store(at, mask, words, param, PARAM, FORMATS)
+        if FORMATS[MASTER] == ABSENT:
+            param = rounded
+    if FORMATS[MASTER] != ABSENT:
+        _store(at, mask, None, param, MASTER, FORMATS)
+    if FORMATS[SLOW] != ABSENT:
         _store(at, mask, None, param, SLOW, FORMATS)
-    elif UPDATED:
-        param = _store(at, mask, words, param, PARAM, FORMATS)
     if FORMATS[AVERAGE] != ABSENT:
         average = _lerp(_load(at, mask, AVERAGE, FORMATS), param, f.average_weight)
         _store(at, mask, None, average, AVERAGE, FORMATS)
@@ -286,6 +301,7 @@ def _words(row, start, CHUNK: tl.constexpr):
 @triton.jit
 def _pointers(at, mask, COLUMN: tl.constexpr, FORMATS: tl.constexpr):
     """bf16 is moved as its bits, which we widen and round ourselves."""
+    tl.static_assert(FORMATS[COLUMN] != ABSENT, "The pass uses a column that it was not given.")
     row, start, lanes = at
     if FORMATS[COLUMN] == FP32:
         first = tl.load(row + COLUMN).to(tl.pointer_type(tl.float32)) + start
@@ -315,6 +331,14 @@ def _widen(values):
 @triton.jit
 def _store(at, mask, words, values, COLUMN: tl.constexpr, FORMATS: tl.constexpr):
     """Returns the values as they were rounded."""
+    values = _narrow(words, values, COLUMN, FORMATS)
+    tl.store(_pointers(at, mask, COLUMN, FORMATS), values, mask=mask)
+    return _widen(values)
+
+
+@triton.jit
+def _narrow(words, values, COLUMN: tl.constexpr, FORMATS: tl.constexpr):
+    """Round to a column's format: stochastically with `words`, and else to the nearest."""
     if words is not None:
         noise = words * (MULTIPLIER ** (COLUMN + 1) % 2**32)
     if FORMATS[COLUMN] == BF16:
@@ -329,5 +353,4 @@ def _store(at, mask, words, values, COLUMN: tl.constexpr, FORMATS: tl.constexpr)
             size = bits.to(tl.float32, bitcast=True) - lift
             values = tl.where(values != values, values, tl.where(values < 0, -size, size))
         values = values.to(tl.float16)
-    tl.store(_pointers(at, mask, COLUMN, FORMATS), values, mask=mask)
-    return _widen(values)
+    return values

@@ -26,6 +26,9 @@ class Extras:
             new weights, which then take their value.
         averages: These move `average_weight` of the way to the weights as they are finally stored.
         rounding: For all that is stored in bf16 or fp16. None rounds to the nearest.
+        masters: fp32 copies of bf16 or fp16 weights. The update, `slow` and `averages` then work on
+            these, and each weight is stored as its master rounded to the nearest. A weight that
+            was not its master rounded has been changed from outside, and replaces the master first.
     """
 
     divisor: Tensor | None = None
@@ -35,6 +38,7 @@ class Extras:
     averages: Sequence[Tensor] = ()
     average_weight: float = 0.0
     rounding: Rounding | None = None
+    masters: Sequence[Tensor] = ()
 
 
 class Column(IntEnum):
@@ -47,6 +51,7 @@ class Column(IntEnum):
     GRAD = 4
     SLOW = 5
     AVERAGE = 6
+    MASTER = 7
 
 
 class Pass(Enum):

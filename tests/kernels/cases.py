@@ -65,6 +65,16 @@ class Case:
         self.tensors["average"] = column(wide)
         self.norms = torch.rand(len(shapes), generator=generator).to(device, wide) + 1
 
+    def with_masters(self):
+        """The state becomes fp32. Every fifth weight is one that the user has changed."""
+        t, self.rounding = self.tensors, None
+        t |= {name: [1.001 * tensor.float() for tensor in t[name]] for name in ["slow", *STATE]}
+        t["master"] = [1.01 * param.float() for param in t["param"]]
+        for param, master in zip(t["param"], t["master"], strict=True):
+            changed = torch.arange(param.numel(), device=param.device).view(param.shape) % 5 == 1
+            param.copy_(torch.where(changed, master / 2, master))
+        return self
+
     def run(self, skip=None, whole=None):
         o, t = self.o, self.tensors
         extras = Extras(
@@ -75,6 +85,7 @@ class Case:
             averages=t["average"] if self.average_weight else (),
             average_weight=self.average_weight or 0,
             rounding=self.rounding,
+            masters=t.get("master", ()),
         )
 
         def options(names):
@@ -108,6 +119,9 @@ class Case:
         norms = self.norms.to("cpu", torch.float64, copy=True)
         for row, step in enumerate(self.steps.tolist()):
             t = {name: tensors[row] for name, tensors in result.items()}
+            if "master" in t:
+                kept = t["master"].float().to(self.dtype) == t["param"]
+                t["param"][kept] = t["master"][kept]
             if t["param"].numel():
                 own = {
                     name: self.o[name] * each[row].item() for name, each in self.multiples.items()
@@ -118,6 +132,8 @@ class Case:
                 t["param"].copy_(t["slow"])
             if self.average_weight:
                 t["average"] += self.average_weight * (t["param"] - t["average"])
+            if "master" in t:
+                t["master"].copy_(t["param"])
         return result, norms
 
     def _update(self, t, norm, step, o):
@@ -154,7 +170,8 @@ class Case:
             for row, (actual, wanted) in enumerate(zip(tensors, expected[name], strict=True)):
                 rtol = torch.finfo(actual.dtype).eps * (1 if self.rounding else 0.5)
                 atol = 1e-12 if self.dtype == torch.float64 else 3e-6
-                if self.dtype.itemsize == 2:  # These are computed from values already rounded.
+                if self.dtype.itemsize == 2 and "master" not in self.tensors:
+                    # These are computed from values already rounded.
                     rounded = name == "average" or (self.algorithm == "lamb" and name not in STATE)
                     atol = 0.02 if rounded and name != "grad" else atol
                 torch.testing.assert_close(

@@ -70,6 +70,15 @@ def test_plain_tensors_are_all_taken(device, dtype, layout, rows_of_reference):
     assert rows_of_reference == ([] if kernels.has_fast_kernels(device) else SHAPES)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_weights_with_masters_are_taken_unless_they_are_odd(device, dtype, rows_of_reference):
+    case = Case("adam", 0, dtype, device, SHAPES, torch.clone).with_masters()
+    case.alpha = 0.5
+    case.tensors["master"][1] = with_gaps(case.tensors["master"][1])
+    case.check()
+    assert rows_of_reference == ([SHAPES[1]] if kernels.has_fast_kernels(device) else SHAPES)
+
+
 def test_a_row_has_its_own_bits_whichever_set_takes_it(device):
     plain, mixed = (Case("finish", 0, torch.bfloat16, device, SHAPES) for _ in range(2))
     mixed.tensors["param"][1] = with_gaps(mixed.tensors["param"][1])

@@ -33,6 +33,11 @@ def results():
         for algorithm in ALGORITHMS
         for seed, dtype in enumerate(DTYPES)
     ]
+    cases += [
+        Case(algorithm, seed, dtype, "cpu").with_masters().run()
+        for algorithm in ALGORITHMS
+        for seed, dtype in enumerate(DTYPES[1:])
+    ]
     norms = [kernels.norms(case.tensors["grad"]) for case in cases]
     return torch.cat([case.values() for case in cases] + norms)
 
@@ -56,6 +61,22 @@ def test_adams_special_loops_change_no_bit(dtype):
             del case.run().tensors["max_exp_avg_sq"]
         expected = general.values()
         torch.testing.assert_close(special.values(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_masters_differ_in_no_bit_from_weights_in_fp32(algorithm, dtype):
+    for seed in range(6):
+        half, full = (Case(algorithm, seed, dtype, "cpu").with_masters() for _ in range(2))
+        t = full.tensors
+        pairs = zip(t.pop("master"), t["param"], strict=True)
+        t["param"] = [master.where(master.to(dtype) == param, param) for master, param in pairs]
+        t["grad"] = [grad.float() for grad in t["grad"]]
+        for case in (half, full):
+            case.o["max_norm"] = True  # NovoGrad's 2-norm is summed in another order in fp32.
+            case.run()
+        half.tensors["param"] = half.tensors.pop("master")
+        assert torch.equal(half.values(), full.values())
 
 
 def test_the_instructions_change_no_bit(monkeypatch):

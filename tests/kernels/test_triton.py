@@ -44,12 +44,13 @@ def compiled(kernel, arguments, capability):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("weights", ["float32", "bfloat16", "float16", "masters"])
 @pytest.mark.parametrize("algorithm", [*ALGORITHMS, "finish"])
-def test_every_pass_compiles_to_vector_loads(monkeypatch, tmp_path, algorithm, dtype, capability):
+def test_every_pass_compiles_to_vector_loads(monkeypatch, tmp_path, algorithm, weights, capability):
     from hydra_optim.kernels import choice, gpu, triton_passes
 
     passes = []
+    dtype = getattr(torch, weights, torch.float16 if capability == 80 else torch.bfloat16)
 
     class Compiler(gpu.TritonKernels):
         def run(self, kind, factors=None):
@@ -80,6 +81,8 @@ def test_every_pass_compiles_to_vector_loads(monkeypatch, tmp_path, algorithm, d
         case.rounding = Rounding([0], 1)
     else:
         case.average_weight, case.rounding = 0.5, None
+    if weights == "masters":
+        case.with_masters()
     case.run(skip=0.0 if capability == 90 else None)
     assert passes
 

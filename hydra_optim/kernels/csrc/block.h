@@ -124,6 +124,26 @@ static inline void load(Block *block, Column column) {
     }
 }
 
+/* A weight that is not its master rounded has been loaded or clamped, and is then the value. */
+static inline float master_of_bf16(float master, float weight) {
+    return from_bf16(nearest_bf16(master)) == weight ? master : weight;
+}
+
+static inline float master_of_fp16(float master, float weight) {
+    return from_fp16(nearest_fp16(master)) == weight ? master : weight;
+}
+
+/* Put the masters' values in place of the weights that were just loaded. */
+static inline void load_masters(Block *block) {
+    const float *masters = memory(block, MASTER);
+    float *values = block->widened[PARAM];
+    if (block->job->formats[PARAM] == BF16) {
+        FOR_EACH(i, block->count) values[i] = master_of_bf16(masters[i], values[i]);
+    } else {
+        FOR_EACH(i, block->count) values[i] = master_of_fp16(masters[i], values[i]);
+    }
+}
+
 static inline void store(Block *block, Column column) {
     int format = block->job->formats[column], count = block->count;
     if (format == ABSENT || format == FP32) return;

@@ -4,7 +4,7 @@
 #include <stdint.h>
 
 typedef struct Pass Pass;
-typedef enum { PARAM, MOMENT, SQUARE, MAX_SQUARE, GRAD, SLOW, AVERAGE, COLUMNS } Column;
+typedef enum { PARAM, MOMENT, SQUARE, MAX_SQUARE, GRAD, SLOW, AVERAGE, MASTER, COLUMNS } Column;
 enum { ABSENT, FP32, BF16, FP16 };
 enum { BASELINE, AVX2, AVX512, INSTRUCTION_SETS };
 

@@ -43,7 +43,8 @@ typedef struct {
 
 /* Passed by value, as `Formula` is. */
 typedef struct {
-    float *param, *grad, *moment, *square, *max_square, *slow, *average;
+    float *param, *grad, *moment, *square, *max_square, *slow, *average, *master;
+    uint16_t *bf16_param, *bf16_grad; /* Beside masters, in place of the first two. */
 } Arrays;
 
 static inline Arrays arrays_of(const Block *block) {
@@ -51,13 +52,16 @@ static inline Arrays arrays_of(const Block *block) {
     return (Arrays){
         .param = values[PARAM], .grad = values[GRAD], .moment = values[MOMENT],
         .square = values[SQUARE], .max_square = values[MAX_SQUARE],
-        .slow = values[SLOW], .average = values[AVERAGE],
+        .slow = values[SLOW], .average = values[AVERAGE], .master = values[MASTER],
+        .bf16_param = (uint16_t *)values[PARAM], .bf16_grad = (uint16_t *)values[GRAD],
     };
 }
 
 static inline Element read_element(Arrays a, int i, Columns columns) {
-    Element e = {.param = a.param[i], .columns = columns};
-    if (columns & SET(GRAD)) e.grad = a.grad[i];
+    int masters = columns & SET(MASTER);
+    Element e = {.columns = columns};
+    e.param = masters ? master_of_bf16(a.master[i], from_bf16(a.bf16_param[i])) : a.param[i];
+    if (columns & SET(GRAD)) e.grad = masters ? from_bf16(a.bf16_grad[i]) : a.grad[i];
     if (columns & SET(MOMENT)) e.moment = a.moment[i];
     if (columns & SET(SQUARE)) e.square = a.square[i];
     if (columns & SET(MAX_SQUARE)) e.max_square = a.max_square[i];
@@ -70,7 +74,10 @@ static inline void write_element(Arrays a, int i, Element e, Formula f, Columns 
     if (columns & SET(MAX_SQUARE)) a.max_square[i] = e.max_square;
     if (columns & SET(SLOW)) a.slow[i] = e.param = lerp(a.slow[i], e.param, f.alpha);
     if (columns & SET(AVERAGE)) a.average[i] = lerp(a.average[i], e.param, f.average_weight);
-    if (columns & (SET(PARAM) | SET(SLOW))) a.param[i] = e.param;
+    if (columns & SET(MASTER)) a.master[i] = e.param;
+    if (!(columns & (SET(PARAM) | SET(SLOW)))) return;
+    if (columns & SET(MASTER)) a.bf16_param[i] = nearest_bf16(e.param);
+    else a.param[i] = e.param;
 }
 
 /* With constant columns, each call becomes a loop with no tests in it. */
@@ -82,6 +89,10 @@ static inline void write_element(Arrays a, int i, Element e, Formula f, Columns 
         FUSING(loop, more, SET(SLOW)) \
         FUSING(loop, more, SET(AVERAGE)) \
         FUSING(loop, more, SET(SLOW) | SET(AVERAGE)) \
+        FUSING(loop, more, SET(MASTER)) \
+        FUSING(loop, more, SET(MASTER) | SET(SLOW)) \
+        FUSING(loop, more, SET(MASTER) | SET(AVERAGE)) \
+        FUSING(loop, more, SET(MASTER) | SET(SLOW) | SET(AVERAGE)) \
     }
 
 /* A pass from `Element name(Element, Formula)`. It reads the weights and `read`, and writes

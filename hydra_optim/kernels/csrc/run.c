@@ -12,8 +12,9 @@
 extern const Pass adam_pass, norm_pass, max_norm_pass;
 
 static inline void average(Block *block, Formula f) {
-    load(block, PARAM);
-    float *stored = block->values[PARAM], *average = memory(block, AVERAGE);
+    Column exact = has(block, MASTER) ? MASTER : PARAM;
+    load(block, exact);
+    float *stored = block->values[exact], *average = memory(block, AVERAGE);
     FOR_EACH(i, block->count) average[i] = lerp(average[i], stored[i], f.average_weight);
 }
 
@@ -26,7 +27,8 @@ static inline void finish(Block *block, Formula f, int updated) {
         FOR_EACH(i, block->count) param[i] = lerp(slow[i], param[i], f.alpha);
     }
     if (updated || has(block, SLOW)) store(block, PARAM);
-    if (has(block, SLOW)) copy(block, SLOW, PARAM);
+    if (has(block, MASTER)) memcpy(memory(block, MASTER), param, block->count * sizeof *param);
+    if (has(block, SLOW)) copy(block, SLOW, has(block, MASTER) ? MASTER : PARAM);
     if (has(block, AVERAGE)) average(block, f);
 }
 
@@ -35,16 +37,21 @@ static inline void run_block(Block *block, const Formula *f, Sum sums[2]) {
     const Pass *pass = block->job->pass;
     for (Columns left = block->present & pass->reads; left; left &= left - 1)
         load(block, __builtin_ctz(left));
+    if (has(block, MASTER)) load_masters(block);
     pass->loops[block->job->instructions](block, f, sums);
     for (Column column = MOMENT; column <= MAX_SQUARE; column++)
         if (pass->writes & SET(column)) store(block, column);
     if (!pass->norm_count) finish(block, *f, pass->writes & SET(PARAM));
 }
 
-/* In fp32, memory is the limit, and it is fastest when one loop asks for every column. */
+/* In fp32, and in bf16 with masters, memory is the limit. It is fastest when one loop asks for
+   every column. */
 static inline int suits_one_loop(const Job *job) {
-    for (Column column = 0; column < COLUMNS; column++)
-        if (job->formats[column] != FP32 && job->formats[column] != ABSENT) return 0;
+    for (Column column = 0; column < COLUMNS; column++) {
+        int narrow = job->formats[MASTER] != ABSENT && (column == PARAM || column == GRAD);
+        int format = job->formats[column];
+        if (format != ABSENT && format != (narrow ? BF16 : FP32)) return 0;
+    }
     return !job->pass->norm_count;
 }
 
@@ -65,7 +72,7 @@ static inline void walk(Block *block, const Formula f, Sum sums[2]) {
 
     int in_one_loop = suits_one_loop(job);
     int in_pairs = job->pass == &adam_pass && suits_pairs(job, f);
-    block->fused = in_one_loop ? block->present & (SET(SLOW) | SET(AVERAGE)) : 0;
+    block->fused = in_one_loop ? block->present & (SET(SLOW) | SET(AVERAGE) | SET(MASTER)) : 0;
     for (; start < end; start += block->count) {
         move_to(block, start, end);
         if (in_one_loop) {
