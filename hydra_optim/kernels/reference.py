@@ -34,6 +34,14 @@ def sgd(bucket: Bucket, f: Formula, param: Tensor) -> Tensor:
     return _shrunk(bucket, param).sub_(grad, alpha=bucket.lr)
 
 
+def lion(bucket: Bucket, f: Formula, param: Tensor) -> Tensor:
+    """Chen et al. 2023, arXiv:2302.06675."""
+    grad, moment = _with_decay(_gradient(bucket, f), param, bucket.l2), bucket.load(MOMENT)
+    direction = moment.lerp(grad, f.grad_weight).sign_()
+    bucket.store(MOMENT, moment.lerp(grad, 1 - f.beta2))
+    return _shrunk(bucket, param).sub_(direction, alpha=bucket.lr)
+
+
 def lamb_moments(bucket: Bucket, f: Formula, param: Tensor) -> list[Tensor]:
     """Update the moments, and give the norms of the weights and of their update."""
     moment, square = _adam_moments(bucket, f, param)
@@ -65,6 +73,7 @@ def novograd(bucket: Bucket, f: Formula, param: Tensor) -> Tensor:
 UPDATES = {
     Pass.ADAM: adam,
     Pass.SGD: sgd,
+    Pass.LION: lion,
     Pass.LAMB_WEIGHTS: lamb_weights,
     Pass.NOVOGRAD: novograd,
 }

@@ -80,6 +80,14 @@ def sgd(at, mask, words, param, r, f, FORMATS: tl.constexpr):
 
 
 @triton.jit
+def lion(at, mask, words, param, r, f, FORMATS: tl.constexpr):
+    grad, moment = _gradient(at, mask, param, r, FORMATS), _load(at, mask, MOMENT, FORMATS)
+    blend = _lerp(moment, grad, f.grad_weight)
+    _store(at, mask, words, _lerp(moment, grad, f.square_weight), MOMENT, FORMATS)
+    return r.keep * param - r.lr * tl.where(blend > 0, 1.0, tl.where(blend < 0, -1.0, 0.0))
+
+
+@triton.jit
 def lamb_weights(at, mask, words, param, r, f, FORMATS: tl.constexpr):
     moment, square = _load(at, mask, MOMENT, FORMATS), _load(at, mask, SQUARE, FORMATS)
     return param - r.lr * r.factor * _lamb_update(param, moment, square, r, f)
@@ -98,6 +106,7 @@ def novograd(at, mask, words, param, r, f, FORMATS: tl.constexpr):
 UPDATES = {
     Pass.ADAM: adam,
     Pass.SGD: sgd,
+    Pass.LION: lion,
     Pass.LAMB_WEIGHTS: lamb_weights,
     Pass.NOVOGRAD: novograd,
 }

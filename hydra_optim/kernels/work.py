@@ -69,6 +69,7 @@ class Pass(Enum):
     FINISH = "finish"
     ADAM = "adam", (Column.MOMENT, Column.SQUARE), Column.MAX_SQUARE
     SGD = "sgd", (), Column.MOMENT
+    LION = "lion", (Column.MOMENT,)
 
     def __init__(
         self, function: str, state: tuple[Column, ...] | None = None, optional: Column | None = None

@@ -29,6 +29,15 @@ static inline Element sgd(Element e, Formula f) {
 }
 ELEMENTWISE(sgd, 0, SET(MOMENT));
 
+static inline Element lion(Element e, Formula f) {
+    float grad = gradient(f, e.grad, e.param), blend = lerp(e.moment, grad, f.grad_weight);
+    float sign = (blend > 0) - (blend < 0); /* 0 for a NaN, as in torch. */
+    e.moment = lerp(e.moment, grad, f.square_weight);
+    e.param = f.keep * e.param - f.lr * sign;
+    return e;
+}
+ELEMENTWISE(lion, SET(MOMENT), 0);
+
 static inline Element novograd(Element e, Formula f) {
     float scale = f.normalize_first ? f.factor : 1;
     float rate = f.lr * f.unbias * (f.normalize_first ? 1 : f.factor);
