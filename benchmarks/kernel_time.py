@@ -18,7 +18,7 @@ import timm
 import torch
 
 from hydra_optim import kernels
-from hydra_optim.kernels import Extras, Rounding
+from hydra_optim.kernels import Column, Extras, Formula, Pass, Rounding
 
 BASELINE = "torch's fused AdamW"
 SYNC_EVERY = 6
@@ -52,6 +52,13 @@ def steps_of(model: str, device: str) -> dict[str, Callable[[], object]]:
     def adamw(columns: list, extras: Extras) -> None:
         kernels.adam_(*columns, counts, **ADAM, decoupled=True, extras=extras)
 
+    def lion(extras: Extras) -> None:
+        columns = {Column.PARAM: params, Column.GRAD: grads, Column.MOMENT: moments}
+        formula = Formula(beta1=0.9, grad_weight=0.1, beta2=0.99)
+        kernels.elementwise_(
+            Pass.LION, columns, formula, lr=1e-4, weight_decay=0.1, decoupled=True, extras=extras
+        )
+
     sgd = {"lr": 1e-3, "momentum": 0.9, "dampening": 0, "weight_decay": 0.01, "nesterov": False}
     return {
         BASELINE: baseline.step,
@@ -61,6 +68,8 @@ def steps_of(model: str, device: str) -> dict[str, Callable[[], object]]:
         "clipped AdamW, syncing": lambda: adamw(four, clip(slow=spare, alpha=0.5)),
         "clipped AdamW, averaged": lambda: adamw(four, clip(averages=spare, average_weight=1e-3)),
         "SGD": lambda: kernels.sgd_(*four[:3], None, **sgd),
+        "Lion": lambda: lion(Extras()),
+        "clipped Lion, averaged": lambda: lion(clip(averages=spare, average_weight=1e-3)),
         "LAMB": lambda: kernels.lamb_(
             *four, counts, **APEX, adam_w_mode=True, use_nvlamb=False, extras=clip()
         ),

@@ -4,12 +4,13 @@ import random
 
 import numpy as np
 import torch
+from timm.optim import Lion
 
 from hydra_optim import kernels
-from hydra_optim.kernels import Extras, Rounding
+from hydra_optim.kernels import Column, Extras, Formula, Pass, Rounding
 from tests.optimizers.fused import formulas
 
-ALGORITHMS = ["adam", "sgd", "lamb", "novograd"]
+ALGORITHMS = ["adam", "sgd", "lamb", "novograd", "lion"]
 SHAPES = [(), (0, 3), (1,), (7,), (33, 31), (4099,), (5, 37, 3, 4), (2, 3, 2, 3, 2)]
 STATE = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"]
 
@@ -34,6 +35,8 @@ class Case:
             "weight_decay": pick.choice([0, 0.1, 0.3]),
             "momentum": pick.choice([0, 0.9, 0.5, 0.8]),
         }
+        if algorithm == "lion":  # With round betas, some blends would be 0 but for rounding.
+            self.o["betas"] = pick.choice([(0.90123, 0.99), (0.31237, 0.4)])
         flags = "adam_w_mode maximize amsgrad bias_correction grad_averaging use_nvlamb"
         for flag in f"{flags} reg_inside_moment init_zero max_norm nesterov".split():
             self.o[flag] = flip()
@@ -106,6 +109,11 @@ class Case:
         elif self.algorithm == "novograd":
             more = options(f"{apex} reg_inside_moment init_zero max_norm")
             kernels.novograd_(*lists, self.norms, self.steps, **more, whole=whole)
+        elif self.algorithm == "lion":
+            columns = dict(zip([Column.PARAM, Column.GRAD, Column.MOMENT], lists, strict=True))
+            (beta1, beta2), sign = o["betas"], -1 if o["maximize"] else 1
+            formula = Formula(sign=sign, beta1=beta1, grad_weight=1 - beta1, beta2=beta2)
+            kernels.elementwise_(Pass.LION, columns, formula, decoupled=True, **options(""))
         else:
             kernels.finish_(t["param"], extras)
         return self
@@ -137,7 +145,7 @@ class Case:
         return result, norms
 
     def _update(self, t, norm, step, o):
-        """Adam and SGD are torch's own, and the others are apex's formulas."""
+        """Adam and SGD are torch's own, Lion is timm's, and the others are apex's formulas."""
         param = t["param"]
         param.grad = t["grad"] / (self.divisor or 1)
         shared = {name: o[name] for name in ("lr", "weight_decay", "maximize")}
@@ -153,6 +161,10 @@ class Case:
             sgd.step()
             if o["momentum"]:
                 t["exp_avg"].copy_(sgd.state[param]["momentum_buffer"])
+        elif self.algorithm == "lion":
+            lion = Lion([param], betas=o["betas"], foreach=False, **shared)
+            lion.state[param] = {"exp_avg": t["exp_avg"]}
+            lion.step()
         elif self.algorithm != "finish":
             t = t | {"exp_avg_norm": norm}
             keys = ["exp_avg", "exp_avg_sq", "exp_avg_norm"]

@@ -53,7 +53,9 @@ def rows_of_reference(monkeypatch):
 
 @pytest.mark.parametrize("oddity", ODDITIES)
 def test_an_odd_tensor_among_plain_ones(device, oddity, rows_of_reference):
-    for algorithm, name in zip(ALGORITHMS, ["exp_avg", "param", "grad", "param"], strict=True):
+    for algorithm, name in zip(
+        ALGORITHMS, ["exp_avg", "param", "grad", "param", "grad"], strict=True
+    ):
         case = Case(algorithm, 2, torch.float32, device, SHAPES, torch.clone)
         case.o["use_nvlamb"] = True
         name = "grad" if oddity == "lazily negated" else name  # torch cannot write to these.

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from hydra_optim import kernels
+from hydra_optim.kernels import Column, Formula, Pass
 from tests.kernels.cases import ALGORITHMS, SHAPES, Case, channels_last
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float32, torch.float16]
@@ -31,7 +32,7 @@ def test_a_nan_goes_where_it_goes_in_float64(device, algorithm):
     case.o |= {"amsgrad": True, "max_norm": True}
     case.tensors["grad"][0][4] = math.nan
     case.check()
-    assert case.tensors["param"][0][4].isnan()
+    assert case.tensors["exp_avg" if algorithm == "lion" else "param"][0][4].isnan()
 
 
 @pytest.mark.parametrize("algorithm", [*ALGORITHMS, "finish"])
@@ -66,6 +67,51 @@ def test_lambs_ratio_is_one_if_a_norm_is_zero(device, zero):
     for name in zero:
         case.tensors[name][0].zero_()
     case.check()
+
+
+@pytest.mark.parametrize(
+    ("decoupled", "params", "moments"),
+    [
+        (True, [3, 4, 2, 3, 2], [0, 2, 4, 4, -1]),
+        (False, [3, 5, 3, 3, 3], [0.25, 2.25, 4.25, 4.25, -0.75]),
+    ],
+)
+def test_lion_by_hand(device, decoupled, params, moments):
+    """Without the decay, the blends of moment and gradient are 0, -2, 2, 0 and 1."""
+    lists = {
+        Column.MOMENT: [0, 6, 6, 8, -3],
+        Column.GRAD: [0, -10, -2, -8, 5],
+        Column.PARAM: [4] * 5,
+    }
+    columns = {c: [torch.tensor(values, device=device).float()] for c, values in lists.items()}
+    formula = Formula(beta1=0.5, grad_weight=0.5, beta2=0.75)
+    kernels.elementwise_(Pass.LION, columns, formula, lr=1, weight_decay=0.25, decoupled=decoupled)
+    assert columns[Column.PARAM][0].tolist() == params
+    assert columns[Column.MOMENT][0].tolist() == moments
+
+
+def test_adam_without_bias_correction_needs_no_steps(device):
+    names = Column.PARAM, Column.GRAD, Column.MOMENT, Column.SQUARE
+    columns = {column: [torch.full((1,), 4.0, device=device)] for column in names}
+    formula = Formula(beta1=0.5, grad_weight=1, beta2=0)
+    kernels.elementwise_(Pass.ADAM, columns, formula, lr=1, weight_decay=0, decoupled=True)
+    assert columns[Column.PARAM][0].item() == 4 - 6 / 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "names", "message"),
+    [
+        (Pass.NORM, "PARAM", "not an elementwise"),
+        (Pass.LION, "PARAM GRAD", r"needs the columns \['PARAM', 'MOMENT', 'GRAD'\]"),
+        (Pass.LION, "PARAM GRAD MOMENT SQUARE", "needs the columns"),
+        (Pass.ADAM, "PARAM GRAD MOMENT SQUARE", "needs `steps`"),
+    ],
+)
+def test_an_elementwise_step_refuses_what_does_not_fit_its_pass(kind, names, message):
+    columns = {Column[name]: [torch.ones(1)] for name in names.split()}
+    formula = Formula(bias_correction=True)
+    with pytest.raises(ValueError, match=message):
+        kernels.elementwise_(kind, columns, formula, lr=1, weight_decay=0, decoupled=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
