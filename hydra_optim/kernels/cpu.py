@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from hydra_optim.kernels.table import Table
+from hydra_optim.kernels.table import SIZE, Table
+from hydra_optim.kernels.threads import thread_count
 from hydra_optim.kernels.work import Column, Pass, Work
 
 SOURCES = Path(__file__).parent / "csrc"
@@ -42,7 +43,7 @@ class CKernels:
 
     def __init__(self, work: Work, table: Table) -> None:
         self.work, self.table = work, table
-        f, extras = work.formula, work.extras
+        f, extras, sizes = work.formula, work.extras, table.rows[:, SIZE]
         divisor = 1.0 if extras.divisor is None else extras.divisor.item()
         self.steps = _vector(work.steps, len(table.rows))
         self.job = _Job(
@@ -53,7 +54,7 @@ class CKernels:
             chunk_size=CHUNK,
             log_beta1=f.log_betas[0],
             log_beta2=f.log_betas[1],
-            threads=torch.get_num_threads(),
+            threads=thread_count(sizes.sum(), sizes.max()),
             instructions=_INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), 0),
             stochastic=table.stochastic,
             nesterov=f.nesterov,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hydra_optim.kernels.buckets import Bucket, buckets
 from hydra_optim.kernels.layouts import PLAIN
+from hydra_optim.kernels.threads import safe_to_join
 from hydra_optim.kernels.work import Column, Formula, Pass, Work, on_device
 
 PARAM, MOMENT, SQUARE, MAX_SQUARE, GRAD, SLOW, AVERAGE, MASTER = Column
@@ -164,18 +165,19 @@ class Reference:
         wide = any(param.dtype == torch.float64 for param in params)
         dtype = torch.float64 if wide else torch.float32
         norms = torch.zeros(kind.norm_count, len(params), dtype=dtype, device=params[0].device)
-        for bucket in buckets(self.work, factors):
-            param, so_far = weights(bucket), norms[:, bucket.rows]
-            if kind == Pass.NORM:
-                so_far += bucket.norms(param).square()
-            elif kind == Pass.MAX_NORM:
-                so_far.copy_(so_far.maximum(bucket.norms(param, math.inf)))
-            elif kind == Pass.LAMB_MOMENTS:
-                so_far += torch.stack(lamb_moments(bucket, f, param)).square()
-            elif kind == Pass.FINISH:
-                finish(bucket, param, updated=False)
-            else:
-                finish(bucket, UPDATES[kind](bucket, f, param), updated=True)
+        with safe_to_join(params):
+            for bucket in buckets(self.work, factors):
+                param, so_far = weights(bucket), norms[:, bucket.rows]
+                if kind == Pass.NORM:
+                    so_far += bucket.norms(param).square()
+                elif kind == Pass.MAX_NORM:
+                    so_far.copy_(so_far.maximum(bucket.norms(param, math.inf)))
+                elif kind == Pass.LAMB_MOMENTS:
+                    so_far += torch.stack(lamb_moments(bucket, f, param)).square()
+                elif kind == Pass.FINISH:
+                    finish(bucket, param, updated=False)
+                else:
+                    finish(bucket, UPDATES[kind](bucket, f, param), updated=True)
         return norms if kind == Pass.MAX_NORM else norms.sqrt_()
 
 

@@ -1,0 +1,53 @@
+"""When a pass on the CPU may use threads.
+
+Once a process has used OpenMP's threads, a fork of it waits for ever if it asks for them. torch
+asks only for a large tensor, so it steps any number of small ones in such a child. So must we.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+GRAIN = 32768
+"""torch takes up to so many elements on one thread."""
+
+_FORKED_WITHOUT_EXEC = 0x40
+_IMPORTED_BY = os.getpid()
+
+
+def thread_count(total: int, largest: int) -> int:
+    """For tensors that have so many elements together, and so many at most."""
+    if total <= GRAIN or (largest <= GRAIN and _may_be_a_fork(os.getpid())):
+        return 1
+    return torch.get_num_threads()
+
+
+@contextlib.contextmanager
+def safe_to_join(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Keeps torch from asking for threads in a fork, only because small tensors were joined."""
+    threads = torch.get_num_threads()
+    at_risk = threads > 1 and tensors[0].is_cpu and _may_be_a_fork(os.getpid())
+    if not at_risk or max(map(Tensor.numel, tensors)) > GRAIN:
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@cache
+def _may_be_a_fork(pid: int) -> bool:
+    """Linux is asked too, since the fork may have come before this module was imported."""
+    try:
+        after_name = Path("/proc/self/stat").read_bytes().rpartition(b")")[2]
+    except OSError:
+        return True
+    flags = int(after_name.split()[6])
+    return pid != _IMPORTED_BY or bool(flags & _FORKED_WITHOUT_EXEC)
