@@ -4,7 +4,7 @@
 computes, read `reference`.
 """
 
-from hydra_optim.kernels.choice import has_fast_kernels
+from hydra_optim.kernels.choice import backend_on, has_fast_kernels
 from hydra_optim.kernels.rounding import Rounding, moment_dtype, name_key
 from hydra_optim.kernels.steps import adam_, elementwise_, finish_, lamb_, norms, novograd_, sgd_
 from hydra_optim.kernels.work import Column, Extras, Formula, Pass
@@ -16,6 +16,7 @@ __all__ = [
     "Pass",
     "Rounding",
     "adam_",
+    "backend_on",
     "elementwise_",
     "finish_",
     "has_fast_kernels",

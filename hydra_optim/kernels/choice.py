@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable
 from functools import cache
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch import Tensor
 from hydra_optim.config.errors import ConfigError, suggest
 from hydra_optim.kernels import cpu
 from hydra_optim.kernels.reference import Reference
-from hydra_optim.kernels.table import Table, tabulate
+from hydra_optim.kernels.table import AddressTable, tabulate
 from hydra_optim.kernels.work import Kernels, Pass, Work, on_device
 
 log = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 VARIABLE = "HYDRA_OPTIM_KERNELS"
 SETTINGS = ("auto", "torch", "triton")
 
-FastKernels = Callable[[Work, Table], Kernels]
+FastKernels = Callable[[Work, AddressTable], Kernels]
 
 
 def has_fast_kernels(device: torch.device) -> bool:
@@ -30,6 +31,14 @@ def has_fast_kernels(device: torch.device) -> bool:
         ConfigError: If HYDRA_OPTIM_KERNELS has an unknown value, or asks for a missing Triton.
     """
     return _fast_kernels(device) is not None
+
+
+def backend_on(device: torch.device) -> Literal["c", "triton", "reference"]:
+    """Which set takes ordinary tensors on this device. It raises as `has_fast_kernels` does."""
+    fast = _fast_kernels(device)
+    if fast is None:
+        return "reference"
+    return "c" if fast is cpu.CKernels else "triton"
 
 
 def choose(work: Work) -> Kernels:
@@ -48,7 +57,9 @@ def choose(work: Work) -> Kernels:
 class _Divided:
     """Two sets that act as one, so that ranks which divide differently still exchange alike."""
 
-    def __init__(self, work: Work, fast: FastKernels, table: Table, unfit: list[int]) -> None:
+    def __init__(
+        self, work: Work, fast: FastKernels, table: AddressTable, unfit: list[int]
+    ) -> None:
         fit = sorted(set(range(len(work.params))).difference(unfit))
         order = on_device(torch.tensor(fit + unfit), work.params[0].device)
         first, second = order.split([len(fit), len(unfit)])

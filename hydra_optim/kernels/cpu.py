@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from hydra_optim.kernels.table import SIZE, Table
+from hydra_optim.kernels.table import SIZE, AddressTable
 from hydra_optim.kernels.threads import thread_count
 from hydra_optim.kernels.work import Column, Pass, Work
 
@@ -41,7 +41,7 @@ class _Job(ctypes.Structure):
 class CKernels:
     """Takes a table in which every row is fit."""
 
-    def __init__(self, work: Work, table: Table) -> None:
+    def __init__(self, work: Work, table: AddressTable) -> None:
         self.work, self.table = work, table
         f, extras, sizes = work.formula, work.extras, table.rows[:, SIZE]
         divisor = 1.0 if extras.divisor is None else extras.divisor.item()

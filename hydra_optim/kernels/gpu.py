@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hydra_optim.kernels import triton_passes
-from hydra_optim.kernels.table import Table
+from hydra_optim.kernels.table import AddressTable
 from hydra_optim.kernels.work import Pass, Work, on_device
 
 CHUNK = 2048
@@ -19,7 +19,7 @@ WARPS = 8
 class TritonKernels:
     """Takes a table in which every row is fit."""
 
-    def __init__(self, work: Work, table: Table) -> None:
+    def __init__(self, work: Work, table: AddressTable) -> None:
         self.work, self.table, self.device = work, table, work.params[0].device
         self.owners = _owners(tuple(table.divide(CHUNK).tolist()), self.device)
         rows = torch.from_numpy(table.rows)

@@ -35,7 +35,7 @@ _CHECKED: dict[Hashable, _Checked] = {}
 _MOST_CHECKED = 256
 
 
-class Table(NamedTuple):
+class AddressTable(NamedTuple):
     """A tensor is `(-1, channels, places)` with its channels adjacent in memory, as in
     `channels_last`. A contiguous one has 1 of each."""
 
@@ -50,7 +50,7 @@ class Table(NamedTuple):
         return counts
 
 
-def tabulate(work: Work) -> tuple[Table, list[int]]:
+def tabulate(work: Work) -> tuple[AddressTable, list[int]]:
     """The table, and those of its rows that must not be used."""
     forms = tuple(map(layouts_of, work.columns.values()))
     if all(form.strides for form in forms):
@@ -67,7 +67,7 @@ def tabulate(work: Work) -> tuple[Table, list[int]]:
     stochastic = work.extras.rounding is not None and max(formats) > FORMATS[torch.float32]
     if stochastic:
         rows[:, COUNTER] = work.counters
-    return Table(rows, formats, stochastic), unfit
+    return AddressTable(rows, formats, stochastic), unfit
 
 
 def _check(work: Work, forms: tuple[Layouts, ...]) -> _Checked:

@@ -32,6 +32,8 @@ def use(monkeypatch):
             pytest.skip("needs a C compiler")
         device = torch.device("cuda" if name in ("triton", "reference on cuda") else "cpu")
         assert choice.has_fast_kernels(device) == (setting != "torch")
+        expected = {"auto": "c", "torch": "reference", "triton": "triton"}[setting]
+        assert choice.backend_on(device) == expected
         return device
 
     return switch
