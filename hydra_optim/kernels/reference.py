@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hydra_optim.kernels.buckets import Bucket, buckets
 from hydra_optim.kernels.layouts import PLAIN
+from hydra_optim.kernels.tensors import fits_its_storage
 from hydra_optim.kernels.threads import safe_to_join
 from hydra_optim.kernels.work import Column, Formula, Pass, Work, on_device
 
@@ -189,5 +190,5 @@ def _check(column: Column, tensor: Tensor, shape: torch.Size, device: torch.devi
             f"on {tensor.device}."
         )
     plain = type(tensor) in PLAIN and tensor.layout == torch.strided
-    if plain and tensor.numel() and not tensor.untyped_storage().nbytes():
-        raise ValueError(f"A kernel got a {column.name.lower()} whose memory has been freed.")
+    if plain and not fits_its_storage(tensor):
+        raise ValueError(f"A kernel got a {column.name.lower()} whose memory was freed or shrunk.")

@@ -1,21 +1,27 @@
 """The table of addresses that C and Triton walk, and the checks that make it safe to.
 
-Every step reads each tensor's form and address again, since any may have been replaced or moved.
+Every step reads each tensor's layout and address again, since any may have been replaced or moved.
+The size of its storage is read only at a new address. Freeing or resizing a storage moves it, and
+asking at every step would add half to the time that Python takes. So one fault goes unseen, as it
+does in torch: a storage that is shrunk between two steps and yet ends up at its old address.
 """
 
 import math
-from collections.abc import Hashable, Sequence
-from functools import cache, lru_cache
-from itertools import chain, starmap
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from itertools import starmap
+from typing import NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from hydra_optim.kernels.layouts import PLAIN, Layouts, layouts_of
 from hydra_optim.kernels.rounding import HALF
+from hydra_optim.kernels.tensors import fits_its_storage
 from hydra_optim.kernels.work import Column, Work
 
 FORMATS = {None: 0, torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
@@ -29,10 +35,26 @@ SIZE, COUNTER, CHANNELS, PLACES, FIRST_CHUNK, LR, L2, DECAY, WIDTH = range(
     len(Column), len(Column) + 9
 )
 
+
+@dataclass(frozen=True, eq=False)
+class _Description:
+    """Of a list of dense tensors of one kind. Equal lists share one, so it is a cheap key."""
+
+    geometry: Hashable
+    """The shapes and strides."""
+    measures: NDArray[np.int64]
+
+
+_Place = tuple[_Description, tuple[int, ...]]
+"""A list's description and addresses."""
 _Checked = tuple[NDArray[np.int64], tuple[int, ...], list[int]]
+_Value = TypeVar("_Value")
+
+_DESCRIBED: WeakKeyDictionary[Layouts, _Description] = WeakKeyDictionary()
 _CHECKED: dict[Hashable, _Checked] = {}
-"""By forms and addresses, which are all that the checks depend on."""
-_MOST_CHECKED = 256
+_USABLE: dict[Hashable, NDArray[np.int64]] = {}
+"""By column, since new gradients often come with weights and state that have not moved."""
+_MOST_REMEMBERED = 256
 
 
 class AddressTable(NamedTuple):
@@ -52,15 +74,11 @@ class AddressTable(NamedTuple):
 
 def tabulate(work: Work) -> tuple[AddressTable, list[int]]:
     """The table, and those of its rows that must not be used."""
-    forms = tuple(map(layouts_of, work.columns.values()))
-    if all(form.strides for form in forms):
-        addresses = tuple(map(Tensor.data_ptr, chain(*work.columns.values())))
-        if (checked := _CHECKED.get(key := (tuple(work.columns), forms, addresses))) is None:
-            if len(_CHECKED) >= _MOST_CHECKED:
-                _CHECKED.clear()
-            checked = _CHECKED[key] = _check(work, forms)
+    places = tuple(map(_place_of, work.columns.values()))
+    if None in places:
+        checked = _check(work, places)
     else:
-        checked = _check(work, forms)
+        checked = _remember(_CHECKED, (tuple(work.columns), places), lambda: _check(work, places))
     rows, formats, unfit = checked
     rows = rows.copy()
     rows.view(np.float64)[:, LR:] = work.rates
@@ -70,19 +88,48 @@ def tabulate(work: Work) -> tuple[AddressTable, list[int]]:
     return AddressTable(rows, formats, stochastic), unfit
 
 
-def _check(work: Work, forms: tuple[Layouts, ...]) -> _Checked:
-    device = work.params[0].device
+def _place_of(tensors: Sequence[Tensor]) -> _Place | None:
+    """None unless all are ordinary dense tensors of one kind."""
+    layouts = layouts_of(tensors)
+    if not layouts.strides:
+        return None
+    if (description := _DESCRIBED.get(layouts)) is None:
+        # Without torch's guards, `layouts` is a new object each time.
+        values = tuple(layouts.kinds), tuple(layouts.shapes), tuple(layouts.strides)
+        description = _DESCRIBED[layouts] = _describe(*values)
+    return description, tuple(map(Tensor.data_ptr, tensors))
+
+
+@lru_cache(maxsize=1024)
+def _describe(
+    kind: Hashable, shapes: tuple[torch.Size, ...], strides: tuple[tuple[int, ...], ...]
+) -> _Description:
+    """`kind` keeps lists of different dtypes or devices apart."""
+    measures = np.array(list(starmap(_measure, zip(shapes, strides, strict=True))))
+    return _Description((shapes, strides), measures)
+
+
+def _remember(memory: dict[Hashable, _Value], key: Hashable, make: Callable[[], _Value]) -> _Value:
+    if (value := memory.get(key)) is None:
+        if len(memory) >= _MOST_REMEMBERED:
+            memory.clear()
+        value = memory[key] = make()
+    return value
+
+
+def _check(work: Work, places: tuple[_Place | None, ...]) -> _Checked:
+    device, weights = work.params[0].device, places[0]
     rows = np.zeros((len(work.params), WIDTH), np.int64)
-    form = forms[0]
     rows[:, [SIZE, CHANNELS, PLACES]] = (
-        _measures(form) if form.strides else list(starmap(_measure, _layouts(work.params)))
+        weights[0].measures if weights else list(starmap(_measure, _layouts(work.params)))
     )
     unfit = rows[:, CHANNELS] == 0
 
     dtypes = {column: tensors[0].dtype for column, tensors in work.columns.items()}
-    for (column, tensors), alike in zip(work.columns.items(), forms, strict=True):
-        if alike.matches(form) and tensors[0].device == device:
-            rows[:, column] = _addresses_of_alike(tensors)
+    for (column, tensors), place in zip(work.columns.items(), places, strict=True):
+        alike = weights and place and place[0].geometry == weights[0].geometry
+        if place and alike and tensors[0].device == device:
+            rows[:, column] = _remember(_USABLE, place, partial(_addresses_at, place, tensors))
         else:
             rows[:, column] = _addresses(tensors, _layouts(work.params), dtypes[column], device)
     unfit |= not _are_supported(dtypes)
@@ -108,17 +155,20 @@ def _are_supported(dtypes: dict[Column, torch.dtype]) -> bool:
     )
 
 
-def _addresses_of_alike(tensors: Sequence[Tensor]) -> NDArray[np.int64]:
-    """Each tensor's address, or 0 if its memory has been freed, which leaves only the offset."""
-    addresses = np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors))
+def _addresses_at(place: _Place, tensors: Sequence[Tensor]) -> NDArray[np.int64]:
+    """Each tensor's address, or 0 unless it fits its storage."""
+    description, addresses = place
     offsets = np.fromiter(map(Tensor.storage_offset, tensors), np.int64, len(tensors))
-    return np.where(addresses > offsets * tensors[0].itemsize, addresses, 0)
+    storages = map(Tensor.untyped_storage, tensors)
+    room = np.fromiter(map(UntypedStorage.nbytes, storages), np.int64, len(tensors))
+    ends = (offsets + description.measures[:, 0]) * tensors[0].itemsize
+    return np.where(ends <= room, np.array(addresses, np.int64), 0)
 
 
 def _addresses(
     tensors: Sequence[Tensor], layouts: list[Layout], dtype: torch.dtype, device: torch.device
 ) -> list[int]:
-    """Each tensor's address, or 0 unless it is plain memory in this form."""
+    """Each tensor's address, or 0 unless it is plain memory in its layout."""
     strided, on_cpu = torch.strided, device.type == "cpu"
     return [
         tensor.data_ptr()
@@ -129,7 +179,7 @@ def _addresses(
         and tensor.shape == shape
         and (tensor.stride() == strides if strides else tensor.is_contiguous())
         and not tensor.is_neg()
-        and tensor.untyped_storage().nbytes()
+        and fits_its_storage(tensor)
         else 0
         for tensor, (shape, strides) in zip(tensors, layouts, strict=True)
     ]
@@ -142,12 +192,7 @@ def _layouts(params: Sequence[Tensor]) -> list[Layout]:
     ]
 
 
-@lru_cache(maxsize=1024)
-def _measures(form: Layouts) -> NDArray[np.int64]:
-    return np.array(list(starmap(_measure, zip(form.shapes, form.strides or (), strict=True))))
-
-
-@cache
+@lru_cache(maxsize=4096)
 def _measure(shape: torch.Size, strides: tuple[int, ...] | None) -> tuple[int, int, int]:
     """Size, channels and places, or zeros for a layout that cannot be described so."""
     like = None if strides is None else torch.empty_strided(shape, strides, device="meta")

@@ -67,6 +67,16 @@ def is_dense(tensor: Tensor) -> bool:
     )
 
 
+def fits_its_storage(tensor: Tensor) -> bool:
+    """False if its memory has been freed, as FSDP leaves its views, or shrunk."""
+    span = tensor.numel()
+    if not span:
+        return True
+    if not tensor.is_contiguous():
+        span = 1 + sum((n - 1) * gap for n, gap in zip(tensor.shape, tensor.stride(), strict=True))
+    return (tensor.storage_offset() + span) * tensor.itemsize <= tensor.untyped_storage().nbytes()
+
+
 def laid_out(tensor: Tensor, like: Tensor) -> Tensor:
     """The tensor or, if need be, a copy whose elements lie in memory in the order of `like`."""
     if local(tensor).stride() == local(like).stride():

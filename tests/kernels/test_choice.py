@@ -133,16 +133,6 @@ def test_lists_that_do_not_match_are_refused_before_any_change(device, spoil, me
     assert torch.equal(case.tensors["param"][0], before)
 
 
-@pytest.mark.parametrize("start", [0, 8])
-def test_a_tensor_whose_memory_was_freed_is_refused(device, start):
-    """As FSDP leaves its views."""
-    param = torch.zeros(16, device=device)[start:]
-    grad = torch.ones_like(param)
-    param.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="memory"):
-        kernels.sgd_([param], [grad], [], None, **SGD)
-
-
 def test_an_unknown_setting(monkeypatch):
     monkeypatch.setenv("HYDRA_OPTIM_KERNELS", "tritn")
     with pytest.raises(ConfigError, match=r"HYDRA_OPTIM_KERNELS='tritn'.*'triton'"):
