@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hydra_optim.kernels import operators
 from hydra_optim.kernels.layouts import PLAIN
 from hydra_optim.kernels.rounding import HALF, round_stochastically, words_of
 from hydra_optim.kernels.work import Column, Work, on_device
@@ -61,7 +62,7 @@ class Bucket:
             values = round_stochastically(values.float(), dtype, self._words, column)
         values = values.to(dtype)
         parts = zip(values.split(self.sizes), targets, strict=True)
-        torch._foreach_copy_(targets, [part.view(target.shape) for part, target in parts])
+        operators.copy_(targets, [part.view(target.shape) for part, target in parts])
         return values
 
     @property
@@ -79,7 +80,7 @@ class Bucket:
         parts = values.split(self.sizes)
         if values.is_cpu and order == 2:  # There torch's sum is accurate, and its norm is not.
             return torch.stack([part.square().sum() for part in parts]).sqrt_()
-        return torch.stack(torch._foreach_norm(parts, order))
+        return torch.stack(operators.norm(parts, order))
 
     def _spread(self, each_piece: Tensor) -> Tensor:
         return each_piece if len(self.pieces) == 1 else each_piece.index_select(0, self._owners)

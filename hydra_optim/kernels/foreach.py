@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hydra_optim.kernels import has_fast_kernels, steps
+from hydra_optim.kernels import has_fast_kernels, operators, steps
 from hydra_optim.kernels.layouts import by_kind, layouts_of
 from hydra_optim.kernels.rounding import HALF
 from hydra_optim.kernels.tensors import (
@@ -25,8 +25,15 @@ FLOATS = (*HALF, torch.float32, torch.float64)
 _SHORT = 1 << 12
 
 
+def has_fused_operators() -> bool:
+    """Whether torch still has the private operators that `adam_` and `momentum_step_` need."""
+    return all(map(operators.fused, ("adam", "sgd")))
+
+
 def can_fuse(params: Iterable[Tensor], kind: str) -> bool:
     """Whether torch's fused kernel of this kind gives right results for these parameters."""
+    if not all(map(operators.fused, ("adam", "adamw") if kind == "adam" else (kind,))):
+        return False
     params = list(params)
     sharded = {is_sharded(param) for param in params}
     if True in sharded and (kind == "sgd" or False in sharded):
@@ -76,7 +83,7 @@ def norms(tensors: list[Tensor], norm_type: float) -> Tensor:
         tensors = [_shortened(tensor, norm_type, dtype) for tensor in tensors]
     if norm_type == math.inf:  # An empty shard has no largest element.
         tensors = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in tensors]
-    return torch.stack(torch._foreach_norm(tensors, norm_type, dtype=dtype))
+    return torch.stack(operators.norm(tensors, norm_type, dtype=dtype))
 
 
 def _shortened(tensor: Tensor, norm_type: float, dtype: torch.dtype) -> Tensor:
@@ -111,7 +118,7 @@ def scale_(tensors: Sequence[Tensor], factor: Tensor) -> None:
             for tensor in alike:
                 tensor.mul_(scalar.expand_as(tensor))
         else:
-            torch._foreach_mul_(alike, scalar.to(alike[0].dtype))
+            operators.mul_(alike, scalar.to(alike[0].dtype))
 
 
 @torch.no_grad()
@@ -133,18 +140,18 @@ def clamp_(tensors: Sequence[Tensor], limit: float) -> None:
             for tensor in alike:
                 tensor.clamp_(-bound, bound)
         else:
-            torch._foreach_clamp_min_(alike, -bound)
-            torch._foreach_clamp_max_(alike, bound)
+            operators.clamp_min_(alike, -bound)
+            operators.clamp_max_(alike, bound)
 
 
 def lerp_(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
-    torch._foreach_lerp_(tensors, ends, weight)
+    operators.lerp_(tensors, ends, weight)
 
 
 def pull_(slow: list[Tensor], fast: list[Tensor], alpha: float) -> None:
     """Move each slow tensor `alpha` of the way to its fast one, and the fast one back to it."""
     lerp_(slow, fast, alpha)
-    torch._foreach_copy_(fast, slow)
+    operators.copy_(fast, slow)
 
 
 def multiply_(tensors: list[Tensor], factor: float) -> None:
@@ -152,15 +159,15 @@ def multiply_(tensors: list[Tensor], factor: float) -> None:
         for tensor in tensors:
             tensor.mul_(factor)
     else:
-        torch._foreach_mul_(tensors, factor)
+        operators.mul_(tensors, factor)
 
 
 def add_(tensors: list[Tensor], others: list[Tensor], alpha: float) -> None:
-    torch._foreach_add_(tensors, others, alpha=alpha)
+    operators.add_(tensors, others, alpha=alpha)
 
 
 def scaled(tensors: list[Tensor], factor: float) -> list[Tensor]:
-    return list(torch._foreach_mul(tensors, factor))
+    return list(operators.mul(tensors, factor))
 
 
 def adam_(
@@ -180,7 +187,7 @@ def adam_(
 
     `counts` count this step already. The gradients are left divided by `grad_scale`.
     """
-    torch._fused_adam_(
+    operators.fused("adam")(
         targets,
         grads,
         exp_avgs,
@@ -201,7 +208,7 @@ def adam_(
 
 def add_scaled_(tensors: list[Tensor], others: list[Tensor], factors: Tensor) -> None:
     """`tensors[i] += factors[i] * others[i]`"""
-    torch._foreach_addcmul_(tensors, others, factors.unbind())
+    operators.addcmul_(tensors, others, factors.unbind())
 
 
 def momentum_step_(
@@ -220,7 +227,7 @@ def momentum_step_(
     `param -= decay * param + rate * moment`; or nothing at all, if `found_inf`.
     """
     if grad_scale is not None or found_inf is not None:
-        torch._fused_sgd_(
+        operators.fused("sgd")(
             params,
             grads,
             moments,

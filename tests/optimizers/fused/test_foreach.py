@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from hydra_optim.kernels import foreach
+from tests.kernels.cases import Case
 from tests.optimizers.fused.helpers import assert_near, forbid_syncs
 
 PRIVATE_SIGNATURES = {
@@ -26,10 +27,56 @@ PRIVATE_SIGNATURES = {
 @pytest.mark.parametrize(("name", "arguments"), PRIVATE_SIGNATURES.items())
 def test_torchs_private_functions_are_as_we_know_them(name, arguments):
     function, _, overload = name.partition(".")
-    advice = f"torch {torch.__version__} changed torch.{function}: update fused/kernels.py"
+    advice = f"torch {torch.__version__} changed torch.{function}: update kernels/operators.py"
     assert hasattr(torch, function), advice
     schema = getattr(getattr(torch.ops.aten, function), overload or "default")._schema
     assert [argument.name for argument in schema.arguments] == arguments.split(), advice
+
+
+FOREACH = [name.partition(".")[0] for name in PRIVATE_SIGNATURES if "foreach" in name]
+
+
+@pytest.mark.parametrize("gone", FOREACH)
+def test_a_multi_tensor_operator_may_be_gone(native, monkeypatch, gone):
+    monkeypatch.delattr(torch, gone)
+
+    def tensors(*values):
+        return [torch.tensor(value, device=native.device).float() for value in values]
+
+    def values():
+        return [tensor.tolist() for tensor in ours]
+
+    ours, ones = tensors([3, -4], [12]), tensors([1, 1], [1])
+    assert [foreach.total_norm(ours, order).item() for order in (1, 2, math.inf)] == [19, 13, 12]
+    foreach.scale_(ours, torch.tensor(2.0, device=native.device))
+    foreach.clamp_(ours, 7)
+    assert values() == [[6, -7], [7]]
+    foreach.add_(ours, foreach.scaled(ones, 4), 0.5)
+    foreach.add_scaled_(ours, ones, *tensors([1, 2]))
+    assert values() == [[9, -4], [11]]
+    foreach.pull_(ones, ours, 0.5)
+    foreach.multiply_(ours, 2)
+    assert values() == [[10, -3], [12]]
+
+    monkeypatch.setenv("HYDRA_OPTIM_KERNELS", "torch")
+    case = Case("novograd", 0, torch.float32, native.device)
+    case.o["max_norm"] = True
+    case.check()
+
+
+@pytest.mark.parametrize(
+    ("gone", "chains", "fusable"),
+    [
+        ("_fused_adam_", False, ["sgd"]),
+        ("_fused_adamw_", True, ["sgd"]),
+        ("_fused_sgd_", False, ["adam"]),
+    ],
+)
+def test_a_fused_operator_that_is_gone_is_not_offered(monkeypatch, gone, chains, fusable):
+    assert foreach.has_fused_operators()
+    monkeypatch.delattr(torch, gone)
+    assert foreach.has_fused_operators() == chains
+    assert [kind for kind in ("adam", "sgd") if foreach.can_fuse([torch.ones(2)], kind)] == fusable
 
 
 def assorted(device):
