@@ -22,7 +22,7 @@ _IMPORTED_BY = os.getpid()
 
 def thread_count(total: int, largest: int) -> int:
     """For tensors that have so many elements together, and so many at most."""
-    if total <= GRAIN or (largest <= GRAIN and _may_be_a_fork(os.getpid())):
+    if total <= GRAIN or (largest <= GRAIN and _is_a_fork(os.getpid())):
         return 1
     return torch.get_num_threads()
 
@@ -31,7 +31,7 @@ def thread_count(total: int, largest: int) -> int:
 def safe_to_join(tensors: Sequence[Tensor]) -> Iterator[None]:
     """Keeps torch from asking for threads in a fork, only because small tensors were joined."""
     threads = torch.get_num_threads()
-    at_risk = threads > 1 and tensors[0].is_cpu and _may_be_a_fork(os.getpid())
+    at_risk = threads > 1 and tensors[0].is_cpu and _is_a_fork(os.getpid())
     if not at_risk or max(map(Tensor.numel, tensors)) > GRAIN:
         yield
         return
@@ -43,11 +43,13 @@ def safe_to_join(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 
 @cache
-def _may_be_a_fork(pid: int) -> bool:
+def _is_a_fork(pid: int) -> bool:
     """Linux is asked too, since the fork may have come before this module was imported."""
+    if pid != _IMPORTED_BY:
+        return True
     try:
         after_name = Path("/proc/self/stat").read_bytes().rpartition(b")")[2]
     except OSError:
-        return True
+        return False
     flags = int(after_name.split()[6])
-    return pid != _IMPORTED_BY or bool(flags & _FORKED_WITHOUT_EXEC)
+    return bool(flags & _FORKED_WITHOUT_EXEC)
