@@ -62,9 +62,16 @@ def kind_of(tensor: Tensor) -> Hashable:
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one block of memory, in whatever order."""
-    return tensor.layout == torch.strided and (
-        tensor.is_contiguous() or in_memory_order(tensor).is_contiguous()
-    )
+    if tensor.layout != torch.strided:
+        return False
+    if tensor.is_contiguous():
+        return True
+    filled = 1
+    for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if length > 1 and stride != filled:
+            return False
+        filled *= length
+    return True
 
 
 def fits_its_storage(tensor: Tensor) -> bool:
@@ -74,7 +81,8 @@ def fits_its_storage(tensor: Tensor) -> bool:
         return True
     if not tensor.is_contiguous():
         span = 1 + sum((n - 1) * gap for n, gap in zip(tensor.shape, tensor.stride(), strict=True))
-    return (tensor.storage_offset() + span) * tensor.itemsize <= tensor.untyped_storage().nbytes()
+    end = int(tensor.storage_offset()) + span
+    return end * tensor.itemsize <= tensor.untyped_storage().nbytes()
 
 
 def laid_out(tensor: Tensor, like: Tensor) -> Tensor:
