@@ -24,8 +24,8 @@ from hydra_optim.integrations.run import (
     load_training_weights,
     takes_over_clipping,
 )
-from hydra_optim.selection.models import Model
-from hydra_optim.selection.wrappers import note_fsdp1
+from hydra_optim.selection.model.models import Model
+from hydra_optim.selection.model.wrappers import note_fsdp1
 
 __all__ = ["OptimMixin"]
 

@@ -23,8 +23,8 @@ from hydra_optim.optimizers.frozen_norms import FrozenNorms
 from hydra_optim.optimizers.zero import is_in_pieces
 from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.schedules.scheduler import Scheduler
-from hydra_optim.selection.models import Model, as_module
-from hydra_optim.selection.wrappers import fsdp1_wrappers, reshard, without_wrappers
+from hydra_optim.selection.model.models import Model, as_module
+from hydra_optim.selection.model.wrappers import fsdp1_wrappers, reshard, without_wrappers
 
 FORMAT = 1
 

@@ -33,7 +33,7 @@ from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.resolve import resolve
 from hydra_optim.planning.targets import Target
 from hydra_optim.planning.traits import Traits, holds, traits_of
-from hydra_optim.selection.models import Model, as_module
+from hydra_optim.selection.model.models import Model, as_module
 
 
 def build_optimizer(model: Model, cfg: object) -> Optimizer:

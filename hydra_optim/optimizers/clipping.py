@@ -16,7 +16,7 @@ from hydra_optim.optimizers import flat_shards
 from hydra_optim.optimizers.groups import gradients
 from hydra_optim.optimizers.kernel_choice import takes_grad_scale
 from hydra_optim.optimizers.step_inputs import StepInputs
-from hydra_optim.selection.models import WeakModel
+from hydra_optim.selection.model.models import WeakModel
 
 
 class Clipping:

@@ -13,7 +13,7 @@ from hydra_optim.optimizers.groups import parameters
 from hydra_optim.optimizers.loop_checks import checks_of
 from hydra_optim.optimizers.zero import reaching_model
 from hydra_optim.planning.optimizer_wrappers import innermost, is_optimizer, layers
-from hydra_optim.selection.wrappers import reshard
+from hydra_optim.selection.model.wrappers import reshard
 
 
 def eval_weights(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:

@@ -13,7 +13,7 @@ from hydra_optim.config.errors import ConfigError
 from hydra_optim.kernels import foreach
 from hydra_optim.kernels.tensors import kind_of
 from hydra_optim.optimizers.groups import parameters
-from hydra_optim.selection.wrappers import fsdp1_wrappers
+from hydra_optim.selection.model.wrappers import fsdp1_wrappers
 
 
 def is_flat(weight: Tensor) -> bool:

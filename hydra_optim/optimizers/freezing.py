@@ -10,8 +10,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.planning.plan import Plan
 from hydra_optim.planning.resolve import resolve
-from hydra_optim.selection.inventory import Inventory, Slot
-from hydra_optim.selection.models import Collection, Model, as_module
+from hydra_optim.selection.model.inventory import Inventory, Slot
+from hydra_optim.selection.model.models import Collection, Model, as_module
 
 # By the owning module, which outlives its tensors when it is sharded: their attributes.
 _FROZEN_BY_RULES = WeakIdKeyDictionary()

@@ -21,8 +21,8 @@ from hydra_optim.optimizers.parameter_watch import (
 from hydra_optim.optimizers.schedule_watch import ScheduleWatch
 from hydra_optim.planning.optimizer_wrappers import layers
 from hydra_optim.planning.planned import Planned
-from hydra_optim.selection.inventory import Inventory
-from hydra_optim.selection.models import WeakModel
+from hydra_optim.selection.model.inventory import Inventory
+from hydra_optim.selection.model.models import WeakModel
 
 _BUILD_IT = "Call hydra_optim.build_scheduler(optimizer, cfg, total_steps=...)"
 _STEPS_TO_MEASURE = frozenset((0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 512))

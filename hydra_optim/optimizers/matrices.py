@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from hydra_optim.kernels.tensors import is_sharded, local
 from hydra_optim.optimizers.groups import Group, names_in, own_attributes
-from hydra_optim.selection.inventory import Inventory
+from hydra_optim.selection.model.inventory import Inventory
 
 _NARROWEST = 4  # timm's Muon leaves a narrower matrix to AdamW
 

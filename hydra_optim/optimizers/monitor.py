@@ -15,8 +15,8 @@ from hydra_optim.optimizers.state.blanks import is_template_step
 from hydra_optim.optimizers.update_norms import FlatPieces, StepNorms, will_sync
 from hydra_optim.planning.optimizer_wrappers import innermost, layers
 from hydra_optim.planning.traits import traits_of
-from hydra_optim.selection.models import Model, as_module
-from hydra_optim.selection.wrappers import reshard
+from hydra_optim.selection.model.models import Model, as_module
+from hydra_optim.selection.model.wrappers import reshard
 
 _OTHER_TENSORS = (
     "the optimizer trains none of its tensors. It is of another model, or it steps flat copies, "

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 from hydra_optim.config.errors import some, warn
 from hydra_optim.kernels.tensors import local
 from hydra_optim.optimizers.groups import Group, parameters
-from hydra_optim.selection.wrappers import bare_name
+from hydra_optim.selection.model.wrappers import bare_name
 
 STEPS_BETWEEN_LOOKS = 48
 """A warning takes two looks, and so at most 96 steps."""

@@ -22,7 +22,7 @@ from hydra_optim.planning.optimizer_wrappers import layers
 from hydra_optim.planning.plan import Plan
 from hydra_optim.planning.resolve import resolve
 from hydra_optim.planning.traits import algorithm
-from hydra_optim.selection.models import Model, as_module
+from hydra_optim.selection.model.models import Model, as_module
 
 
 def replan(optimizer: Optimizer, model: Model, cfg: object) -> None:

@@ -14,7 +14,7 @@ from hydra_optim.optimizers.groups import names_in, parameters
 from hydra_optim.planning.groups import ParameterPlan
 from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.planning.rules import MAIN
-from hydra_optim.selection.inventory import Inventory
+from hydra_optim.selection.model.inventory import Inventory
 from hydra_optim.selection.selectors import Matcher
 
 By = str | Mapping[str, Any]

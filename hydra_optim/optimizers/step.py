@@ -30,7 +30,7 @@ from hydra_optim.optimizers.state.format import StateDict
 from hydra_optim.optimizers.step_inputs import StepInputs
 from hydra_optim.optimizers.weight_copies import Average, SlowWeights, WeightCopies, follow
 from hydra_optim.optimizers.zero import Rounds, is_in_pieces
-from hydra_optim.selection.wrappers import reshard
+from hydra_optim.selection.model.wrappers import reshard
 
 
 class Container(Optimizer):

@@ -15,8 +15,8 @@ from hydra_optim.optimizers.groups import Group, parameters
 from hydra_optim.optimizers.series import plans_of
 from hydra_optim.planning.optimizer_wrappers import innermost, layers
 from hydra_optim.planning.traits import traits_of
-from hydra_optim.selection.class_names import lineage
-from hydra_optim.selection.inventory import Inventory
+from hydra_optim.selection.model.class_names import lineage
+from hydra_optim.selection.model.inventory import Inventory
 
 _SMALL = 1 << 14  # up to here, a copy is quicker than reading the state
 _CHUNK = 1 << 17  # elements whose temporaries stay in a CPU's cache

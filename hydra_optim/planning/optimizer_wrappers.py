@@ -5,7 +5,7 @@ from typing import TypeGuard
 
 from torch.optim import Optimizer
 
-from hydra_optim.selection.class_names import lineage
+from hydra_optim.selection.model.class_names import lineage
 
 
 def layers(optimizer: Optimizer) -> Iterator[Optimizer]:

@@ -13,8 +13,8 @@ from hydra_optim.planning.plan import Plan
 from hydra_optim.planning.rules import MAIN, Hit, Outcome, stack
 from hydra_optim.planning.table import Findings
 from hydra_optim.planning.targets import read_target
-from hydra_optim.selection.inventory import Inventory
-from hydra_optim.selection.models import Model
+from hydra_optim.selection.model.inventory import Inventory
+from hydra_optim.selection.model.models import Model
 from hydra_optim.selection.selectors import Matcher
 
 

@@ -13,7 +13,7 @@ from hydra_optim.planning.fitting import labelled_list, shared_prefix, shortened
 from hydra_optim.planning.groups import GroupPlan, ParameterPlan
 from hydra_optim.planning.rules import Outcome
 from hydra_optim.planning.targets import Target
-from hydra_optim.selection.outline import outline_of_depths, outline_of_role
+from hydra_optim.selection.model.outline import outline_of_depths, outline_of_role
 
 WIDTH = 100
 """Of the text, where there is no terminal to ask."""

@@ -9,17 +9,18 @@ from itertools import compress, count
 
 from hydra_optim.config.errors import ConfigError, some, suggest
 from hydra_optim.config.schema import BareIndex, Selector, block_slice
-from hydra_optim.selection import model_hooks, regex_search, suggestions
+from hydra_optim.selection import regex_search, suggestions
 from hydra_optim.selection.depth.blocks import Stack, StackFinder
 from hydra_optim.selection.depth.chains import stated_order
 from hydra_optim.selection.depth.doubts import doubt_of
 from hydra_optim.selection.depth.layers_above import Depths, by_parameter
 from hydra_optim.selection.depth.timm_count import timm_depths
-from hydra_optim.selection.inventory import Inventory, slots_of
-from hydra_optim.selection.patterns import glob_test
+from hydra_optim.selection.model import model_hooks
+from hydra_optim.selection.model.inventory import Inventory, slots_of
+from hydra_optim.selection.model.patterns import glob_test
 from hydra_optim.selection.roles.builtin import BUILT_IN, BuiltInRoles, how_to_define
+from hydra_optim.selection.roles.structure import Structure
 from hydra_optim.selection.roles.towers import Towers
-from hydra_optim.selection.structure import Structure
 
 MAX_ROLE_CHAIN = 12  # with the deepest nesting in each, still within Python's recursion limit
 

@@ -4,7 +4,7 @@ import difflib
 import re
 
 from hydra_optim.config.errors import some
-from hydra_optim.selection.inventory import Inventory
+from hydra_optim.selection.model.inventory import Inventory
 
 _MOST_CANDIDATES = 2000  # difflib takes about a tenth of a second for these
 

@@ -2,7 +2,7 @@ from torch import nn
 
 from hydra_optim import Selector
 from hydra_optim.config.parsing import parse
-from hydra_optim.selection.inventory import Inventory
+from hydra_optim.selection.model.inventory import Inventory
 from hydra_optim.selection.selectors import Matcher
 
 

@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.survey_trace import as_trace, record
 from hydra_optim.selection.flow import expressions
 from hydra_optim.selection.flow.graph import slots_in
-from hydra_optim.selection.inventory import Inventory
-from hydra_optim.selection.structure import Structure
+from hydra_optim.selection.model.inventory import Inventory
+from hydra_optim.selection.roles.structure import Structure
 from tests.selection.helpers import Parts
 
 FORWARDS = []

@@ -10,7 +10,7 @@ from hydra_optim.optimizers.flat_shards import is_elsewhere, is_flat
 from hydra_optim.optimizers.groups import Group
 from hydra_optim.optimizers.state.format import COUNTER_OF, Saved, is_distributed
 from hydra_optim.planning.planned import Planned
-from hydra_optim.selection.wrappers import bare_name
+from hydra_optim.selection.model.wrappers import bare_name
 
 _ELEMENTWISE = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", *COUNTER_OF)
 

@@ -18,8 +18,8 @@ from hydra_optim.planning.export.rules import Part, write_config
 from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.resolve import resolve
-from hydra_optim.selection.inventory import Inventory
-from hydra_optim.selection.models import Model
+from hydra_optim.selection.model.inventory import Inventory
+from hydra_optim.selection.model.models import Model
 
 _HEADER = """\
 # @package _global_

@@ -15,7 +15,7 @@ from hydra_optim.planning.export.nodes import as_data, optimizer_node
 from hydra_optim.planning.export.vocabulary import Bits, Phrase, Vocabulary, bits
 from hydra_optim.planning.rules import MAIN
 from hydra_optim.planning.traits import traits_of
-from hydra_optim.selection.inventory import Inventory
+from hydra_optim.selection.model.inventory import Inventory
 
 _RATES = ("lr", "weight_decay")
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import parse
 from hydra_optim.config.schema import Selector
-from hydra_optim.selection.inventory import Inventory
+from hydra_optim.selection.model.inventory import Inventory
 from hydra_optim.selection.roles.builtin import BUILT_IN
 from hydra_optim.selection.selectors import Match, Matcher
 

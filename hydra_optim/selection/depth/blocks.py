@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from hydra_optim.selection.flow.running_order import in_running_order
-from hydra_optim.selection.inventory import Node
-from hydra_optim.selection.patterns import vocabulary, words
+from hydra_optim.selection.model.inventory import Node
+from hydra_optim.selection.model.patterns import vocabulary, words
 from hydra_optim.selection.roles.head_names import is_named_head
-from hydra_optim.selection.structure import Structure, is_library_model
+from hydra_optim.selection.roles.structure import Structure, is_library_model
 
 # Lists under these names hold alternatives or accessories, not steps in depth.
 _BESIDE = vocabulary(

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from hydra_optim.config.errors import ConfigError, nearest
 from hydra_optim.selection.flow.graph import mask_of
-from hydra_optim.selection.inventory import Inventory, Node
+from hydra_optim.selection.model.inventory import Inventory, Node
 from hydra_optim.selection.roles.layer_kinds import Kind
-from hydra_optim.selection.structure import Structure, is_transformers_model
+from hydra_optim.selection.roles.structure import Structure, is_transformers_model
 
 
 @dataclass(eq=False)

@@ -8,10 +8,10 @@ from hydra_optim.selection.depth.layers_above import Depths
 from hydra_optim.selection.flow.graph import mask_of
 from hydra_optim.selection.flow.running_order import in_running_order
 from hydra_optim.selection.flow.values import UPSAMPLED
-from hydra_optim.selection.inventory import Node
-from hydra_optim.selection.patterns import vocabulary, words
+from hydra_optim.selection.model.inventory import Node
+from hydra_optim.selection.model.patterns import vocabulary, words
 from hydra_optim.selection.roles.layer_kinds import Kind
-from hydra_optim.selection.structure import CONTAINERS, Structure, is_library_model
+from hydra_optim.selection.roles.structure import CONTAINERS, Structure, is_library_model
 
 _DECODER = vocabulary("decoder decode neck fpn")
 

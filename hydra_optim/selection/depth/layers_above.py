@@ -13,10 +13,10 @@ from hydra_optim.selection.depth.chains import Chain, separate_parts
 from hydra_optim.selection.depth.positions import Positions
 from hydra_optim.selection.depth.steps import find_steps, usable_stacks
 from hydra_optim.selection.flow.graph import mask_of
-from hydra_optim.selection.inventory import Node
+from hydra_optim.selection.model.inventory import Node
 from hydra_optim.selection.roles.layer_kinds import Kind
+from hydra_optim.selection.roles.structure import Modality, Structure, is_transformers_model
 from hydra_optim.selection.roles.towers import Towers
-from hydra_optim.selection.structure import Modality, Structure, is_transformers_model
 
 _MOST_WEIGHTS_WITHOUT_DEPTH = 4  # a tower this shallow may simply stay at the full lr
 

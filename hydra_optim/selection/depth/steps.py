@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterator
 
 from hydra_optim.selection.depth.blocks import Stack
 from hydra_optim.selection.flow.graph import mask_of
-from hydra_optim.selection.inventory import Node
-from hydra_optim.selection.structure import CONTAINERS, Structure, is_transformers_model
+from hydra_optim.selection.model.inventory import Node
+from hydra_optim.selection.roles.structure import CONTAINERS, Structure, is_transformers_model
 
 _MOST_WEIGHTS_IN_A_STEM = 5  # a longer run of layers outside all blocks has depth of its own
 _MOST_WEIGHTS_IN_A_UNIT = 4

@@ -1,8 +1,8 @@
 """The depths of a model that states them in a `group_matcher`, as most of timm's do."""
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.selection.inventory import Inventory, Node
-from hydra_optim.selection.model_hooks import nodes_with
+from hydra_optim.selection.model.inventory import Inventory, Node
+from hydra_optim.selection.model.model_hooks import nodes_with
 
 
 def timm_depths(inventory: Inventory, key: str) -> dict[Node, dict[int, int]]:

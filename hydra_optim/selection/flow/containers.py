@@ -21,7 +21,7 @@ from hydra_optim.selection.flow.values import (
     either,
     is_constant,
 )
-from hydra_optim.selection.wrappers import unwrap
+from hydra_optim.selection.model.wrappers import unwrap
 
 MISSING = object()
 _LISTS = (nn.Sequential, nn.ModuleList, nn.ParameterList)

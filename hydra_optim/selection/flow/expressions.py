@@ -30,7 +30,7 @@ from hydra_optim.selection.flow.values import (
     either,
     is_constant,
 )
-from hydra_optim.selection.patterns import vocabulary
+from hydra_optim.selection.model.patterns import vocabulary
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,

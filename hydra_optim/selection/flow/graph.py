@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import jit, nn
 
-from hydra_optim.selection.class_names import per_class
 from hydra_optim.selection.flow.expressions import Expressions
 from hydra_optim.selection.flow.running_order import in_running_order
 from hydra_optim.selection.flow.source import encloses_module, is_torchs, source_of
@@ -23,8 +22,9 @@ from hydra_optim.selection.flow.values import (
     Endless,
     blend,
 )
-from hydra_optim.selection.inventory import Inventory, Node
-from hydra_optim.selection.patterns import vocabulary, words
+from hydra_optim.selection.model.class_names import per_class
+from hydra_optim.selection.model.inventory import Inventory, Node
+from hydra_optim.selection.model.patterns import vocabulary, words
 
 _UPSAMPLING = vocabulary("upsample upsampling interpolate unpool")
 _UPSAMPLING_LAYERS = (nn.ConvTranspose2d, nn.ConvTranspose3d, nn.PixelShuffle)

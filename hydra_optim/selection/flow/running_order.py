@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 from torch import nn
 
-from hydra_optim.selection.class_names import per_class
-from hydra_optim.selection.inventory import Node
+from hydra_optim.selection.model.class_names import per_class
+from hydra_optim.selection.model.inventory import Node
 
 
 def in_running_order(node: Node) -> list[Node]:

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from functools import cached_property
 
 from hydra_optim.config.errors import ConfigError, some
-from hydra_optim.selection.inventory import slots_of
-from hydra_optim.selection.model_hooks import is_marked_no_decay, keywords_of, listed_by
-from hydra_optim.selection.outline import paths_of
+from hydra_optim.selection.model.inventory import slots_of
+from hydra_optim.selection.model.model_hooks import is_marked_no_decay, keywords_of, listed_by
+from hydra_optim.selection.model.outline import paths_of
 from hydra_optim.selection.roles.heads import Heads
 from hydra_optim.selection.roles.layer_kinds import Kind
+from hydra_optim.selection.roles.structure import Modality, Structure
 from hydra_optim.selection.roles.towers import Towers
-from hydra_optim.selection.structure import Modality, Structure
 
 BUILT_IN = (
     "adapter",

@@ -1,10 +1,10 @@
 """The encoder of an image model that goes on to decode."""
 
 from hydra_optim.selection.flow.values import UPSAMPLED
-from hydra_optim.selection.inventory import Node
-from hydra_optim.selection.patterns import vocabulary, words
+from hydra_optim.selection.model.inventory import Node
+from hydra_optim.selection.model.patterns import vocabulary, words
 from hydra_optim.selection.roles.head_names import is_named_head
-from hydra_optim.selection.structure import Structure, is_library_model
+from hydra_optim.selection.roles.structure import Structure, is_library_model
 
 _ENCODER = vocabulary("encoder enc backbone trunk")
 _FEWEST_WEIGHTS = 3  # in an encoder or a decoder

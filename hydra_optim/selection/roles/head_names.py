@@ -1,7 +1,7 @@
 """What authors call a head."""
 
-from hydra_optim.selection.inventory import Node
-from hydra_optim.selection.patterns import vocabulary, words
+from hydra_optim.selection.model.inventory import Node
+from hydra_optim.selection.model.patterns import vocabulary, words
 
 DETECTION_HEADS = ("class_embed", "bbox_embed")
 _HEAD = vocabulary("head heads classifier classifiers predictor logits unembed unembedding")

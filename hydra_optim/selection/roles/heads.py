@@ -5,18 +5,18 @@ from torch import nn
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.selection.flow.graph import mask_of, slots_in
 from hydra_optim.selection.flow.running_order import in_running_order
-from hydra_optim.selection.inventory import Node, Slot, slots_of
-from hydra_optim.selection.patterns import vocabulary, words
+from hydra_optim.selection.model.inventory import Node, Slot, slots_of
+from hydra_optim.selection.model.patterns import vocabulary, words
 from hydra_optim.selection.roles.head_names import DETECTION_HEADS, is_named_head
 from hydra_optim.selection.roles.layer_kinds import Kind
-from hydra_optim.selection.roles.towers import Towers
-from hydra_optim.selection.structure import (
+from hydra_optim.selection.roles.structure import (
     Structure,
     is_library_model,
     is_timm_model,
     is_transformers_model,
     listed_in_timm_cfg,
 )
+from hydra_optim.selection.roles.towers import Towers
 
 _PROJECTION = vocabulary("connector projection projector proj")
 _BLOCK = vocabulary("block layer attention bottleneck")

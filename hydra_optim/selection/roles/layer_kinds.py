@@ -6,10 +6,10 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 
-from hydra_optim.selection.class_names import per_class
-from hydra_optim.selection.inventory import Inventory, Node, Slot
-from hydra_optim.selection.model_hooks import nodes_with
-from hydra_optim.selection.patterns import vocabulary, words
+from hydra_optim.selection.model.class_names import per_class
+from hydra_optim.selection.model.inventory import Inventory, Node, Slot
+from hydra_optim.selection.model.model_hooks import nodes_with
+from hydra_optim.selection.model.patterns import vocabulary, words
 
 
 class Kind(enum.IntEnum):

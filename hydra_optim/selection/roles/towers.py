@@ -4,12 +4,12 @@ from functools import cached_property
 
 from torch import nn
 
-from hydra_optim.selection.class_names import lineage
-from hydra_optim.selection.inventory import Node, slots_of
-from hydra_optim.selection.patterns import vocabulary, words
+from hydra_optim.selection.model.class_names import lineage
+from hydra_optim.selection.model.inventory import Node, slots_of
+from hydra_optim.selection.model.patterns import vocabulary, words
 from hydra_optim.selection.roles.encoders import decoder_slots, encoder_module
 from hydra_optim.selection.roles.layer_kinds import Kind
-from hydra_optim.selection.structure import (
+from hydra_optim.selection.roles.structure import (
     Modality,
     Structure,
     declared_inputs,

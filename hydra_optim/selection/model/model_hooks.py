@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.selection.inventory import Inventory, Node
-from hydra_optim.selection.patterns import glob_test, vocabulary, words
-from hydra_optim.selection.wrappers import without_wrappers
+from hydra_optim.selection.model.inventory import Inventory, Node
+from hydra_optim.selection.model.patterns import glob_test, vocabulary, words
+from hydra_optim.selection.model.wrappers import without_wrappers
 
 _DECAY = vocabulary("decay wd")
 _REFUSAL = vocabulary("no skip disable exclude without")

@@ -11,8 +11,8 @@ from torch.nn.parameter import UninitializedParameter
 from torch.nn.utils.parametrize import ParametrizationList
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.selection.models import Model, as_module
-from hydra_optim.selection.wrappers import flattened_error, shapes_under_fsdp1, unwrap
+from hydra_optim.selection.model.models import Model, as_module
+from hydra_optim.selection.model.wrappers import flattened_error, shapes_under_fsdp1, unwrap
 
 
 @dataclass(slots=True, eq=False)

@@ -7,7 +7,7 @@ from typing import Any, cast
 from torch import nn
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.selection.class_names import lineage, per_class
+from hydra_optim.selection.model.class_names import lineage, per_class
 
 # A wrapper's package and class, and what it calls the module inside.
 _WRAPPED_CHILD = {

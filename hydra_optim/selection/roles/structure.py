@@ -7,11 +7,11 @@ from itertools import accumulate
 
 from torch import nn
 
-from hydra_optim.selection.class_names import lineage, per_class
 from hydra_optim.selection.flow.graph import DataFlow, mask_of
 from hydra_optim.selection.flow.values import FROM_INPUT, UNKNOWN
-from hydra_optim.selection.inventory import Inventory, Node, Slot, slots_of
-from hydra_optim.selection.patterns import vocabulary
+from hydra_optim.selection.model.class_names import lineage, per_class
+from hydra_optim.selection.model.inventory import Inventory, Node, Slot, slots_of
+from hydra_optim.selection.model.patterns import vocabulary
 from hydra_optim.selection.roles.layer_kinds import Kind, adapter_slots, kind_of
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
