@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks.survey_trace import as_trace, record
+from benchmarks.survey.trace import as_trace, record
 from hydra_optim.selection.flow import expressions
 from hydra_optim.selection.flow.graph import slots_in
 from hydra_optim.selection.model.inventory import Inventory

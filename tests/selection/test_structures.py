@@ -8,8 +8,8 @@ import torch
 import torchvision
 from torch import nn, zeros
 
-from benchmarks.survey_flow import Judge, Specimen
-from benchmarks.survey_trace import as_trace, record
+from benchmarks.survey.flow import Judge, Specimen
+from benchmarks.survey.trace import as_trace, record
 from hydra_optim import ConfigError, OptimWarning, compose, resolve
 from tests.helpers import ADAMW
 from tests.selection import structures as s

@@ -5,8 +5,8 @@ import pytest
 import torch
 import transformers
 
-from benchmarks import survey, survey_timm, survey_trace, survey_transformers
-from benchmarks.survey_checks import Verdict, judge
+from benchmarks.survey import run, timm_suite, trace, transformers_suite
+from benchmarks.survey.checks import Verdict, judge
 from hydra_optim import ConfigError
 from hydra_optim.selection.roles.builtin import BuiltInRoles
 from hydra_optim.selection.selectors import Layers, Matcher
@@ -28,7 +28,7 @@ TRANSFORMERS = [
 
 @pytest.fixture(autouse=True)
 def fresh_traces(monkeypatch, tmp_path):
-    monkeypatch.setattr(survey_trace, "CACHE", tmp_path)
+    monkeypatch.setattr(trace, "CACHE", tmp_path)
 
 
 def build(name):
@@ -47,17 +47,17 @@ def failures(suite, name):
 def test_timm(name):
     if "swinv2" in name:
         pytest.importorskip("timm", "1.0.32", reason="its own factory decays cpb_mlp by mistake")
-    assert failures(survey_timm, name) == {}
+    assert failures(timm_suite, name) == {}
 
 
 @pytest.mark.skipif(transformers.__version__ < "5", reason="the survey has version 5's paths")
 @pytest.mark.parametrize("name", TRANSFORMERS)
 def test_transformers(name):
-    assert failures(survey_transformers, name) == {}
+    assert failures(transformers_suite, name) == {}
 
 
 @pytest.mark.parametrize(
-    ("suite", "name"), [(survey_timm, "test_vit"), (survey.SUITES["torchvision"], "resnet18")]
+    ("suite", "name"), [(timm_suite, "test_vit"), (run.SUITES["torchvision"], "resnet18")]
 )
 def test_every_check_can_fail(suite, name, monkeypatch):
     for role in ("no_decay", "hidden_matrix", "head"):
@@ -70,11 +70,11 @@ def test_every_check_can_fail(suite, name, monkeypatch):
 
     monkeypatch.setattr(Matcher, "layers_above", upside_down)
     assert {judge(check)[0] for _, check in suite.checks(name)} == {Verdict.WRONG}
-    assert not survey.passes(survey.run_suite("broken", suite, [name]))
+    assert not run.passes(run.run_suite("broken", suite, [name]))
 
 
 def test_the_command_prints_the_counts(capsys):
-    assert survey.main(["torchvision", "--models", "alexnet"]) == 0
+    assert run.main(["torchvision", "--models", "alexnet"]) == 0
     assert "| **plans** | 5 | 0 | 0 | 0 |" in capsys.readouterr().out
 
 

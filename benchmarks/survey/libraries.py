@@ -6,7 +6,7 @@ from functools import cache, partial
 import torch
 from torch import zeros
 
-from benchmarks.survey_flow import Specimen
+from benchmarks.survey.flow import Specimen
 
 
 def images(size=224, channels=3):

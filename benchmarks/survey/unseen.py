@@ -8,8 +8,8 @@ from importlib import import_module
 import torch
 from torch import nn, zeros
 
-from benchmarks.survey_flow import Specimen
-from benchmarks.survey_libraries import on_cpu
+from benchmarks.survey.flow import Specimen
+from benchmarks.survey.libraries import on_cpu
 
 # These need other arguments or another input.
 _LEFT_OUT = (

@@ -8,7 +8,7 @@ import torch
 from timm.optim import param_groups_layer_decay, param_groups_weight_decay
 from torch import nn
 
-from benchmarks.survey_checks import (
+from benchmarks.survey.checks import (
     DECAY,
     settings,
     wrong_decay,
@@ -16,7 +16,7 @@ from benchmarks.survey_checks import (
     wrong_muon,
     wrong_tower,
 )
-from benchmarks.survey_flow import Specimen, judge_of
+from benchmarks.survey.flow import Specimen, judge_of
 
 CLASSES = 997  # no hidden layer has this width
 

@@ -10,38 +10,37 @@ ten is warned of or refused.
 """
 
 import argparse
-import sys
 from collections import Counter
 
-from benchmarks import (
-    survey_libraries,
-    survey_other_libraries,
-    survey_sampled,
-    survey_timm,
-    survey_transformers,
-    survey_unseen,
+from benchmarks.survey import (
+    libraries,
+    other_libraries,
+    sampled,
+    timm_suite,
+    transformers_suite,
+    unseen,
 )
-from benchmarks.survey_checks import Verdict, judge
-from benchmarks.survey_flow import Suite
+from benchmarks.survey.checks import Verdict, judge
+from benchmarks.survey.flow import Suite
 
 SUITES = {
-    "timm": survey_timm,
-    "transformers": survey_transformers,
-    "torchvision": Suite(survey_libraries.torchvision_models),
-    "diffusers": Suite(survey_libraries.diffusers_models),
-    "open_clip": Suite(survey_libraries.open_clip_models),
-    "segmentation_models_pytorch": Suite(survey_libraries.segmentation_models),
-    "monai": Suite(survey_other_libraries.monai_models),
-    "torchaudio": Suite(survey_other_libraries.torchaudio_models),
-    "ultralytics": Suite(survey_other_libraries.ultralytics_models),
-    "vit_pytorch": Suite(survey_other_libraries.vit_pytorch_models),
-    "torch_geometric": Suite(survey_other_libraries.geometric_models),
-    "pytorchcv": Suite(survey_sampled.pytorchcv_models),
-    "braindecode": Suite(survey_sampled.braindecode_models),
+    "timm": timm_suite,
+    "transformers": transformers_suite,
+    "torchvision": Suite(libraries.torchvision_models),
+    "diffusers": Suite(libraries.diffusers_models),
+    "open_clip": Suite(libraries.open_clip_models),
+    "segmentation_models_pytorch": Suite(libraries.segmentation_models),
+    "monai": Suite(other_libraries.monai_models),
+    "torchaudio": Suite(other_libraries.torchaudio_models),
+    "ultralytics": Suite(other_libraries.ultralytics_models),
+    "vit_pytorch": Suite(other_libraries.vit_pytorch_models),
+    "torch_geometric": Suite(other_libraries.geometric_models),
+    "pytorchcv": Suite(sampled.pytorchcv_models),
+    "braindecode": Suite(sampled.braindecode_models),
 }
 UNSEEN = {
-    "spandrel": Suite(survey_unseen.spandrel_models),
-    "pytorchvideo": Suite(survey_unseen.pytorchvideo_models),
+    "spandrel": Suite(unseen.spandrel_models),
+    "pytorchvideo": Suite(unseen.pytorchvideo_models),
 }
 MOST_DOUBTED = 0.1
 
@@ -85,7 +84,3 @@ def main(arguments=None):
     if not plans:
         parser.error(f"no model's name contains any of {options.models}")
     return 0 if passes(plans) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

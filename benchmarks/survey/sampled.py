@@ -7,8 +7,8 @@ from functools import cache, partial
 import torch
 from torch import zeros
 
-from benchmarks.survey_flow import Specimen
-from benchmarks.survey_libraries import on_cpu
+from benchmarks.survey.flow import Specimen
+from benchmarks.survey.libraries import on_cpu
 
 # Of those drawn, these do not build or run offline with the arguments below.
 _LEFT_OUT = (

@@ -13,8 +13,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers.pytorch_utils import Conv1D
 
-from benchmarks.survey_architectures import ARCHITECTURES, EXPERTS, UNTRACED
-from benchmarks.survey_checks import (
+from benchmarks.survey.architectures import ARCHITECTURES, EXPERTS, UNTRACED
+from benchmarks.survey.checks import (
     DECAY,
     settings,
     wrong_decay,
@@ -22,7 +22,7 @@ from benchmarks.survey_checks import (
     wrong_muon,
     wrong_tower,
 )
-from benchmarks.survey_flow import Specimen, judge_of
+from benchmarks.survey.flow import Specimen, judge_of
 
 LORA = "+LoRA"
 

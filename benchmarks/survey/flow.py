@@ -16,8 +16,8 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from benchmarks.survey_checks import DECAY, LOW, planned
-from benchmarks.survey_trace import cached_trace, record
+from benchmarks.survey.checks import DECAY, LOW, planned
+from benchmarks.survey.trace import cached_trace, record
 
 MOST_LAYERS_AT_ONE_DEPTH = 6
 

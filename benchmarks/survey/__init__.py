@@ -1,0 +1,1 @@
+"""The role survey. run.py says how to run it."""

@@ -1,0 +1,5 @@
+import sys
+
+from benchmarks.survey.run import main
+
+sys.exit(main())
