@@ -22,12 +22,12 @@ from hydra_optim.config.parsing import plain
 from hydra_optim.config.store import PRESETS
 from hydra_optim.training.cli.arguments import prepare, settings_among
 from hydra_optim.training.cli.launch import launch
-from hydra_optim.training.cli.own_files import importable, preset_options, search_folders
+from hydra_optim.training.console import printable
 from hydra_optim.training.errors import RunError, describe
-from hydra_optim.training.reports.console import printable
+from hydra_optim.training.own_files import importable, preset_options, search_folders
 from hydra_optim.training.runs.folder import RunFolder
-from hydra_optim.training.runs.sweeps import summarised
 from hydra_optim.training.settings import ACTIONS, Settings, read_settings, refuse_unread_keys
+from hydra_optim.training.sweep import summarised
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -95,7 +95,7 @@ def _run(cfg: DictConfig, folder: Path, overrides: list[str], options: list[str]
 
             dry_run(cfg, settings, folder)
             return {}
-        from hydra_optim.training.runs.job import Job
+        from hydra_optim.training.job import Job
 
         return Job(cfg, settings, folder, overrides, options).run()
 

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from hydra_optim.training.data.batches import training_batches, validation_batches
+from hydra_optim.training.console import Progress, progress
 from hydra_optim.training.randomness import (
     keeping_random_state,
     mix,
@@ -14,14 +14,14 @@ from hydra_optim.training.randomness import (
     seed_all,
     set_random_state,
 )
-from hydra_optim.training.reports.console import Progress, progress
 from hydra_optim.training.reports.metrics import MetricsLog
-from hydra_optim.training.reports.results import Status
 from hydra_optim.training.runs.checkpoints import save_checkpoint
 from hydra_optim.training.runs.folder import RunFolder
+from hydra_optim.training.runs.results import Status
 from hydra_optim.training.runs.signals import DeferredSignals
 from hydra_optim.training.settings import Settings
 from hydra_optim.training.standing import Best, Standing
+from hydra_optim.training.tasks.batches import training_batches, validation_batches
 from hydra_optim.training.tasks.task import Batch
 from hydra_optim.training.trainer import Trainer
 

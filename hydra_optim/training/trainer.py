@@ -22,10 +22,10 @@ from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.planning.traits import traits_of
 from hydra_optim.training import sharding
 from hydra_optim.training.ranks import Ranks
-from hydra_optim.training.runs.trained import refuse_misfit
 from hydra_optim.training.settings import TrainerSettings
 from hydra_optim.training.tasks.task import Batch, Task
 from hydra_optim.training.timeline import Timeline
+from hydra_optim.training.trained import refuse_misfit
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 

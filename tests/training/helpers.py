@@ -23,7 +23,7 @@ def train(folder, *overrides):
 
 def skip_slow_parts(monkeypatch):
     """Two things take longer than a toy run: curves.png, and a first composition for hydra.mode."""
-    monkeypatch.setattr("hydra_optim.training.runs.job.plot_curves", lambda *_: None)
+    monkeypatch.setattr("hydra_optim.training.job.plot_curves", lambda *_: None)
     monkeypatch.setattr("hydra._internal.hydra.Hydra.get_mode", lambda *_, **__: None)
 
 

@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 
 import hydra_optim
 from hydra_optim.training.app import main
-from hydra_optim.training.reports.results import read_result
+from hydra_optim.training.runs.results import read_result
 from tests.training.helpers import ROOT, refusal
 from tests.training.toys import BODY, TOY, after_step, contents, last_checkpoint, train_toy
 

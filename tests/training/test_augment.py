@@ -5,10 +5,10 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from hydra_optim.training.app import main
-from hydra_optim.training.data.batches import training_batches, validation_batches
 from hydra_optim.training.ranks import Ranks
-from hydra_optim.training.reports.results import read_result
+from hydra_optim.training.runs.results import read_result
 from hydra_optim.training.settings import AugmentSettings, Settings, TrainerSettings
+from hydra_optim.training.tasks.batches import training_batches, validation_batches
 from tests.training.helpers import refusal, train
 from tests.training.tasks import COLOURS, save_noisy_classes, task_of
 from tests.training.toys import TOY, after_step, assert_same_run

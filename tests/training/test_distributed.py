@@ -11,7 +11,7 @@ import torch
 
 from hydra_optim.training import sharding
 from hydra_optim.training.app import main
-from hydra_optim.training.reports.results import read_result
+from hydra_optim.training.runs.results import read_result
 from tests.training.helpers import skip_slow_parts, torchrun
 from tests.training.toys import NOISY, STATEFUL, TOY, after_step, assert_same_run, interrupt
 

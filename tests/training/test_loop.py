@@ -7,9 +7,9 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from hydra_optim import ConfigError
-from hydra_optim.training.data.batches import shuffled
 from hydra_optim.training.reports.metrics import by_rule, read_metrics
-from hydra_optim.training.reports.results import read_result
+from hydra_optim.training.runs.results import read_result
+from hydra_optim.training.tasks.batches import shuffled
 from tests.training.helpers import refusal
 from tests.training.toys import (
     BODY,

@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 
 from hydra_optim.training import load_model
 from hydra_optim.training.app import main
-from hydra_optim.training.reports.results import read_result
+from hydra_optim.training.runs.results import read_result
 from tests.training.helpers import refusal
 
 EXPERIMENT = """\

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from hydra_optim.optimizers.kernel_choice import takes_grad_scale, torch_flags
-from hydra_optim.training.data.batches import validation_batches
 from hydra_optim.training.ranks import Ranks
+from hydra_optim.training.tasks.batches import validation_batches
 from tests.training.tasks import COLOURS, batch_of, save_image, task_of
 
 

@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy
 from hydra_optim.training import load_model
 from hydra_optim.training.app import main
 from hydra_optim.training.reports.metrics import read_metrics
-from hydra_optim.training.reports.results import read_result
+from hydra_optim.training.runs.results import read_result
 from tests.training.helpers import refusal, skip_slow_parts, train
 from tests.training.tasks import save_noisy_classes
 from tests.training.toys import TOY, Net, final_weights, interrupt, last_checkpoint, train_toy

@@ -15,11 +15,11 @@ from omegaconf import OmegaConf
 
 import hydra_optim
 from hydra_optim.training.app import main
+from hydra_optim.training.job import Job
 from hydra_optim.training.reports.metrics import read_metrics
-from hydra_optim.training.reports.results import read_result
 from hydra_optim.training.runs.checkpoints import save_tensors
 from hydra_optim.training.runs.checksums import is_intact
-from hydra_optim.training.runs.job import Job
+from hydra_optim.training.runs.results import read_result
 from tests.training.helpers import refusal
 from tests.training.toys import (
     NOISY,
@@ -79,7 +79,7 @@ def test_runs_killed_at_random_moments_resume_bit_for_bit(tmp_path):
     """KILLS=20 in the environment kills twenty."""
     context = multiprocessing.get_context("forkserver")  # imports torch once for all the runs
     context.set_forkserver_preload(
-        ["hydra_optim.training.app", "hydra_optim.training.runs.job", "torch._dynamo"]
+        ["hydra_optim.training.app", "hydra_optim.training.job", "torch._dynamo"]
     )
     run = [*TOY, *NOISY, *STATEFUL, "trainer.max_steps=40", "trainer.checkpoint_every=1"]
     main([*run, f"hydra.run.dir={tmp_path / 'unbroken'}"])

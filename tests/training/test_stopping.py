@@ -5,7 +5,7 @@ import torch
 
 from hydra_optim.training.app import main
 from hydra_optim.training.reports.metrics import read_metrics
-from hydra_optim.training.reports.results import read_result
+from hydra_optim.training.runs.results import read_result
 from hydra_optim.training.trainer import Trainer
 from tests.training.helpers import refusal
 from tests.training.test_loop import PLAIN_SGD, validation_loss

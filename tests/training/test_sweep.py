@@ -10,7 +10,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from hydra_optim.config.hydra_versions import HYDRA_1_3
-from hydra_optim.training.runs.sweeps import summarised
+from hydra_optim.training.sweep import summarised
 from tests.training import toy_sweep_app
 
 

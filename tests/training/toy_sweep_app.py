@@ -6,8 +6,8 @@ import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 
-from hydra_optim.training.reports.results import write_result
-from hydra_optim.training.runs.sweeps import summarised
+from hydra_optim.training.runs.results import write_result
+from hydra_optim.training.sweep import summarised
 
 ConfigStore.instance().store(
     "toy",

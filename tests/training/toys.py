@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from hydra_optim.training.reports.metrics import read_metrics
-from hydra_optim.training.reports.results import read_result
+from hydra_optim.training.runs.results import read_result
 from hydra_optim.training.trainer import Trainer
 from tests.training.helpers import train
 

@@ -8,7 +8,7 @@ from hydra._internal.utils import get_args_parser
 
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.overrides import parse_override, quoted
-from hydra_optim.training.cli.own_files import experiment_folder
+from hydra_optim.training.own_files import experiment_folder
 from hydra_optim.training.runs.folder import RunFolder
 from hydra_optim.training.settings import ACTIONS
 

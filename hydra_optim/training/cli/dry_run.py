@@ -8,14 +8,14 @@ import hydra_optim
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import plain
 from hydra_optim.schedules.preview import preview_schedule
+from hydra_optim.training.console import show
 from hydra_optim.training.data import read_source
-from hydra_optim.training.reports.console import show
 from hydra_optim.training.reports.plots import plot_schedule
 from hydra_optim.training.reports.subject import Subject
-from hydra_optim.training.runs.trained import earlier_inputs
 from hydra_optim.training.settings import Settings, TrainerSettings
 from hydra_optim.training.tasks.build import outline_model
 from hydra_optim.training.timeline import Timeline
+from hydra_optim.training.trained import earlier_inputs
 
 
 def dry_run(cfg: DictConfig, settings: Settings, folder: Path) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from hydra_optim.training.reports.console import printable
+from hydra_optim.training.console import printable
 from hydra_optim.training.reports.spreadsheet_csv import as_number, csv_bytes
 from hydra_optim.training.reports.subject import Subject
 

@@ -1,1 +1,1 @@
-"""A run on disk: its folder, its checkpoints, and sweeps of runs."""
+"""A run on disk: its folder, its checkpoints and its result."""

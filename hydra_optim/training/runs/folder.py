@@ -14,8 +14,8 @@ from hydra.utils import to_absolute_path
 
 from hydra_optim.config.errors import ConfigError, some
 from hydra_optim.training.errors import RunError, describe
-from hydra_optim.training.reports.results import read_result, write_result
 from hydra_optim.training.runs.atomic_files import replacing
+from hydra_optim.training.runs.results import read_result, write_result
 from hydra_optim.training.settings import ACTIONS
 
 FORMAT = 1

@@ -9,13 +9,13 @@ from omegaconf import DictConfig
 from torch import nn
 
 from hydra_optim.config.errors import ConfigError, first_line
+from hydra_optim.training.console import show
 from hydra_optim.training.data import read_source
 from hydra_optim.training.data.images import ImageFiles, naming_all_unreadable
 from hydra_optim.training.data.source import Examples, Source, Splits
 from hydra_optim.training.models import read_blueprint
 from hydra_optim.training.models.blueprint import Custom, Needs
 from hydra_optim.training.models.preprocessing import Preprocessing
-from hydra_optim.training.reports.console import show
 from hydra_optim.training.runs.folder import Inputs
 from hydra_optim.training.tasks.task import CaptionedClasses, Classification, Retrieval, Task
 

@@ -7,10 +7,10 @@ import pytest
 
 from hydra_optim.training.reports.caveats import caveats
 from hydra_optim.training.reports.metrics import MetricsLog
-from hydra_optim.training.reports.results import read_result
 from hydra_optim.training.reports.summary import Job, Summary
 from hydra_optim.training.reports.summary_plot import plot_summary
 from hydra_optim.training.reports.sweep_curves import plot_sweep_curves
+from hydra_optim.training.runs.results import read_result
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from hydra_optim.training.reports.console import progress, show
+from hydra_optim.training.console import progress, show
 
 TRICKY = "[bold]a[/bold] [/] :smile: $x$ <b> {0} 层"
 
@@ -24,7 +24,7 @@ def test_control_characters_cannot_steer_the_terminal(capsys):
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("hydra_optim.training.reports.console.time", clock)
+    monkeypatch.setattr("hydra_optim.training.console.time", clock)
     return clock
 
 

@@ -13,27 +13,27 @@ from omegaconf import DictConfig
 
 from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.config.parsing import mistake, plain
+from hydra_optim.training.console import printable, show
 from hydra_optim.training.errors import describe
 from hydra_optim.training.loop import Loop
 from hydra_optim.training.models import read_blueprint
 from hydra_optim.training.models.timm_folder import save_timm_folder
 from hydra_optim.training.randomness import seed_all
 from hydra_optim.training.ranks import Ranks
-from hydra_optim.training.reports.console import printable, show
 from hydra_optim.training.reports.metrics import MetricsLog, read_metrics, require_tensorboard
 from hydra_optim.training.reports.plots import plot_curves
 from hydra_optim.training.reports.predictions import write_predictions
-from hydra_optim.training.reports.results import Status, read_result, write_result
 from hydra_optim.training.runs.atomic_files import replacing
 from hydra_optim.training.runs.checkpoints import latest_checkpoint, load_checkpoint, save_tensors
 from hydra_optim.training.runs.folder import Inputs, Record, RunFolder
 from hydra_optim.training.runs.inputs import class_changes, describe_inputs, refuse_other_classes
-from hydra_optim.training.runs.trained import Trained
+from hydra_optim.training.runs.results import Status, read_result, write_result
 from hydra_optim.training.settings import Settings
 from hydra_optim.training.standing import Best
 from hydra_optim.training.tasks.build import build_task, inputs_of, outline
 from hydra_optim.training.tasks.task import Classification, Task
 from hydra_optim.training.timeline import Timeline
+from hydra_optim.training.trained import Trained
 from hydra_optim.training.trainer import Trainer
 
 # After a change to any other key of the data, scores are no match for the earlier ones.

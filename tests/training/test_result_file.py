@@ -4,7 +4,7 @@ import math
 import pytest
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.training.reports.results import read_result, write_result
+from hydra_optim.training.runs.results import read_result, write_result
 
 
 def test_a_diverged_result_is_strict_json_with_every_promised_key(tmp_path):

@@ -17,11 +17,11 @@ from torch import Tensor, nn
 
 import hydra_optim
 from hydra_optim.config.errors import ConfigError, first_line, some, warn
-from hydra_optim.training.cli.own_files import importable, search_folders
-from hydra_optim.training.reports.results import read_result
+from hydra_optim.training.own_files import importable, search_folders
 from hydra_optim.training.runs.checkpoints import latest_checkpoint
 from hydra_optim.training.runs.checksums import is_intact
 from hydra_optim.training.runs.folder import Inputs, RunFolder
+from hydra_optim.training.runs.results import read_result
 from hydra_optim.training.tasks.build import build_model, outline
 
 _TIMM_WEIGHTS = "model.safetensors"
