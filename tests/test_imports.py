@@ -1,30 +1,82 @@
-import ast
+import graphlib
+import itertools
 import subprocess
 import sys
 
+import pytest
+
 import hydra_optim
 from tests.helpers import ROOT
+from tests.source_files import PACKAGE, files_in, imported_by
 
-ORDER = ["config", "selection", "planning", "kernels", "optimizers", "schedules"]
-ORDER += ["tuning", "integrations", "training"]
+# A subfolder imports only from those before it. The files beside the subfolders come after them.
+ORDERS = {
+    "hydra_optim": [
+        *("config", "selection", "planning", "kernels", "optimizers", "schedules"),
+        *("tuning", "integrations", "training"),
+    ],
+    "hydra_optim/selection": ["model", "flow", "roles", "depth"],
+}
+FOLDERS = sorted({path.parent.relative_to(ROOT).as_posix() for path in files_in(PACKAGE)})
 
 
-def imported_by(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def imports_between_children(folder, root=ROOT):
+    """For each file or subfolder in `folder`: the others that it imports, and a file that does."""
+    prefix = folder.replace("/", ".") + "."
+    files = {
+        path: path.relative_to(root / folder).parts[0].removesuffix(".py")
+        for path in files_in(root / folder)
+    }
+    graph = {child: {} for child in files.values()}
+    for path, child in files.items():
+        for name in imported_by(path):
+            if f"{name}.".startswith(prefix):
+                first = f"{name}.".removeprefix(prefix).partition(".")[0]
+                other = first if first in graph else "__init__"
+                if other != child:
+                    graph[child][other] = f"{path.relative_to(root).as_posix()} imports {name}"
+    return graph
 
 
-def test_imports_point_one_way():
-    packages = {path.parent.name for path in (ROOT / "hydra_optim").glob("*/__init__.py")}
-    assert packages - {"conf"} <= set(ORDER)
-    for rank, package in enumerate(ORDER):
-        later = tuple(f"hydra_optim.{name}." for name in ORDER[rank + 1 :])
-        for path in (ROOT / "hydra_optim" / package).rglob("*.py"):
-            assert not [name for name in imported_by(path) if f"{name}.".startswith(later)], path
+def cycle_in(graph):
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        ring = error.args[1]
+        return [graph[importer][imported] for imported, importer in itertools.pairwise(ring)]
+    return []
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_imports_make_no_cycle(folder):
+    cycle = cycle_in(imports_between_children(folder))
+    assert not cycle, "\n".join(cycle)
+
+
+@pytest.mark.parametrize(("folder", "order"), ORDERS.items(), ids=ORDERS)
+def test_subfolders_import_in_their_order(folder, order):
+    graph = imports_between_children(folder)
+    assert {child for child in graph if (ROOT / folder / child).is_dir()} == set(order)
+    for rank, child in enumerate(order):
+        allowed = {*order[:rank], "private_api", "__init__"}  # what `__init__` closes is a cycle
+        assert [where for other, where in graph[child].items() if other not in allowed] == []
+
+
+@pytest.mark.parametrize("opening", ["def late():", "if TYPE_CHECKING:"])
+def test_a_cycle_through_a_subfolder_is_found(opening, tmp_path):
+    (tmp_path / "app/inner").mkdir(parents=True)
+    (tmp_path / "app/beside.py").write_text("from app.inner.first import name")
+    (tmp_path / "app/inner/first.py").write_text("name = 1")
+    (tmp_path / "app/inner/second.py").write_text(f"{opening}\n    from app import beside")
+    assert sorted(cycle_in(imports_between_children("app", tmp_path))) == [
+        "app/beside.py imports app.inner.first.name",
+        "app/inner/second.py imports app.beside",
+    ]
+
+
+def test_private_api_does_not_import_torch():
+    code = "import sys, hydra_optim.private_api; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
 
 
 def test_composing_does_not_import_torch():
