@@ -26,7 +26,7 @@ def show(text: str) -> None:
     print(printable(text), flush=True)
 
 
-class Progress:
+class ProgressDisplay:
     """How far a run is and how fast it goes. Each evaluation gets a line that stays."""
 
     def __init__(self, total: int, start: int, draw: Callable[[int, str], None]) -> None:
@@ -47,11 +47,11 @@ class Progress:
 
 
 @contextmanager
-def progress(total: int, start: int = 0) -> Iterator[Progress]:
+def progress(total: int, start: int = 0) -> Iterator[ProgressDisplay]:
     """A bar on a terminal; elsewhere a plain line for each tenth of the run, and each minute."""
     console = Console(soft_wrap=True)
     if not (total and sys.stdout.isatty() and console.is_interactive):
-        yield Progress(total, start, _plain_lines(total, start))
+        yield ProgressDisplay(total, start, _plain_lines(total, start))
         return
     with bars.Progress(
         bars.BarColumn(bar_width=20),
@@ -62,7 +62,7 @@ def progress(total: int, start: int = 0) -> Iterator[Progress]:
         redirect_stderr=sys.stderr.isatty(),
     ) as bar:
         task = bar.add_task("", total=total, completed=start)
-        yield Progress(
+        yield ProgressDisplay(
             total, start, lambda step, text: bar.update(task, completed=step, description=text)
         )
 

@@ -25,14 +25,14 @@ from hydra_optim.training.reports.plots import plot_curves
 from hydra_optim.training.reports.predictions import write_predictions
 from hydra_optim.training.runs.atomic_files import replacing
 from hydra_optim.training.runs.checkpoints import latest_checkpoint, load_checkpoint, save_tensors
-from hydra_optim.training.runs.folder import Inputs, Record, RunFolder
+from hydra_optim.training.runs.folder import Inputs, RunFolder, RunRecord
 from hydra_optim.training.runs.inputs import class_changes, describe_inputs, refuse_other_classes
 from hydra_optim.training.runs.results import Status, read_result, write_result
 from hydra_optim.training.settings import Settings
 from hydra_optim.training.standing import Best
 from hydra_optim.training.tasks.build import build_task, inputs_of, outline
 from hydra_optim.training.tasks.task import Classification, Task
-from hydra_optim.training.timeline import Timeline
+from hydra_optim.training.timetable import Timetable
 from hydra_optim.training.trained import Trained
 from hydra_optim.training.trainer import Trainer
 
@@ -65,7 +65,7 @@ class Job:
         origin = str(self.resumed.path) if self.resumed else None
         if self.resumed == self.folder:
             origin = self.folder.recorded().origin
-        self.record = Record(overrides, plain(cfg, ""), origin, options)
+        self.record = RunRecord(overrides, plain(cfg, ""), origin, options)
         self._inputs = Inputs()
         self._stamp = self.folder.stamp()
         self._notes: list[str] = []  # said once the folder is ours
@@ -129,10 +129,10 @@ class Job:
             task.augment(self.settings.augment)
         if state and self._scores_change(start) and state.pop("stale", None) is not None:
             self._notes.append("The data has changed, so earlier scores no longer count as best.")
-        self._check_length(Timeline(limits, len(task.train_set)), state if start.changes else {})
+        self._check_length(Timetable(limits, len(task.train_set)), state if start.changes else {})
         return Loop(Trainer(task, self.cfg, limits, self.ranks), self.settings, state)
 
-    def _check_length(self, timeline: Timeline, changed_run: dict[str, Any]) -> None:
+    def _check_length(self, timetable: Timetable, changed_run: dict[str, Any]) -> None:
         limits = self.settings.trainer
         lengths = [text for text in self.record.overrides if _LENGTH.match(text)]
         if limits.epochs and not limits.only_scores and lengths and "max_steps" in lengths[-1]:
@@ -141,7 +141,7 @@ class Job:
                 "Change that, or add trainer.epochs=null."
             )
         # With no step left, the old weights would pass for the result of the new config.
-        if changed_run and changed_run["step"] >= timeline.steps:
+        if changed_run and changed_run["step"] >= timetable.steps:
             key = "epochs" if limits.epochs and not limits.only_scores else "max_steps"
             fix = f"the run is already at step {changed_run['step']}. Give more than that."
             raise mistake(f"trainer.{key}", getattr(limits, key), fix)
@@ -150,7 +150,7 @@ class Job:
         if (stale := changed_run.get("stale", 0)) >= limits.patience:
             fix = f"the run has already had {stale} evaluations without a gain. Give more, or null."
             raise mistake("trainer.patience", limits.patience, fix)
-        if (evaluations := timeline.count(limits.eval_every, timeline.steps)) < limits.patience:
+        if (evaluations := timetable.count(limits.eval_every, timetable.steps)) < limits.patience:
             warn(
                 f"trainer.patience={limits.patience} can never stop this run, whose "
                 f"evaluations number {evaluations}. Evaluate more often, with trainer.eval_every."
@@ -207,9 +207,9 @@ class Job:
         elif limits.strategy == "fsdp":
             where += " (unsharded: fsdp needs torchrun)"
         what = "Scoring"
-        if steps := loop.timeline.steps:
+        if steps := loop.timetable.steps:
             epochs = f"trainer.epochs={limits.epochs:g}" if limits.epochs else ""
-            epochs = epochs or f"{float(steps / loop.timeline.epoch):.3g} epochs"
+            epochs = epochs or f"{float(steps / loop.timetable.epoch):.3g} epochs"
             what = f"Steps {step} to {steps} ({epochs})"
         self._say(f"{what} on {where}: {self.folder.path}")
 
@@ -222,7 +222,7 @@ class Job:
             self._save_result(chosen.weights)
             scores = chosen.scores
             if limits.patience:
-                facts["stopped_early"] = at.step < loop.timeline.steps
+                facts["stopped_early"] = at.step < loop.timetable.steps
             if facts.get("stopped_early"):
                 outcome += (
                     f", early, after {loop.standing.stale} evaluations with no higher accuracy"

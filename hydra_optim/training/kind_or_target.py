@@ -37,7 +37,7 @@ def read_node(
 
 
 @dataclass
-class Target:
+class UserTarget:
     """A class or function of the user's, with its arguments."""
 
     node: dict[str, Any]

@@ -6,7 +6,7 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from hydra_optim.training.console import Progress, progress
+from hydra_optim.training.console import ProgressDisplay, progress
 from hydra_optim.training.randomness import (
     keeping_random_state,
     mix,
@@ -42,7 +42,7 @@ class Loop:
     def __init__(self, trainer: Trainer, settings: Settings, state: dict[str, Any]) -> None:
         """`state` is a checkpoint's contents, or empty for a new run."""
         self.trainer, self.settings, self.ranks = trainer, settings, trainer.ranks
-        self.timeline, self.position, self.standing = trainer.timeline, Position(), Standing()
+        self.timetable, self.position, self.standing = trainer.timetable, Position(), Standing()
         self.signals = DeferredSignals()
         if state:
             self.position = Position(**{key.name: state[key.name] for key in fields(Position)})
@@ -59,7 +59,7 @@ class Loop:
 
     @property
     def has_ended(self) -> bool:
-        return self.position.step >= self.timeline.steps or self.out_of_patience
+        return self.position.step >= self.timetable.steps or self.out_of_patience
 
     def result(self) -> Best:
         """What `trainer.select` asks for. All ranks must call this together."""
@@ -70,7 +70,7 @@ class Loop:
         """`metrics` is None on the ranks that do not write."""
         at, limits = self.position, self.settings.trainer
         batches = training_batches(self.trainer.task, self.settings, self.ranks, at.examples)
-        with closing(batches), self.signals, progress(self.timeline.steps, at.step) as bar:
+        with closing(batches), self.signals, progress(self.timetable.steps, at.step) as bar:
             if at.step == 0 and (limits.eval_every or limits.only_scores):
                 with keeping_random_state(self.ranks.device):
                     scores = self._evaluate(counts=True)
@@ -89,7 +89,7 @@ class Loop:
 
                 if stop := max(self.ranks.gather(self.signals.number)):
                     self.signals.number = stop
-                if stop or self.has_ended or self.timeline.ends(limits.checkpoint_every, at.step):
+                if stop or self.has_ended or self.timetable.ends(limits.checkpoint_every, at.step):
                     # The loss would show it only a step later, when this checkpoint is the last.
                     if not math.isfinite(self.trainer.norm(self.trainer.model.parameters())):
                         return "diverged"
@@ -101,7 +101,7 @@ class Loop:
     def _step(self, passes: list[Batch]) -> tuple[float, dict[str, float]]:
         """The loss, and this step's row of metrics: empty unless it is logged or evaluated."""
         at, limits = self.position, self.settings.trainer
-        logged = self.timeline.is_due(limits.log_every, at.step + 1)
+        logged = self.timetable.is_due(limits.log_every, at.step + 1)
         loss, row = self.trainer.step(passes, measure=logged and limits.log_every is not None)
         if not math.isfinite(loss):
             return loss, {}
@@ -111,9 +111,9 @@ class Loop:
         if logged:
             row = {"train_loss": statistics.fmean(at.losses), **row}
             at.losses.clear()
-        if self.timeline.is_due(limits.eval_every, at.step):
+        if self.timetable.is_due(limits.eval_every, at.step):
             # Not the extra evaluation at the end, which a longer run would not have had.
-            regular = self.timeline.ends(limits.eval_every, at.step)
+            regular = self.timetable.ends(limits.eval_every, at.step)
             row |= self._evaluate(counts=regular)
             if regular:
                 self.trainer.feed_plateau(at.scores)
@@ -129,7 +129,9 @@ class Loop:
                 self.standing.offer(self.position.step, scores, self.trainer.evaluated_weights)
         return scores
 
-    def _report(self, row: dict[str, float], bar: Progress, metrics: MetricsLog | None) -> None:
+    def _report(
+        self, row: dict[str, float], bar: ProgressDisplay, metrics: MetricsLog | None
+    ) -> None:
         if row and metrics:
             metrics.write(self.position.step, row)
         if "val_loss" in row:

@@ -22,7 +22,7 @@ from hydra_optim.training.console import show
 from hydra_optim.training.errors import describe
 from hydra_optim.training.reports.caveats import caveats
 from hydra_optim.training.reports.subject import title
-from hydra_optim.training.reports.summary import Job, Summary
+from hydra_optim.training.reports.summary import JobResult, Summary
 from hydra_optim.training.runs.atomic_files import replacing
 from hydra_optim.training.runs.results import read_result
 
@@ -98,7 +98,9 @@ class RecordJobs(Callback):
         if self._folder is None:
             return
         hydra = config.hydra
-        job = Job(hydra.job.num, hydra.runtime.output_dir, _by_key(hydra.overrides.task), result)
+        job = JobResult(
+            hydra.job.num, hydra.runtime.output_dir, _by_key(hydra.overrides.task), result
+        )
         (self._folder / _RECORDS).mkdir(parents=True, exist_ok=True)
         with replacing(self._folder / _RECORDS / f"{job.number}.json") as file:
             file.write(json.dumps(asdict(job)).encode())
@@ -143,8 +145,10 @@ def _by_key(overrides: ListConfig) -> dict[str, str]:
     return values
 
 
-def _read_jobs(folder: Path) -> list[Job]:
-    jobs = (Job(**json.loads(path.read_bytes())) for path in (folder / _RECORDS).glob("*.json"))
+def _read_jobs(folder: Path) -> list[JobResult]:
+    jobs = (
+        JobResult(**json.loads(path.read_bytes())) for path in (folder / _RECORDS).glob("*.json")
+    )
     return sorted(jobs, key=lambda job: job.number)
 
 
@@ -157,15 +161,15 @@ def _report(summary: Summary, folder: Path) -> None:
     show(f"Wrote summary.csv, summary.png and curves.png in {folder}")
 
 
-def _report_search(jobs: list[Job], folder: Path) -> None:
+def _report_search(jobs: list[JobResult], folder: Path) -> None:
     """The sweeper has given its answer. Only the trainer knows what the plot is of."""
     from hydra_optim.tuning.findings import PLOT
-    from hydra_optim.tuning.record import Record
+    from hydra_optim.tuning.folder import SearchFolder
     from hydra_optim.tuning.sensitivity_plot import plot_sensitivity
 
     summary = Summary(jobs)
     subject = title(summary.subjects())
-    plot_sensitivity(Record(folder).load(), folder / PLOT, subject, "validation accuracy")
+    plot_sensitivity(SearchFolder(folder).load(), folder / PLOT, subject, "validation accuracy")
     _write_jobs(summary, folder)
 
 

@@ -24,7 +24,7 @@ from hydra_optim.training import sharding
 from hydra_optim.training.ranks import Ranks
 from hydra_optim.training.settings import TrainerSettings
 from hydra_optim.training.tasks.task import Batch, Task
-from hydra_optim.training.timeline import Timeline
+from hydra_optim.training.timetable import Timetable
 from hydra_optim.training.trained import refuse_misfit
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -36,7 +36,7 @@ class Trainer:
     ) -> None:
         self.task, self.settings, self.ranks = task, settings, ranks
         self.model = task.model
-        self.timeline = Timeline(settings, len(task.train_set))
+        self.timetable = Timetable(settings, len(task.train_set))
         if settings.only_scores:  # no rule or schedule has to suit a run that takes no step
             cfg = hydra_optim.compose("group=none")
         self.sharded = ranks.distributed and settings.strategy == "fsdp"
@@ -48,7 +48,7 @@ class Trainer:
             self.model.to(ranks.device)
         self.optimizer = hydra_optim.build_optimizer(self.model, cfg)
         self.scheduler = hydra_optim.build_scheduler(
-            self.optimizer, cfg, self.timeline.steps or None, float(self.timeline.epoch) or None
+            self.optimizer, cfg, self.timetable.steps or None, float(self.timetable.epoch) or None
         )
         self._monitor = GroupsAndRules(self.model, self.optimizer, every=None)
         self.scaler = torch.amp.GradScaler(ranks.device.type, enabled=settings.precision == "fp16")

@@ -6,7 +6,7 @@ from typing import Any
 
 from hydra_optim.config.errors import ConfigError, suggest
 from hydra_optim.config.parsing import mistake
-from hydra_optim.tuning.record import Record
+from hydra_optim.tuning.folder import SearchFolder
 from hydra_optim.tuning.search import Search
 from hydra_optim.tuning.space import Space
 from hydra_optim.tuning.trial import Trial
@@ -18,7 +18,7 @@ Runner = Callable[[Space, list[Trial]], Iterable[tuple[Trial, BaseException | No
 def run_search(
     run: Runner,
     cfg: Any,
-    record: Record | None,
+    record: SearchFolder | None,
     *,
     budget: int,
     mode: str,

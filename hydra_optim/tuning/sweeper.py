@@ -21,7 +21,7 @@ from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.overrides import parse_override
 from hydra_optim.tuning.addresses import dotted, leaves
 from hydra_optim.tuning.findings import PLOT, Found, write_preset
-from hydra_optim.tuning.record import Record
+from hydra_optim.tuning.folder import SearchFolder
 from hydra_optim.tuning.rounds import run_search
 from hydra_optim.tuning.space import Space
 from hydra_optim.tuning.trial import Trial
@@ -42,7 +42,7 @@ class Sweep:
             )
         self.config, self.default_mode = config, getattr(task, "score_mode", "min")
         self.cfg = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-        self.record = Record(Path(config.hydra.sweep.dir).absolute())
+        self.record = SearchFolder(Path(config.hydra.sweep.dir).absolute())
         self.fixed = OverridesParser.create(context.config_loader).parse_overrides(arguments)
         for each in self.fixed:
             if each.is_sweep_override():
@@ -129,7 +129,7 @@ class _Recorded:
     """The app's function, which leaves its score in the record from wherever it runs."""
 
     task: TaskFunction
-    record: Record
+    record: SearchFolder
 
     def __call__(self, cfg: DictConfig) -> Any:
         trial = self.record.trial(int(HydraConfig.get().job.num))

@@ -10,7 +10,7 @@ from hydra_optim.config.errors import warn
 from hydra_optim.config.parsing import mistake
 from hydra_optim.tuning.addresses import Config
 from hydra_optim.tuning.findings import PLOT, Found, write_preset
-from hydra_optim.tuning.record import Record
+from hydra_optim.tuning.folder import SearchFolder
 from hydra_optim.tuning.rounds import run_search
 from hydra_optim.tuning.space import Space
 from hydra_optim.tuning.trial import Trial
@@ -59,7 +59,7 @@ def tune(
         for trial in trials:
             yield trial.attempt(partial(objective, space.applied(cfg, trial.values)))
 
-    record = None if folder is None else Record(Path(folder).expanduser().absolute())
+    record = None if folder is None else SearchFolder(Path(folder).expanduser().absolute())
     search = run_search(run, cfg, record, budget=budget, mode=mode, keys=keys)
     found = Found.of(search, cfg)
     if errors := [trial.error for trial in found.trials if trial.error]:

@@ -14,7 +14,7 @@ from hydra_optim.training.reports.plots import plot_schedule
 from hydra_optim.training.reports.subject import Subject
 from hydra_optim.training.settings import Settings, TrainerSettings
 from hydra_optim.training.tasks.build import outline_model
-from hydra_optim.training.timeline import Timeline
+from hydra_optim.training.timetable import Timetable
 from hydra_optim.training.trained import earlier_inputs
 
 
@@ -43,6 +43,6 @@ def _preview(
         except ConfigError as error:
             if "steps_per_epoch" not in str(error):
                 raise
-    timeline = Timeline(limits, len(read_source(cfg).load().train))
-    show(f"{timeline.steps:,} steps, of which an epoch takes {float(timeline.epoch):.6g}")
-    return preview_schedule(plan, cfg, timeline.steps, float(timeline.epoch))
+    timetable = Timetable(limits, len(read_source(cfg).load().train))
+    show(f"{timetable.steps:,} steps, of which an epoch takes {float(timetable.epoch):.6g}")
+    return preview_schedule(plan, cfg, timetable.steps, float(timetable.epoch))

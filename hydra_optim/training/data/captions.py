@@ -8,7 +8,7 @@ from pathlib import Path
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.training.data.images import ImageFiles
 from hydra_optim.training.data.source import Splits, UnsplitSource, user_folder, user_path
-from hydra_optim.training.data.table import Column, Faults, read_table
+from hydra_optim.training.data.table import Faults, WantedColumn, read_table
 
 IMAGE_COLUMNS = ("image", "image_path", "image_name", "path", "file", "file_path", "file_name")
 TEXT_COLUMNS = ("caption", "text", "title", "description")
@@ -68,10 +68,12 @@ class Captions(UnsplitSource):
             user_folder(self.root, "data.root", "the images' folder") if self.root else table.parent
         )
         columns = [
-            Column(
+            WantedColumn(
                 "data.image_column", [self.image_column] if self.image_column else IMAGE_COLUMNS
             ),
-            Column("data.text_column", [self.text_column] if self.text_column else TEXT_COLUMNS),
+            WantedColumn(
+                "data.text_column", [self.text_column] if self.text_column else TEXT_COLUMNS
+            ),
         ]
         rows, missing, faults = [], [], Faults()
         for line, (image, text) in read_table(self._text(table, origin), columns, origin, faults):

@@ -11,21 +11,21 @@ from torch.utils.data import Subset
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import parse
 from hydra_optim.training.data.source import Examples, LabelledSource, Splits, UnsplitSource
-from hydra_optim.training.kind_or_target import Target
+from hydra_optim.training.kind_or_target import UserTarget
 
 
 @dataclass(kw_only=True)
-class Custom(LabelledSource, UnsplitSource):
+class CustomData(LabelledSource, UnsplitSource):
     """The fields are the trainer's. All other keys of the node are the target's."""
 
     if TYPE_CHECKING:  # not a field, or the config could set it
-        _target: Target
+        _target: UserTarget
 
     @classmethod
     def from_node(cls, node: dict[str, Any]) -> Self:
         ours = {field.name for field in fields(cls)}
         source = parse(cls, {key: node[key] for key in node if key in ours}, "data")
-        source._target = Target({key: node[key] for key in node if key not in ours}, "data")
+        source._target = UserTarget({key: node[key] for key in node if key not in ours}, "data")
         return source
 
     def load(self) -> Splits:

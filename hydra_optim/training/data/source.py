@@ -32,7 +32,7 @@ class Splits:
 
 
 @dataclass(kw_only=True)
-class Source(ABC):
+class DataSource(ABC):
     image_size: int | None = field(default=None, metadata={"min": 1})
     """The side in pixels at which the model sees images. Unset, the model chooses."""
 
@@ -59,7 +59,7 @@ class Source(ABC):
 
 
 @dataclass(kw_only=True)
-class LabelledSource(Source):
+class LabelledSource(DataSource):
     prompt: str = "{}"
     """A class's caption for a two-tower model. `{}` stands for the class's name."""
 
@@ -75,7 +75,7 @@ class LabelledSource(Source):
 
 
 @dataclass(kw_only=True)
-class UnsplitSource(Source):
+class UnsplitSource(DataSource):
     val_share: float = field(default=0.2, metadata={"above": 0, "max": 0.9})
     """The share of images kept for validation, where the data brings no split of its own."""
 

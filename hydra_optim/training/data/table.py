@@ -18,7 +18,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass
-class Column:
+class WantedColumn:
     key: str
     """The config key that names this column."""
     names: Sequence[str]
@@ -50,14 +50,16 @@ class Faults:
 Rows = Iterator[tuple[int, list[str]]]
 
 
-def read_table(text: str, columns: Sequence[Column], origin: str, faults: Faults) -> Rows:
+def read_table(text: str, columns: Sequence[WantedColumn], origin: str, faults: Faults) -> Rows:
     """Each sound row's line number and its cells in `columns`. The others go to `faults`."""
     lines = io.StringIO(text, newline=None).readlines()
     is_json = re.match(r'\s*(\[\s*)?\{\s*"', text)
     return (_read_json if is_json else _read_delimited)(lines, columns, origin, faults)
 
 
-def _read_json(lines: list[str], columns: Sequence[Column], origin: str, faults: Faults) -> Rows:
+def _read_json(
+    lines: list[str], columns: Sequence[WantedColumn], origin: str, faults: Faults
+) -> Rows:
     """An object a line. A list of texts in the last column stands for a row each."""
     for line, text in enumerate(lines, start=1):
         if not text.strip():
@@ -80,7 +82,7 @@ def _read_json(lines: list[str], columns: Sequence[Column], origin: str, faults:
                 yield line, [cell.strip() for cell in cells]
 
 
-def _json_value(record: dict[str, Any], column: Column, origin: str) -> Any:
+def _json_value(record: dict[str, Any], column: WantedColumn, origin: str) -> Any:
     keys = list(record)
     return record[keys[_only_position(column, keys, origin)]] if column.positions(keys) else None
 
@@ -91,7 +93,7 @@ def _is_text(value: object) -> bool:
 
 
 def _read_delimited(
-    lines: list[str], columns: Sequence[Column], origin: str, faults: Faults
+    lines: list[str], columns: Sequence[WantedColumn], origin: str, faults: Faults
 ) -> Rows:
     start, delimiter = _find_header(lines, columns, origin)
     rows = _rows(lines, start, delimiter, faults)
@@ -119,7 +121,7 @@ def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name).casefold()
 
 
-def _find_header(lines: list[str], columns: Sequence[Column], origin: str) -> tuple[int, str]:
+def _find_header(lines: list[str], columns: Sequence[WantedColumn], origin: str) -> tuple[int, str]:
     """The first line that names every column, and the delimiter under which it does."""
     for start in range(min(len(lines), HEADER_LINES)):
         for delimiter in DELIMITERS:
@@ -136,7 +138,7 @@ def _find_header(lines: list[str], columns: Sequence[Column], origin: str) -> tu
     )
 
 
-def _only_position(column: Column, header: list[str], origin: str) -> int:
+def _only_position(column: WantedColumn, header: list[str], origin: str) -> int:
     first, *others = column.positions(header)
     if others:
         raise ConfigError(

@@ -2,8 +2,8 @@
 
 from omegaconf import DictConfig
 
-from hydra_optim.training.kind_or_target import Target, read_node
-from hydra_optim.training.models.blueprint import Blueprint, Custom
+from hydra_optim.training.kind_or_target import UserTarget, read_node
+from hydra_optim.training.models.blueprint import Blueprint, CustomModel
 from hydra_optim.training.models.image import Timm
 from hydra_optim.training.models.towers import PretrainedTowers, SmallTowers
 
@@ -16,4 +16,4 @@ KINDS: dict[str, type[Blueprint]] = {
 
 def read_blueprint(cfg: DictConfig) -> Blueprint:
     """Validate `cfg.model`. Nothing is built yet."""
-    return read_node(cfg, "model", KINDS, lambda node: Custom(Target(node, "model")))
+    return read_node(cfg, "model", KINDS, lambda node: CustomModel(UserTarget(node, "model")))

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.training.kind_or_target import Target
+from hydra_optim.training.kind_or_target import UserTarget
 from hydra_optim.training.models.preprocessing import TINY, Preprocessing
 
 
@@ -31,8 +31,8 @@ class Blueprint(ABC):
 
 
 @dataclass
-class Custom(Blueprint):
-    target: Target
+class CustomModel(Blueprint):
+    target: UserTarget
 
     def timm_args(self) -> dict[str, Any] | None:
         node = self.target.node
@@ -43,7 +43,7 @@ class Custom(Blueprint):
     def build(self, needs: Needs) -> tuple[nn.Module, Preprocessing]:
         target = self.target
         if not needs.load_weights and target.node.get("pretrained") is True:
-            target = Target(target.node | {"pretrained": False}, target.key)
+            target = UserTarget(target.node | {"pretrained": False}, target.key)
         model = target.call(num_classes=needs.num_classes)
         if not isinstance(model, nn.Module):
             raise ConfigError(f"{target} gave a {type(model).__name__}. Return a torch.nn.Module.")

@@ -14,7 +14,7 @@ from hydra_optim.training.reports.subject import Subject
 
 
 @dataclass(frozen=True)
-class Job:
+class JobResult:
     number: int
     folder: str
     overrides: dict[str, str]
@@ -34,7 +34,7 @@ class Setting:
     """The jobs that differ in nothing but the seed."""
 
     values: dict[str, str]
-    jobs: list[Job]
+    jobs: list[JobResult]
 
     def scores(self, name: str = "val_accuracy") -> list[float]:
         return [score for job in self.jobs if (score := job.metric(name)) is not None]
@@ -66,14 +66,14 @@ class Setting:
 
 
 class Summary:
-    def __init__(self, jobs: list[Job]) -> None:
+    def __init__(self, jobs: list[JobResult]) -> None:
         self.jobs = jobs
         self._keys = list(dict.fromkeys(key for job in jobs for key in job.overrides))
         self._varied = [
             key for key in self._keys if len({job.overrides.get(key) for job in jobs}) > 1
         ]
         self.swept = [key for key in self._varied if key != "seed"]
-        groups: dict[tuple[str, ...], list[Job]] = {}
+        groups: dict[tuple[str, ...], list[JobResult]] = {}
         for job in jobs:
             groups.setdefault(tuple(job.overrides.get(k, "") for k in self.swept), []).append(job)
         self.settings = [

@@ -54,7 +54,7 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Record:
+class RunRecord:
     """What run.yaml holds."""
 
     overrides: list[str]
@@ -105,12 +105,12 @@ class RunFolder:
             return bool(result["status"] != "failed")
         return (self.path / "run.yaml").exists() or (self.path / "metrics.csv").exists()
 
-    def recorded(self) -> Record:
+    def recorded(self) -> RunRecord:
         path = self.path / "run.yaml"
         try:
             stored = yaml.safe_load(path.read_bytes())
             if stored["format"] == FORMAT:
-                return Record(
+                return RunRecord(
                     list(stored["overrides"]),
                     dict(stored["config"]),
                     stored["origin"],
@@ -140,7 +140,7 @@ class RunFolder:
             return [f"the order of rules: {old_rules} -> {new_rules}"]
         return changed
 
-    def refuse_another_run(self, record: Record) -> None:
+    def refuse_another_run(self, record: RunRecord) -> None:
         if not self.holds_run():
             return
         changes = self.changes(record.config)
@@ -162,7 +162,7 @@ class RunFolder:
         return stamp
 
     @contextmanager
-    def claim(self, record: Record, source: "RunFolder", stamp: list[object]) -> Iterator[None]:
+    def claim(self, record: RunRecord, source: "RunFolder", stamp: list[object]) -> Iterator[None]:
         """Make this the folder of a run in progress, which carries on from the one in `source`.
 
         `stamp` is from before the folder was judged fit for this run.

@@ -13,7 +13,7 @@ from hydra_optim.training.data.images import naming_all_unreadable
 from hydra_optim.training.randomness import keeping_random_state, mix, seed_all, seed_host
 from hydra_optim.training.ranks import Ranks
 from hydra_optim.training.settings import Settings
-from hydra_optim.training.tasks.task import Batch, Stack, Stacked, Task
+from hydra_optim.training.tasks.task import Batch, BatchMaker, Stacked, Task
 
 Stream = Generator[Batch, None, None]
 
@@ -29,7 +29,7 @@ def training_batches(task: Task, settings: Settings, ranks: Ranks, seen: int) ->
     )
     augmented = settings.augment.changes_images or settings.augment.mixes
     batches = (_Augmented if augmented else _Batches)(
-        task.train_stack, task.train_set, settings.seed
+        task.make_train_batch, task.train_set, settings.seed
     )
     return _load(task, batches, requests, settings, ranks.device)
 
@@ -38,7 +38,7 @@ def validation_batches(task: Task, settings: Settings, device: torch.device) -> 
     size, count = settings.trainer.batch_size, len(task.val_set)
     requests = ((i, list(range(i, min(i + size, count)))) for i in range(0, count, size))
     return _load(
-        task, _Batches(task.stack, task.val_set, settings.seed), requests, settings, device
+        task, _Batches(task.make_batch, task.val_set, settings.seed), requests, settings, device
     )
 
 
@@ -52,8 +52,8 @@ def shuffled(length: int, seed: int, start: int) -> Iterator[int]:
 
 
 class _Batches(Dataset[Stacked | ConfigError]):
-    def __init__(self, stack: Stack, examples: Any, seed: int) -> None:
-        self.stack, self.examples, self.seed = stack, examples, seed
+    def __init__(self, make_batch: BatchMaker, examples: Any, seed: int) -> None:
+        self.make_batch, self.examples, self.seed = make_batch, examples, seed
 
     def __getitem__(self, request: tuple[int, list[int]]) -> Stacked | ConfigError:
         try:
@@ -65,7 +65,7 @@ class _Batches(Dataset[Stacked | ConfigError]):
         if get_worker_info() is not None:
             # A worker's generators are in no checkpoint, so a dataset's own draws start from here.
             seed_all(mix(self.seed, position))
-        return self.stack([self.examples[index] for index in indices])
+        return self.make_batch([self.examples[index] for index in indices])
 
 
 class _Augmented(_Batches):
@@ -77,7 +77,7 @@ class _Augmented(_Batches):
             for place, index in enumerate(indices, start=position):
                 seed_host(mix(self.seed, place))
                 items.append(self.examples[index])
-            return self.stack(items)
+            return self.make_batch(items)
 
 
 def _load(

@@ -12,9 +12,9 @@ from hydra_optim.config.errors import ConfigError, first_line
 from hydra_optim.training.console import show
 from hydra_optim.training.data import read_source
 from hydra_optim.training.data.images import ImageFiles, naming_all_unreadable
-from hydra_optim.training.data.source import Examples, Source, Splits
+from hydra_optim.training.data.source import DataSource, Examples, Splits
 from hydra_optim.training.models import read_blueprint
-from hydra_optim.training.models.blueprint import Custom, Needs
+from hydra_optim.training.models.blueprint import CustomModel, Needs
 from hydra_optim.training.models.preprocessing import Preprocessing
 from hydra_optim.training.runs.folder import Inputs
 from hydra_optim.training.tasks.task import CaptionedClasses, Classification, Retrieval, Task
@@ -66,7 +66,7 @@ def outline(cfg: DictConfig, inputs: Inputs) -> tuple[nn.Module, Preprocessing]:
         with torch.device("meta"):
             return build_model(cfg, inputs, load_weights=False)
     except ConfigError:
-        if not isinstance(read_blueprint(cfg), Custom):
+        if not isinstance(read_blueprint(cfg), CustomModel):
             raise
     built = build_model(cfg, inputs, load_weights=False)
     show("The model cannot be built on the meta device, so it was built in memory.")
@@ -85,13 +85,13 @@ def inputs_of(task: Task, cfg: DictConfig) -> Inputs:
         None if classes is None else list(classes),
         len(task.train_set),
         len(task.val_set),
-        task.stack.preprocessing.config if task.stack.preprocessing else None,
+        task.make_batch.preprocessing.config if task.make_batch.preprocessing else None,
         str(place) if place else None,
     )
 
 
 def _task_for(
-    model: nn.Module, splits: Splits, preprocessing: Preprocessing, source: Source
+    model: nn.Module, splits: Splits, preprocessing: Preprocessing, source: DataSource
 ) -> Task:
     if hasattr(model, "tokenize"):
         if splits.classes is None:

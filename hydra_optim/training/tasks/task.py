@@ -65,7 +65,7 @@ class Resized(Dataset[Item]):
 
 
 @dataclass
-class Stack:
+class BatchMaker:
     """What a data worker does to make a batch. Workers get a copy of it, so it has no model."""
 
     describe: Describe
@@ -95,11 +95,13 @@ class Task(ABC):
         self.train_set = Resized(splits.train, preprocessing)
         self.val_set = Resized(splits.val, preprocessing)
         ready_made = isinstance((splits.train if len(splits.train) else splits.val)[0][0], Tensor)
-        self.stack = self.train_stack = Stack(describe, None if ready_made else preprocessing)
+        self.make_batch = self.make_train_batch = BatchMaker(
+            describe, None if ready_made else preprocessing
+        )
 
     def augment(self, settings: AugmentSettings) -> None:
         """From now on, for training batches alone."""
-        if self.stack.preprocessing is None and (settings.changes_images or settings.cutmix):
+        if self.make_batch.preprocessing is None and (settings.changes_images or settings.cutmix):
             raise ConfigError(
                 "augment: the data gives tensors, and timm's transforms take images. "
                 "Return PIL images from the dataset, or use augment=none."
@@ -108,7 +110,7 @@ class Task(ABC):
             self.train_set.augmenting = self.train_set.preprocessing.augmenting(settings)
 
     def collate(self, items: Sequence[Item]) -> Batch:
-        return self.finish(self.stack(items))
+        return self.finish(self.make_batch(items))
 
     def finish(self, stacked: Stacked) -> Batch:
         """The part of making a batch that needs the model, and so is not left to the workers."""
@@ -139,7 +141,7 @@ class Classification(Task):
             mixup = Mixup(
                 settings.mixup, settings.cutmix, label_smoothing=0, num_classes=self._class_count
             )
-            self.train_stack = replace(self.stack, mixup=mixup)
+            self.make_train_batch = replace(self.make_batch, mixup=mixup)
 
     def _logits(self, model: nn.Module, images: Tensor) -> Tensor:
         output = model(images)

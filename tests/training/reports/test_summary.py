@@ -7,7 +7,7 @@ import pytest
 
 from hydra_optim.training.reports.caveats import caveats
 from hydra_optim.training.reports.metrics import MetricsLog
-from hydra_optim.training.reports.summary import Job, Summary
+from hydra_optim.training.reports.summary import JobResult, Summary
 from hydra_optim.training.reports.summary_plot import plot_summary
 from hydra_optim.training.reports.sweep_curves import plot_sweep_curves
 from hydra_optim.training.runs.results import read_result
@@ -21,7 +21,7 @@ def job(number, overrides, accuracy, loss=1.0, size=None):
     result |= {"val_examples": size} if size else {}
     if isinstance(accuracy, str):
         result = {"status": "failed", "error": accuracy}
-    return Job(number, f"sweep/{number}", overrides, result)
+    return JobResult(number, f"sweep/{number}", overrides, result)
 
 
 def grid(accuracies=None, size=None, **values):
@@ -71,7 +71,7 @@ def test_a_lucky_survivor_does_not_win():
 
 
 def test_the_last_accuracy_before_a_divergence_is_not_ranked():
-    diverged = Job(0, "0", {"lr": "9"}, {"status": "diverged", "val_accuracy": 0.9})
+    diverged = JobResult(0, "0", {"lr": "9"}, {"status": "diverged", "val_accuracy": 0.9})
     summary = Summary([diverged, job(1, {"lr": "1"}, 0.2)])
     assert [row["rank"] for row in rows(summary)] == ["", "1"]
 
@@ -208,7 +208,9 @@ def test_jobs_curves_are_overlaid_and_the_best_is_named_first(tmp_path, drawn):
         folder.mkdir()
         ratios = {"update_ratio/head": number, "update_ratio/d^0": 2, "update_ratio/d^1": number}
         MetricsLog(folder).write(5, {"train_loss": number, **ratios})
-        jobs.append(Job(number, str(folder), {"lr": str(number)}, job(0, {}, accuracy).result))
+        jobs.append(
+            JobResult(number, str(folder), {"lr": str(number)}, job(0, {}, accuracy).result)
+        )
     (tmp_path / "3/metrics.csv").write_text("step\nnonsense\n")
     plot_sweep_curves(Summary(jobs), tmp_path / "curves.png")
     lines = {a.get_title("left"): [x.get_xydata().tolist() for x in a.lines] for a in drawn[0].axes}
@@ -219,7 +221,7 @@ def test_jobs_curves_are_overlaid_and_the_best_is_named_first(tmp_path, drawn):
 
 def test_a_released_run_folder_is_summarised(tmp_path, drawn):
     folder = ROOT / "tests/training/format_1"
-    summary = Summary([Job(0, str(folder), {}, read_result(folder))])
+    summary = Summary([JobResult(0, str(folder), {}, read_result(folder))])
     plot_sweep_curves(summary, tmp_path / "curves.png")
     assert " on " in drawn[0].get_suptitle() and "examples" not in drawn[0].get_suptitle()
     assert drawn[0].axes[0].lines

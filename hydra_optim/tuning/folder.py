@@ -26,7 +26,7 @@ LOCK_WAIT = 7  # seconds: the data workers of a killed run hold on to its lock f
 
 
 @dataclass(frozen=True)
-class Record:
+class SearchFolder:
     folder: Path
 
     @property

@@ -7,7 +7,7 @@ from hydra_optim.config.schema import Duration
 from hydra_optim.training.settings import TrainerSettings
 
 
-class Timeline:
+class Timetable:
     """In fractions, since an epoch need not end with a step, and floats would miss some ends."""
 
     def __init__(self, settings: TrainerSettings, train_examples: int) -> None:
