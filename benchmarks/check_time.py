@@ -34,7 +34,7 @@ def report(name: str, model: nn.Module, batch: Tensor, steps: int) -> None:
             pass
         checks.schedule.scheduler_stepped(scheduler)
         checks.schedule.edits()
-        checks.schedule.remember(optimizer.param_groups, scheduler.course.keys)
+        checks.schedule.remember(optimizer.param_groups, scheduler.group_schedules.keys)
 
     step()
     timed = ((step, steps), (only_checks, 20 * STEPS_BETWEEN_LOOKS))

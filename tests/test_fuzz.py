@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 import hydra_optim
 from hydra_optim import ConfigError
-from hydra_optim.schedules.foreign import ForeignCourse
+from hydra_optim.schedules.torch_schedules import TorchSchedules
 from tests.small_model import SmallModel, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -169,7 +169,7 @@ def try_config(cfg, total_steps, steps_per_epoch=None):
         scheduler = hydra_optim.build_scheduler(optimizer, cfg, total_steps, steps_per_epoch)
     except ConfigError:
         return "schedule refused"
-    if isinstance(scheduler.course, ForeignCourse):
+    if isinstance(scheduler.group_schedules, TorchSchedules):
         return "accepted"  # how torch's own schedulers step is not ours to check
     for _ in range((total_steps or 10) + 1):
         scheduler.step()

@@ -88,6 +88,6 @@ def judge(check):
     except hydra_optim.ConfigError as error:
         return Verdict.REFUSED, str(error)
     found = f"{'; '.join(faults[:3])} ({len(faults)} in all)" if faults else ""
-    if doubts := [str(w.message) for w in caught if w.category is hydra_optim.OptimWarning]:
-        return Verdict.WARNED, f"{doubts[0]} [{found or 'no fault'}]"
+    if messages := [str(w.message) for w in caught if w.category is hydra_optim.OptimWarning]:
+        return Verdict.WARNED, f"{messages[0]} [{found or 'no fault'}]"
     return Verdict.WRONG if faults else Verdict.RIGHT, found

@@ -42,7 +42,7 @@ UNSEEN = {
     "spandrel": Suite(unseen.spandrel_models),
     "pytorchvideo": Suite(unseen.pytorchvideo_models),
 }
-MOST_DOUBTED = 0.1
+MOST_WARNED_OR_REFUSED = 0.1
 
 
 def run_suite(title, suite, names):
@@ -64,8 +64,8 @@ def run_suite(title, suite, names):
 
 
 def passes(plans):
-    doubted = plans[Verdict.WARNED] + plans[Verdict.REFUSED]
-    return not plans[Verdict.WRONG] and doubted <= MOST_DOUBTED * plans.total()
+    warned_or_refused = plans[Verdict.WARNED] + plans[Verdict.REFUSED]
+    return not plans[Verdict.WRONG] and warned_or_refused <= MOST_WARNED_OR_REFUSED * plans.total()
 
 
 def main(arguments=None):

@@ -78,8 +78,8 @@ def read_config(cfg: object) -> OptimConfig:
         warn("grad_clip.norm_type has no effect until grad_clip.norm is set.")
     if config.weight_average.decay is None and config.weight_average.warmup:
         warn("weight_average.warmup has no effect until weight_average.decay is set.")
-    for doubt in other_frameworks.lost_in_optimizer(_as_mapping(cfg), config):
-        warn(doubt)
+    for warning in other_frameworks.lost_in_optimizer(_as_mapping(cfg), config):
+        warn(warning)
     return other_frameworks.with_own_clipping(_as_mapping(cfg), config)
 
 
@@ -87,9 +87,9 @@ def read_schedules(cfg: object) -> tuple[Schedule | dict[str, Any] | None, Sched
     """The lr schedule (a dict if it has a `_target_`) and the weight-decay schedule."""
     schedule, decay = _schedules(*_pick(cfg, ("schedule", "weight_decay_schedule")).values())
     if not other_frameworks.has_shape(schedule) and (
-        doubt := other_frameworks.lost_in_scheduler(_as_mapping(cfg))
+        warning := other_frameworks.lost_in_scheduler(_as_mapping(cfg))
     ):
-        warn(doubt)
+        warn(warning)
     return schedule, decay
 
 

@@ -22,7 +22,7 @@ from hydra_optim.optimizers.freezing import came_frozen
 from hydra_optim.optimizers.frozen_norms import FrozenNorms
 from hydra_optim.optimizers.zero import is_in_pieces
 from hydra_optim.planning.optimizer_wrappers import innermost
-from hydra_optim.schedules.scheduler import Scheduler
+from hydra_optim.schedules.lr_scheduler import Scheduler
 from hydra_optim.selection.model.models import Model, as_module
 from hydra_optim.selection.model.wrappers import fsdp1_wrappers, reshard, without_wrappers
 

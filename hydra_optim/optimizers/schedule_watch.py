@@ -42,7 +42,7 @@ class Scheduling(Protocol):
     """Our scheduler, which lives in a later package."""
 
     @property
-    def course(self) -> Progress: ...
+    def group_schedules(self) -> Progress: ...
     def restore(self) -> None: ...
     def follow(self, config: OptimConfig) -> None: ...
 
@@ -121,9 +121,11 @@ class ScheduleWatch:
         scheduler, lag = self._scheduler(), self._steps - self._scheduler_steps
         # A scheduler runs ahead by the steps that GradScaler skips: a burst at first, then few.
         ahead = -lag > 19 + self._steps / 10
-        if ahead or (lag > _MOST_LAG and not (scheduler and scheduler.course.may_rest())):
+        if ahead or (lag > _MOST_LAG and not (scheduler and scheduler.group_schedules.may_rest())):
             self._warn_of_drift()
-        elif scheduler and (fault := scheduler.course.overdue(scheduler.course.step + rested)):
+        elif scheduler and (
+            fault := scheduler.group_schedules.overdue(scheduler.group_schedules.step + rested)
+        ):
             self.warn_once(fault)
 
     def remember(self, groups: list[Group], keys: Sequence[str]) -> None:
@@ -163,7 +165,7 @@ class ScheduleWatch:
             warn(message)
 
     def _warn_of_drift(self) -> None:
-        plateau = (scheduler := self.scheduler) and scheduler.course.metric_modes
+        plateau = (scheduler := self.scheduler) and scheduler.group_schedules.metric_modes
         self.warn_once(
             f"The optimizer has taken {self._steps} steps and the scheduler "
             f"{self._scheduler_steps}. {FEED_PLATEAU if plateau else _STEP_IT}"
@@ -173,7 +175,7 @@ class ScheduleWatch:
         """Whether the lr is someone else's business, now that our scheduler is not stepped."""
         if is_handed_over(self._groups):
             if self._rested > _MOST_LAG and (scheduler := self.scheduler):
-                self._warn_of_unfinished(scheduler.course)
+                self._warn_of_unfinished(scheduler.group_schedules)
             return True
         if any(edit.key == "lr" for edit in self.edits()):
             for group in self._groups:

@@ -16,12 +16,12 @@ def audit_rules(rules: Mapping[str, Rule], outcomes: Iterable[Outcome]) -> list[
     for outcome in outcomes:
         for name in outcome.rules:
             reached[name].append(outcome)
-    doubts = [
-        _doubt(name, rules, reached[name])
+    warnings = [
+        _warning_about(name, rules, reached[name])
         for name, rule in rules.items()
         if reached[name] and not (rule.optional or rule.forbid)
     ]
-    return [doubt for doubt in doubts if doubt]
+    return [warning for warning in warnings if warning]
 
 
 def audit_roles(config: OptimConfig) -> list[str]:
@@ -47,7 +47,7 @@ def roles_in(selector: Selector | None) -> Iterator[str]:
             yield from roles_in(inner)
 
 
-def _doubt(name: str, rules: Mapping[str, Rule], outcomes: list[Outcome]) -> str | None:
+def _warning_about(name: str, rules: Mapping[str, Rule], outcomes: list[Outcome]) -> str | None:
     rule = rules[name]
     trained = [outcome for outcome in outcomes if not outcome.frozen]
     if rule.freeze:

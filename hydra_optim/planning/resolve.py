@@ -40,7 +40,7 @@ def resolve(model: Model, cfg: object) -> Plan:
         if rule.optimizer is not None
     }
     inventory = Inventory(model)
-    hits, doubts, findings = _match_rules(inventory, config)
+    hits, warnings, findings = _match_rules(inventory, config)
 
     outcomes: dict[tuple[tuple[Hit, ...], bool], Outcome] = {}
     parameters = []
@@ -56,8 +56,8 @@ def resolve(model: Model, cfg: object) -> Plan:
     groups = group_parameters(parameters, config)
     if not groups:
         _refuse_nothing_to_train(parameters, config)
-    for doubt in doubts + audit_roles(config) + audit_rules(config.group, outcomes.values()):
-        warn(doubt)
+    for warning in warnings + audit_roles(config) + audit_rules(config.group, outcomes.values()):
+        warn(warning)
     used = {group.optimizer for group in groups}
     return Plan(
         parameters,
@@ -76,7 +76,7 @@ def _match_rules(
     matcher = Matcher(inventory, config.roles)
     hits: list[tuple[Hit, ...]] = [()] * len(inventory.parameters)
     findings = Findings(inventory.names)
-    doubts: list[str] = []
+    warnings: list[str] = []
 
     def matching(selector: Selector, key: str, required: bool) -> frozenset[int]:
         match = matcher.match(selector, key)
@@ -87,9 +87,9 @@ def _match_rules(
                 raise ConfigError(
                     f"{key}={describe(selector)} matches nothing. {matcher.why_empty(selector)}"
                 )
-            doubts.extend(match.doubts)
-            doubts.extend(f"{key}: {pattern} matches nothing." for pattern in match.dead)
-            doubts.extend(
+            warnings.extend(match.warnings)
+            warnings.extend(f"{key}: {pattern} matches nothing." for pattern in match.dead)
+            warnings.extend(
                 f"{key} also reaches {some(missed)}, which is tied to a parameter that it names. "
                 "Select all names of a tied tensor to confirm this."
                 for missed in match.partial_ties.values()
@@ -110,9 +110,9 @@ def _match_rules(
         if rule.layer_decay is not None and selected:
             layers = matcher.layers_above(selected, key, rule.stacks)
             depths, findings.depths[name] = layers.above, layers.by_slot
-            doubts += [layers.doubt] if layers.doubt and required else []
+            warnings += [layers.warning] if layers.warning and required else []
         _append(hits, _hits(name, rule, selected, depths, matcher))
-    return hits, list(dict.fromkeys(doubts)), findings
+    return hits, list(dict.fromkeys(warnings)), findings
 
 
 def _append(hits: list[tuple[Hit, ...]], new: Mapping[int, Hit]) -> None:

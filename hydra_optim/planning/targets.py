@@ -114,14 +114,14 @@ def read_target(node: Mapping[str, Any], key: str) -> Target:
     return target
 
 
-def locate(name: Any, key: str, home: Any, base: type) -> Callable[..., Any]:
-    """What a `_target_` names: a factory or a subclass of `base`. Suggestions come from `home`."""
+def locate(name: Any, key: str, namespace: Any, base: type) -> Callable[..., Any]:
+    """What a `_target_` names: a factory or a subclass of `base`. `namespace` gives suggestions."""
     found = name
     if isinstance(name, str):
         try:
             found = instantiate({"_target_": name}, _partial_=True).func
         except (InstantiationException, OmegaConfBaseException) as error:
-            raise mistake(key, name, _why_not_found(name, error, home)) from None
+            raise mistake(key, name, _why_not_found(name, error, namespace)) from None
     if not callable(found) or (isinstance(found, type) and not _may_be(found, base)):
         raise mistake(key, name, f"not a kind of {base.__name__}, nor a function that makes one.")
     return found  # type: ignore[no-any-return]
@@ -131,7 +131,7 @@ def _may_be(cls: type, base: type) -> bool:
     return issubclass(cls, base) or "__new__" in vars(cls)
 
 
-def _why_not_found(name: str, error: Exception, home: Any) -> str:
+def _why_not_found(name: str, error: Exception, namespace: Any) -> str:
     if name.startswith("apex."):
         return (
             "NVIDIA's apex cannot be imported; it is built from github.com/NVIDIA/apex. "
@@ -139,10 +139,12 @@ def _why_not_found(name: str, error: Exception, home: Any) -> str:
         )
     if "not in the Hydra execution whitelist" in str(error):
         return "not in your app's execution whitelist. Add it there."
-    known = {f"{home.__name__}.{item}".lower(): item for item in dir(home) if item[0].isupper()}
-    guess = f"{home.__name__}.{name.rpartition('.')[2]}".lower()
+    known = {
+        f"{namespace.__name__}.{item}".lower(): item for item in dir(namespace) if item[0].isupper()
+    }
+    guess = f"{namespace.__name__}.{name.rpartition('.')[2]}".lower()
     if near := difflib.get_close_matches(guess, known, n=1, cutoff=0.92):
-        return f"cannot be imported. Did you mean '{home.__name__}.{known[near[0]]}'?"
+        return f"cannot be imported. Did you mean '{namespace.__name__}.{known[near[0]]}'?"
     while error.__cause__ is not None and isinstance(error.__cause__, Exception):
         error = error.__cause__
     cause = str(error).splitlines()[0]

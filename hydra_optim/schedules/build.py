@@ -6,7 +6,7 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.parsing import mistake, number
 from hydra_optim.config.validation import read_schedules
-from hydra_optim.schedules.scheduler import Scheduler
+from hydra_optim.schedules.lr_scheduler import Scheduler
 from hydra_optim.schedules.span import Span
 
 _UNKNOWN = (None, -1, math.inf)  # trainers give the last two for a run or a loader with no end

@@ -23,6 +23,6 @@ def preview_schedule(
         for group in groups:
             if group["lr"] is not None:
                 lrs[group["name"]].append(group["lr"])
-        scheduler.course.advance(stride)
-        scheduler.course.apply()
+        scheduler.group_schedules.advance(stride)
+        scheduler.group_schedules.apply()
     return steps, lrs

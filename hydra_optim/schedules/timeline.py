@@ -34,7 +34,7 @@ class Timeline:
             self.plateaus.setdefault(str(moment.period), Plateau()).observe(metric, moment.schedule)
 
     def end(self) -> float:
-        """The step at which a decay has run its course; infinite for shapes that have no end."""
+        """The step at which a decay is complete; infinite for shapes that have no end."""
         schedule, length = self.schedule, self.span.length
         if self.span.endless and schedule.stages:
             length = math.ceil(sum(self.span.steps(stage.steps) for stage in schedule.stages))
@@ -90,7 +90,7 @@ def check_fits(schedule: Schedule, span: Span, key: str) -> None:
         check_fits(stage.schedule, span.part(steps[index]), f"{key}.stages.{index}.schedule")
 
 
-def doubts(schedule: Schedule, span: Span, key: str) -> Iterator[str]:
+def short_run_warnings(schedule: Schedule, span: Span, key: str) -> Iterator[str]:
     """Settings that a run this short never reaches. No errors, so that a trial run can be short."""
     if span.endless:
         return

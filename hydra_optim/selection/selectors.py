@@ -10,9 +10,9 @@ from itertools import compress, count
 from hydra_optim.config.errors import ConfigError, some, suggest
 from hydra_optim.config.schema import BareIndex, Selector, block_slice
 from hydra_optim.selection import regex_search, suggestions
+from hydra_optim.selection.depth.assumptions import order_warning
 from hydra_optim.selection.depth.blocks import Stack, StackFinder
 from hydra_optim.selection.depth.chains import stated_order
-from hydra_optim.selection.depth.doubts import doubt_of
 from hydra_optim.selection.depth.layers_above import Depths, by_parameter
 from hydra_optim.selection.depth.timm_count import timm_depths
 from hydra_optim.selection.model import model_hooks
@@ -47,7 +47,7 @@ class Match:
     """Alternatives in a list that match nothing."""
     partial_ties: dict[int, list[str]]
     """For a tied tensor that was reached by only some of its names, the other names."""
-    doubts: list[str]
+    warnings: list[str]
     """What had to be assumed, each with the config that would settle it."""
 
 
@@ -56,7 +56,7 @@ class Layers:
     above: dict[int, int]
     """By position in `Inventory.parameters`."""
     by_slot: dict[int, int]
-    doubt: str | None
+    warning: str | None
 
 
 class Matcher:
@@ -67,19 +67,21 @@ class Matcher:
         self._user_roles = roles
         self._structure = Structure(inventory)
         self._towers = Towers(self._structure)
-        self._built_in = BuiltInRoles(self._structure, self._towers, self._by_role, self._doubt)
+        self._built_in = BuiltInRoles(
+            self._structure, self._towers, self._by_role, self._add_warning
+        )
         self._role_slots: dict[str, set[int]] = {}
         self._dead_in_role: dict[str, list[str]] = {}
         self._open_roles: list[str] = []
         self._regex_slots: dict[str, set[int]] = {}
-        self._doubts: list[str] = []  # of the question that is being answered
-        self._doubts_in_role: dict[str, list[str]] = {}
+        self._warnings: list[str] = []  # of the question that is being answered
+        self._warnings_in_role: dict[str, list[str]] = {}
         for role in roles:
             self._by_role(role, "roles")
 
     def match(self, selector: Selector, key: str) -> Match:
         dead: list[str] = []
-        self._doubts = []
+        self._warnings = []
         slots = self._select(selector, key, dead)
         names = self._inventory.names
         partial_ties = {
@@ -88,7 +90,7 @@ class Matcher:
             if not tie.isdisjoint(slots) and not tie <= slots
         }
         indices = self._inventory.indices(slots)
-        return Match(indices, list(dict.fromkeys(dead)), partial_ties, self._doubts)
+        return Match(indices, list(dict.fromkeys(dead)), partial_ties, self._warnings)
 
     def why_empty(self, selector: Selector) -> str:
         """Why the selector matches nothing, and what would."""
@@ -122,7 +124,7 @@ class Matcher:
         selected = inventory.where(lambda slot: slot.parameter.index in wanted)
         order = stated_order(inventory, stacks or [], f"{key}.stacks")
         counted = timm_depths(inventory, f"{key}.layer_decay")
-        above, doubt = counted.get(inventory.root), None
+        above, warning = counted.get(inventory.root), None
         if above is None or order:
             embeddings, head = self._by_role("embedding", key), self._by_role("head", key)
             depths = Depths(
@@ -136,10 +138,10 @@ class Matcher:
                 head,
             )
             depths.lift_outputs(self._built_in.head(key))
-            above, doubt = depths.above, doubt_of(self._structure, depths, selected, key)
+            above, warning = depths.above, order_warning(self._structure, depths, selected, key)
         layers = by_parameter(self._structure, self._towers.all, above, indices, key)
         by_slot = {slot: layers[inventory.slots[slot].parameter.index] for slot in selected}
-        return Layers(layers, by_slot, doubt)
+        return Layers(layers, by_slot, warning)
 
     def slots_of_role(self, role: str) -> set[int]:
         return self._by_role(role, "roles")
@@ -162,7 +164,7 @@ class Matcher:
 
     def _included(self, selector: Selector, key: str, dead: list[str]) -> set[int]:
         conditions = []
-        self._doubt_base_60(selector.blocks or [], f"{key}.blocks")
+        self._warn_of_base_60(selector.blocks or [], f"{key}.blocks")
         for field, values in _lists(selector):
             found = [self._by(field, value, f"{key}.{field}") for value in values]
             conditions.append(set().union(*found))
@@ -251,10 +253,10 @@ class Matcher:
             )
         return slots_of(block for stack in stacks for block in stack.parts_of(block_slice(text)))
 
-    def _doubt(self, message: str) -> None:
-        self._doubts.append(message)
+    def _add_warning(self, message: str) -> None:
+        self._warnings.append(message)
 
-    def _doubt_base_60(self, entries: list[str], key: str) -> None:
+    def _warn_of_base_60(self, entries: list[str], key: str) -> None:
         """The last block, or one of a run of neighbours, is surely meant as a number."""
         for entry in entries:
             if not (isinstance(entry, BareIndex) and (written := entry.as_slice)):
@@ -266,7 +268,7 @@ class Matcher:
                     f"number; for the slice, quote it: '{written}'."
                 )
             if index + 1 not in sizes and {str(index - 1), str(index + 1)}.isdisjoint(entries):
-                self._doubt(
+                self._add_warning(
                     f"{key}={index} is taken as block {index}, but YAML also reads {written} as "
                     f"this number. Quote what you mean: '{index}' or '{written}'."
                 )
@@ -281,7 +283,7 @@ class Matcher:
         if role not in self._role_slots:
             self._check_role(role, key)
             self._open_roles.append(role)
-            outer, self._doubts = self._doubts, []
+            outer, self._warnings = self._warnings, []
             try:
                 if role in self._user_roles:
                     dead: list[str] = []
@@ -291,9 +293,10 @@ class Matcher:
                     slots = getattr(self._built_in, role)(key)
             finally:
                 self._open_roles.pop()
-                self._doubts_in_role[role], self._doubts = list(dict.fromkeys(self._doubts)), outer
+                self._warnings_in_role[role] = list(dict.fromkeys(self._warnings))
+                self._warnings = outer
             self._role_slots[role] = slots
-        self._doubts += self._doubts_in_role[role]
+        self._warnings += self._warnings_in_role[role]
         return self._role_slots[role]
 
     def _check_role(self, role: str, key: str) -> None:
@@ -329,7 +332,7 @@ class Matcher:
             return suggestions.nearest_classes(self._inventory, value)
         if field == "blocks":
             stacks = self._stacks
-            sizes = (f"{s.home.prefix[:-1] or 'the model'} has {len(s.blocks)}" for s in stacks)
+            sizes = (f"{s.holder.prefix[:-1] or 'the model'} has {len(s.blocks)}" for s in stacks)
             return f"Blocks count from 0, and {some(sizes)}."
         if field in _MAY_BE_ABSENT:
             if model_hooks.nodes_with(self._inventory, value):

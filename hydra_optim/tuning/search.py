@@ -15,7 +15,7 @@ from hydra_optim.tuning.trial import Trial
 _FIRST_STEP = 0.5
 _STRIDE = 0.9
 _CANDIDATES = 400
-_DARING = (2.0, 0.5)  # how much doubt counts as promise, at the first run and at the last
+_DARING = (2.0, 0.5)  # how much uncertainty counts as promise, at the first run and at the last
 _RETREATS = (1, 2, 3, 5, 8)
 _RETREATS_FROM_ERRORS = (1, 2)  # an error that survives these is not about the lrs
 _ENOUGH_TO_SEE_NOISE = 6  # runs
@@ -124,6 +124,6 @@ class Search:
         moves *= random.uniform(0.1, 1.5, (_CANDIDATES, 1)).clip(max=1)
         candidates = self.space.clip(here + moves * np.where(moves < 0, down, up))
         waiting = [trial for trial in self.trials.values() if trial.status == "waiting"]
-        doubt = surface.doubt(candidates, self.points(waiting) if waiting else None)
-        bound = surface.height(candidates) - np.interp(progress, (0, 1), _DARING) * doubt
+        uncertainty = surface.uncertainty(candidates, self.points(waiting) if waiting else None)
+        bound = surface.height(candidates) - np.interp(progress, (0, 1), _DARING) * uncertainty
         yield from candidates[bound.argsort()]

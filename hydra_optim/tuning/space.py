@@ -88,22 +88,22 @@ class Space:
 def _default(cfg: Any, written: dict[Address, Any]) -> list[Address]:
     """Each `optimizer.lr`, however deep the app keeps it, and what the rules beside it set."""
     sections = {each[:depth] for each in written for depth in range(len(each))}
-    homes = {
-        home
-        for home in sections
-        if home[-2:-1] != ("group",)  # a rule's own optimizer
+    optim_sections = {
+        section
+        for section in sections
+        if section[-2:-1] != ("group",)  # a rule's own optimizer
         and (
-            (*home, "optimizer") in sections
-            or ((*home, "optimizer") in written and (*home, "group") in sections)
+            (*section, "optimizer") in sections
+            or ((*section, "optimizer") in written and (*section, "group") in sections)
         )
     }
-    mains = [(*home, "optimizer", "lr") for home in sorted(homes, key=dotted)]
+    mains = [(*section, "optimizer", "lr") for section in sorted(optim_sections, key=dotted)]
     in_rules = [
         each
         for each, value in written.items()
-        for home in homes
-        if each[: len(home) + 1] == (*home, "group")
-        and each[len(home) + 2 :] in _RULE_KEYS
+        for section in optim_sections
+        if each[: len(section) + 1] == (*section, "group")
+        and each[len(section) + 2 :] in _RULE_KEYS
         and value is not None
     ]
     found, left_out = [], []
@@ -157,5 +157,5 @@ def _start(cfg: Any, address: Address) -> float:
 def _base(address: Address, searched: list[Address]) -> str | None:
     if address[-1] != "lr_mult" or address[-3:-2] != ("group",):
         return None
-    own, main = ((*home, "optimizer", "lr") for home in (address[:-1], address[:-3]))
+    own, main = ((*section, "optimizer", "lr") for section in (address[:-1], address[:-3]))
     return next((dotted(each) for each in (own, main) if each in searched), None)

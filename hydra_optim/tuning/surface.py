@@ -50,7 +50,7 @@ class Surface:
     def height(self, where: Floats) -> Floats:
         return cast(Floats, self._shares @ self._heights_by_guess(where))
 
-    def doubt(self, where: Floats, planned: Floats | None = None) -> Floats:
+    def uncertainty(self, where: Floats, planned: Floats | None = None) -> Floats:
         """The standard deviation of `height`, as it will be once the `planned` points have run."""
         known = self._points if planned is None else np.vstack([self._points, planned])
         cross = self._guesses.kernel(known, where)
@@ -103,7 +103,7 @@ class _Guesses(NamedTuple):
         """Each guess's log evidence, and the variance by which it scales its kernel."""
         covariance, count = self.covariance(points), len(points)
         squares = np.linalg.solve(covariance, heights[None, :, None])[..., 0] @ heights
-        scales = (squares + 0.01) / count  # equal losses must not end all doubt
+        scales = (squares + 0.01) / count  # equal losses must not end all uncertainty
         return -0.5 * (count * np.log(scales) + np.linalg.slogdet(covariance)[1]), scales
 
 

@@ -199,10 +199,10 @@ def test_every_trainable_tensor_is_in_one_group_with_the_naive_values():
         groups = build_optimizer(model, cfg).param_groups
         settings = [[group["lr"], group["weight_decay"], group["eps"]] for group in groups]
         for weight, values in expected.items():
-            homes = [
+            group_values = [
                 s for s, g in zip(settings, groups, strict=True) for p in g["params"] if p is weight
             ]
-            assert homes == ([pytest.approx(values, rel=1e-11)] if values else []), seed
+            assert group_values == ([pytest.approx(values, rel=1e-11)] if values else []), seed
             assert weight.requires_grad == bool(values)
         assert len({f"{s[0]:.9e} {s[1]:.9e} {s[2]}" for s in settings}) == len(groups)
         assert len({group["name"] for group in groups}) == len(groups)

@@ -62,7 +62,7 @@ def test_a_high_block_index_is_that_block(written):
     assert slowed(DEEP, {"blocks": value}) == under(DEEP, *paths)
 
 
-def test_an_index_that_may_be_a_slice_is_doubted():
+def test_an_index_that_may_be_a_slice_is_warned_of():
     with pytest.warns(OptimWarning, match="taken as block 63.*'63' or '1:3'") as caught:
         assert slowed(DEEP, yaml.safe_load("blocks: 1:3")) == under(DEEP, "blocks.63")
     assert len(caught) == 1

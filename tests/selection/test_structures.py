@@ -155,7 +155,7 @@ def planned_depths(plan):
     return nonzero({name: entry._outcome.hits[-1].layers_above for name, entry in plan.items()})
 
 
-def doubted(model, preset="layer_decay"):
+def warned_plan(model, preset="layer_decay"):
     """The plan, and the overrides that its one warning offers."""
     with warnings.catch_warnings(record=True, action="always") as caught:
         plan = plan_of(model, preset=preset)
@@ -164,34 +164,34 @@ def doubted(model, preset="layer_decay"):
     return plan, re.findall(r"'(\+\S+)'", str(warning.message))
 
 
-def test_a_u_with_no_encoder_module_is_doubted_and_the_advice_settles_it():
+def test_a_u_with_no_encoder_module_is_warned_of_and_the_advice_settles_it():
     model = s.FlatU()
-    plan, (advice,) = doubted(model, "freeze_vision")
+    plan, (advice,) = warned_plan(model, "freeze_vision")
     assert {name for name in plan if plan[name].frozen} == under(model, "down", "middle")
     assert plan_of(model, advice, preset="freeze_vision") == plan
 
 
-def test_stacks_with_no_forward_are_doubted_and_the_advice_settles_it():
+def test_stacks_with_no_forward_are_warned_of_and_the_advice_settles_it():
     model = Parts(embed=nn.Embedding(9, 8), one=s.stack(2), two=s.stack(1), head=nn.Linear(8, 2))
-    plan, (in_series, side_by_side) = doubted(model)
+    plan, (in_series, side_by_side) = warned_plan(model)
     assert planned_depths(plan) == by_path(model, {"embed": 3, "one.0": 2, "one.1": 1, "two": 1})
     assert plan_of(model, side_by_side) == plan
     chain = {"embed": 4, "one.0": 3, "one.1": 2, "two": 1}
     assert planned_depths(plan_of(model, in_series)) == by_path(model, chain)
 
 
-def test_a_forward_with_no_source_is_doubted():
+def test_a_forward_with_no_source_is_warned_of():
     namespace = {"Parts": Parts}
     exec("class Typed(Parts):\n def forward(self, x): return self.one(self.two(x))", namespace)
     model = namespace["Typed"](one=s.stack(2), two=s.stack(1))
-    plan, (in_series, _) = doubted(model)
+    plan, (in_series, _) = warned_plan(model)
     assert planned_depths(plan) == by_path(model, {"two": 3, "one.0": 2, "one.1": 1})
     assert plan_of(model, in_series) == plan
 
 
-def test_blocks_after_a_tower_are_doubted_and_the_advice_settles_it():
+def test_blocks_after_a_tower_are_warned_of_and_the_advice_settles_it():
     model = s.Hybrid()
-    plan, (as_one_chain, as_it_is) = doubted(model)
+    plan, (as_one_chain, as_it_is) = warned_plan(model)
     tower = {"backbone.entry": 3, "backbone.stages.0": 2, "backbone.stages.1": 1}
     assert planned_depths(plan) == by_path(model, tower)
     assert plan_of(model, as_it_is) == plan
@@ -199,7 +199,7 @@ def test_blocks_after_a_tower_are_doubted_and_the_advice_settles_it():
     assert planned_depths(plan_of(model, as_one_chain)) == by_path(model, chain)
 
 
-def test_whole_models_side_by_side_raise_no_doubt():
+def test_whole_models_side_by_side_give_no_warning():
     model = Parts(student=text_trunk(), teacher=text_trunk(1))
     layers = {"student.table": 3, "student.blocks.0": 2, "student.blocks.1": 1}
     layers |= {"teacher.table": 2, "teacher.blocks": 1}
@@ -224,7 +224,7 @@ def test_copies_of_a_model_each_have_a_head():
 
 def test_the_advice_for_a_mapping_names_its_models():
     model = {"generator": s.InSeries(), "critic": s.LongStem()}
-    plan, (_, side_by_side) = doubted(model)
+    plan, (_, side_by_side) = warned_plan(model)
     assert side_by_side.endswith("stacks=[[generator,critic]]")
     assert plan_of(model, side_by_side) == plan
 

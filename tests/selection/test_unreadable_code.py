@@ -1,4 +1,4 @@
-"""Models whose `forward` is no plain method in a file: the plan is right, or says its doubt."""
+"""Models whose `forward` is no plain method in a file: the plan is right, or warns."""
 
 import functools
 import linecache
@@ -145,7 +145,7 @@ UNREADABLE = {
 
 
 @pytest.mark.parametrize("build", UNREADABLE.values(), ids=UNREADABLE)
-def test_unreadable_code_is_doubted_and_the_advice_settles_it(build, tmp_path, monkeypatch):
+def test_unreadable_code_is_warned_of_and_the_advice_settles_it(build, tmp_path, monkeypatch):
     model = build(tmp_path, monkeypatch)
     advice = "+roles.input_layer.name=[b]"
     with pytest.warns(OptimWarning, match="forward cannot be read") as caught:
@@ -156,7 +156,7 @@ def test_unreadable_code_is_doubted_and_the_advice_settles_it(build, tmp_path, m
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="TorchScript is gone")
-def test_a_scripted_model_is_doubted():
+def test_a_scripted_model_is_warned_of():
     model = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.Linear(8, 8))
     model.add_module("head", nn.Linear(8, 2))
     with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
@@ -166,7 +166,7 @@ def test_a_scripted_model_is_doubted():
     assert on_muon(model, "+roles.input_layer.name=[0]") == ["2.weight"]
 
 
-def test_unreadable_code_is_no_doubt_where_the_first_layer_plainly_reads_pixels():
+def test_unreadable_code_gives_no_warning_where_the_first_layer_plainly_reads_pixels():
     model = typed()
     model.b = nn.Conv2d(3, 8, 3)
     assert_is_read(model)

@@ -52,8 +52,8 @@ def export(model: Model, old_optimizer: Optimizer | Sequence[Optimizer]) -> str:
     """
     optimizers, inventory = as_list(old_optimizer, "old_optimizer"), Inventory(model)
     config = write_config(inventory, _read_parts(inventory, optimizers)) | run_nodes(optimizers)
-    doubts = list(dict.fromkeys(doubt for each in optimizers for doubt in blind_spots(each)))
-    notes = [*([] if "schedule" in config else _about_lrs(optimizers)), *doubts]
+    caveats = list(dict.fromkeys(caveat for each in optimizers for caveat in blind_spots(each)))
+    notes = [*([] if "schedule" in config else _about_lrs(optimizers)), *caveats]
     notes = [textwrap.indent(textwrap.fill(note, 98), "# ") + "\n" for note in notes]
     sections = (_as_yaml(key, node) for key, node in config.items() if node)
     text = "\n".join([_HEADER, *notes, *sections])
@@ -64,9 +64,9 @@ def export(model: Model, old_optimizer: Optimizer | Sequence[Optimizer]) -> str:
         raise ConfigError(f"No config can say what this optimizer does. {error}") from error
     if lines:
         found = f"The nearest config differs from this optimizer. {some(lines, 2)}."
-        raise ConfigError(" ".join([found, *doubts]))
-    for doubt in doubts:
-        warn(doubt)
+        raise ConfigError(" ".join([found, *caveats]))
+    for caveat in caveats:
+        warn(caveat)
     return text
 
 

@@ -36,9 +36,9 @@ def _public_path(optimizer: Optimizer) -> str:
     cls = next(c for c in type(optimizer).__mro__ if not c.__module__.startswith("hydra_optim."))
     packages = cls.__module__.split(".")
     for count in range(1, len(packages) + 1):
-        home = ".".join(packages[:count])
-        if getattr(pkgutil.resolve_name(home), cls.__name__, None) is cls:
-            return f"{home}.{cls.__name__}"
+        package = ".".join(packages[:count])
+        if getattr(pkgutil.resolve_name(package), cls.__name__, None) is cls:
+            return f"{package}.{cls.__name__}"
     raise ConfigError(
         f"A config cannot name {cls.__qualname__}, because it cannot be imported. "
         "Define it at the top level of a module. If all it adds is clipping, as detectron2's "

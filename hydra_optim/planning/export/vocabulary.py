@@ -171,7 +171,7 @@ class Vocabulary:
     def _term(self, keys: dict[str, Any]) -> Term | None:
         with contextlib.suppress(ConfigError):  # not every model has towers, or blocks
             match = self._match(keys)
-            if match.indices and not match.doubts:
+            if match.indices and not match.warnings:
                 [(key, value), *others] = keys.items()
                 cost = _COSTS.get(key, _OTHER_COST) + 0.1 * len(others)
                 return Term(keys, bits(match.indices), cost + 0.04 * str(value).count("."))

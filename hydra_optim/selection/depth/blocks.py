@@ -32,7 +32,7 @@ class _Grade(enum.IntEnum):
 
 @dataclass(eq=False)
 class Stack:
-    home: Node  # the module that lists the blocks, or their stages
+    holder: Node  # the module that lists the blocks, or their stages
     stages: list[list[Node]]  # in a flat stack, one block each
     grade: _Grade
     repeats: bool  # some class of block occurs twice
@@ -69,12 +69,12 @@ class StackFinder:
         bar = max((stack.grade for stack in found), default=_Grade.LAYERS)
         found += [stack for stack in self._best_in(root) if stack.grade >= bar]
         for tower in self._towers:
-            inside = [stack for stack in found if tower.holds(stack.home)]
+            inside = [stack for stack in found if tower.holds(stack.holder)]
             for stack in inside:
                 stack.is_one_of_many |= len(inside) > _MOST_STACKS_IN_A_TOWER
-        homes = {node for stack in found for node in stack.blocks[0].upwards()}
+        holders = {node for stack in found for node in stack.blocks[0].upwards()}
         for stack in found:
-            self._attach_companions(stack, homes)
+            self._attach_companions(stack, holders)
         return sorted(found, key=lambda stack: stack.blocks[0].span.start)
 
     def _best_in(self, node: Node) -> list[Stack]:
@@ -104,27 +104,27 @@ class StackFinder:
             any(map(is_library_model, node.upwards())) or not self._structure.flow.fed_by(node.span)
         )
 
-    def _from_series(self, home: Node, members: list[Node]) -> list[Stack]:
+    def _from_series(self, holder: Node, members: list[Node]) -> list[Stack]:
         weights_in = self._structure.weights_in
-        is_list = isinstance(home.module, nn.ModuleList)
+        is_list = isinstance(holder.module, nn.ModuleList)
         blocks = [m for m in members if m.children and weights_in(m) > 1 and not _lists_layers(m)]
         if not blocks:
             layers = [m for m in members if weights_in(m) and not self._head.issuperset(m.span)]
             if not layers or (len(members) == 1 and not is_list):
                 return []
-            return [Stack(home, [[layer] for layer in layers], _Grade.LAYERS, len(layers) > 1)]
+            return [Stack(holder, [[layer] for layer in layers], _Grade.LAYERS, len(layers) > 1)]
         if any(map(is_library_model, blocks)):
             return [stack for block in blocks for stack in self._best_in(block)]
         grade = max(map(self._grade, blocks))
         if len({type(block.module) for block in blocks}) < len(blocks):
-            return [Stack(home, self._as_stages(blocks), grade, repeats=True)]
+            return [Stack(holder, self._as_stages(blocks), grade, repeats=True)]
         # Sequential(embedding, encoder, head) holds a stack; a list of one block is one.
         inner = _best([stack for block in blocks for stack in self._best_in(block)])
         if inner and inner[0].grade >= grade and _has_block_names(inner[0]):
             is_wrapper = not is_list and len(inner[0].blocks) == 1
             if is_wrapper or inner[0].repeats:
                 return inner
-        return [Stack(home, [[block] for block in blocks], grade, repeats=False)]
+        return [Stack(holder, [[block] for block in blocks], grade, repeats=False)]
 
     def _grade(self, block: Node) -> _Grade:
         is_full = self._structure.weights_in(block) > 3 or self._structure.has_norm(block)
@@ -153,7 +153,7 @@ class StackFinder:
             if stack.repeats or len(stack.blocks) == 1
         ]
         for stack in stacks:
-            if stack.home.parent is stage and stack.home.name == "blocks":
+            if stack.holder.parent is stage and stack.holder.name == "blocks":
                 return stack.blocks
         blocks = [block for stack in stacks for block in stack.blocks]
         weights_in = self._structure.weights_in
@@ -161,14 +161,14 @@ class StackFinder:
 
     def _attach_companions(self, stack: Stack, taken: set[Node]) -> None:
         """A list as long as the stack, and next to it, runs in the same loop."""
-        first = next((c for c in stack.home.children if c.holds(stack.blocks[0])), None)
+        first = next((c for c in stack.holder.children if c.holds(stack.blocks[0])), None)
         if first is None or len(stack.stages) < 2:
             return
         if not first.name.isdigit():  # `patch_embed1, block1, norm1, patch_embed2, ...`
-            order = in_running_order(stack.home)
-            lists = [(series[0], series) for series in _numbered_series(stack.home.children)]
-        elif stack.home.parent and isinstance(stack.home.module, nn.ModuleList):
-            first, order = stack.home, in_running_order(stack.home.parent)
+            order = in_running_order(stack.holder)
+            lists = [(series[0], series) for series in _numbered_series(stack.holder.children)]
+        elif stack.holder.parent and isinstance(stack.holder.module, nn.ModuleList):
+            first, order = stack.holder, in_running_order(stack.holder.parent)
             lists = [(n, n.children) for n in order if isinstance(n.module, nn.ModuleList)]
         else:
             return
@@ -184,10 +184,10 @@ class StackFinder:
 
 def _has_block_names(stack: Stack) -> bool:
     block = stack.blocks[0]
-    if block is stack.home:
+    if block is stack.holder:
         return True
     if not stack.is_staged:  # `conv1.0` and `conv2.0` are still parts of one block
-        block = next(node for node in block.upwards() if node.parent is stack.home)
+        block = next(node for node in block.upwards() if node.parent is stack.holder)
     return bool(_BLOCK_NAME.search(block.name))
 
 

@@ -14,7 +14,7 @@ from hydra_optim.selection.roles.structure import Structure, is_transformers_mod
 class Chain:
     """Steps that are counted together. Each set of slots is a bit mask."""
 
-    home: Node | None
+    holder: Node | None
     """None for what lies in no tower."""
     is_stated: bool = False
     base: int = 0

@@ -42,8 +42,8 @@ class Depths:
         """The steps that stay at the full lr because they follow a tower."""
         stated = [node for nodes in order for node in nodes]
         self._counted = {n: d for n, d in counted.items() if not _holds_another(n, stated)}
-        homes = separate_parts(structure, towers.all) | self._counted.keys()
-        self._chains = {n: Chain(n) for n in homes if not any(s.holds(n) for s in stated)}
+        holders = separate_parts(structure, towers.all) | self._counted.keys()
+        self._chains = {n: Chain(n) for n in holders if not any(s.holds(n) for s in stated)}
         self._chains |= {node: Chain(node, is_stated=True) for node in stated}
         self._rest = Chain(None)
         self._before: dict[Node, int] = {}
@@ -75,7 +75,7 @@ class Depths:
         slots = self._structure.inventory.slots
         for slot in self._flow.last_weights & head & self.above.keys():
             chain = self.chain_of(owner := slots[slot].owner)
-            if not chain.is_stated and chain.home not in self._counted:
+            if not chain.is_stated and chain.holder not in self._counted:
                 self.above |= dict.fromkeys(head.intersection(owner.span), 0)
 
     def _find_steps(self, stated: list[Node]) -> None:
@@ -165,8 +165,8 @@ class Depths:
         """`depth`, if that is no less than what the slot feeds and no more than what feeds it."""
         past, own = self._flow.before[slot].layers, 1 << slot
         after = [c for c in placed if any(past & slots for slots in c.at_depth.values())]
-        is_inside = chain.is_stated or (chain.home is not None and _in_transformers(chain.home))
-        near = [chain] if is_inside or (chain.home and chain.steps) else list(placed)
+        is_inside = chain.is_stated or (chain.holder is not None and _in_transformers(chain.holder))
+        near = [chain] if is_inside or (chain.holder and chain.steps) else list(placed)
         if not after:
             tops = [_top_of_what_it_feeds(other, own) for other in near]
             return max(tops) + 1 if any(tops) else depth

@@ -39,11 +39,11 @@ class Positions:
         self.places: dict[int, tuple[Stack, int]] = {}
         reachable: dict[Node, list[Stack]] = {}
         for stack in stacks:
-            for node in stack.home.upwards():
+            for node in stack.holder.upwards():
                 reachable.setdefault(node, []).append(stack)
                 if node in towers:
                     break
-        stacks_under = Counter(node for stack in stacks for node in stack.home.upwards())
+        stacks_under = Counter(node for stack in stacks for node in stack.holder.upwards())
         territories = {}
         for node, near in reachable.items():
             if stacks_under[node] == 1:
@@ -73,7 +73,7 @@ class Positions:
     def _walk(self, node: Node, stack: Stack, spine: set[Node], passed: int) -> int:
         """Place what lies before, between and after the blocks. Returns the blocks passed."""
         count, blocks = len(stack.blocks), set(stack.blocks)
-        in_stage = node is not stack.home and stack.home.holds(node)
+        in_stage = node is not stack.holder and stack.holder.holds(node)
         entered_at = passed
         for slot in node.own:
             if in_stage and passed:

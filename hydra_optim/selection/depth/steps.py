@@ -20,9 +20,9 @@ def usable_stacks(structure: Structure, stacks: list[Stack]) -> list[Stack]:
         for stack in stacks
         if not stack.is_one_of_many
         or (
-            isinstance(stack.home.module, CONTAINERS)
+            isinstance(stack.holder.module, CONTAINERS)
             and structure.weights_in(stack.blocks[0]) > 1
-            and not structure.flow.unread.intersection(stack.home.upwards())
+            and not structure.flow.unread.intersection(stack.holder.upwards())
         )
     ]
 

@@ -17,9 +17,9 @@ Definition = ast.FunctionDef | ast.Lambda
 
 def is_torchs(function: Any) -> bool:
     """torch's layers are known by what they hold. Only its transformers hold stacks to follow."""
-    home = getattr(function, "__module__", None) or ""
-    is_models = home == "torch.nn.modules.transformer" or home.startswith("torch.fx.")
-    return home.startswith("torch.") and not is_models
+    module_name = getattr(function, "__module__", None) or ""
+    is_models = module_name == "torch.nn.modules.transformer" or module_name.startswith("torch.fx.")
+    return module_name.startswith("torch.") and not is_models
 
 
 def source_of(function: Any) -> tuple[Definition, Scope] | None:

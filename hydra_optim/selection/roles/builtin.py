@@ -41,13 +41,13 @@ class BuiltInRoles:
         structure: Structure,
         towers: Towers,
         role: Callable[[str, str], set[int]],
-        doubt: Callable[[str], None],
+        add_warning: Callable[[str], None],
     ) -> None:
         self._inventory = structure.inventory
         self._structure = structure
         self._towers = towers
         self._role = role
-        self._doubt = doubt
+        self._add_warning = add_warning
 
     def bias(self, key: str) -> set[int]:
         slots = self._inventory.slots
@@ -94,7 +94,7 @@ class BuiltInRoles:
         assumed = (weights - pixels) & slots_of(structure.flow.entered_blindly)
         if assumed:
             paths = paths_of(self._inventory.names, found)
-            self._doubt(
+            self._add_warning(
                 "role input_layer: this model's forward cannot be read (it is scripted, was typed "
                 f"at a prompt, or its file has changed), so only {some(paths)} is taken to read "
                 "the input. To settle it, list the layers that do: "
@@ -114,7 +114,7 @@ class BuiltInRoles:
             return tower
         encoder = tower - decoder
         paths = paths_of(self._inventory.names, encoder)
-        self._doubt(
+        self._add_warning(
             "role vision: this model has a decoder, but no one module is its encoder. All before "
             f"the first upsampling is taken as the vision tower: {some(paths)}. To settle it, "
             f"list the modules: '+roles.vision.name=[{','.join(paths)}]'."

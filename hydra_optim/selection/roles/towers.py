@@ -186,12 +186,12 @@ class Towers:
         if not others:
             return None
         table = self._loose_inputs[Modality.TEXT][0]
-        home = next(node for node in table.upwards() if any(map(node.holds, others)))
+        holder = next(node for node in table.upwards() if any(map(node.holds, others)))
         foreign = _JOINT | _NAMED[Modality.VISION] | _NAMED[Modality.AUDIO]
         return {
             slot
-            for slot in set(home.span) - slots_of(others)
-            if not words(self._inventory.names[slot][len(home.prefix) :].split(".")[0]) & foreign
+            for slot in set(holder.span) - slots_of(others)
+            if not words(self._inventory.names[slot][len(holder.prefix) :].split(".")[0]) & foreign
         }
 
 

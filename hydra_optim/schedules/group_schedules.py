@@ -16,7 +16,7 @@ from hydra_optim.optimizers.state.format import SCHEDULED_STEP
 from hydra_optim.planning.planned import Planned
 from hydra_optim.schedules import shapes
 from hydra_optim.schedules.span import Span
-from hydra_optim.schedules.timeline import Timeline, check_fits, doubts, parts
+from hydra_optim.schedules.timeline import Timeline, check_fits, parts, short_run_warnings
 
 CONSTANT = Schedule("constant")
 _LONGEST_LR_SEARCH = 500
@@ -34,7 +34,7 @@ class _Track:
     """The span of steps outside its timed freezes, if it has any."""
 
 
-class Course:
+class GroupSchedules:
     """A position on the schedules of all groups. Only `apply` changes the optimizer."""
 
     def __init__(
@@ -106,10 +106,10 @@ class Course:
             if any(self.step < step < self.run.length for step in track.trains or ())
         ]
 
-    def doubts(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[str]:
         """Settings that will not do what they seem to."""
         for line in self._all_timelines():
-            yield from doubts(line.schedule, line.span, line.key)
+            yield from short_run_warnings(line.schedule, line.span, line.key)
         for identity, line in self._timelines.items():
             peaks = [track.peak or 0 for track in self._tracks if track.timeline == identity]
             if (floor := line.schedule.min_lr) and floor >= max(peaks):

@@ -14,7 +14,7 @@ from hydra_optim.config.parsing import mistake, number
 from hydra_optim.config.schema import Schedule
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.targets import Target, locate, signature_of
-from hydra_optim.schedules.course import CONSTANT, Course, set_lr
+from hydra_optim.schedules.group_schedules import CONSTANT, GroupSchedules, set_lr
 from hydra_optim.schedules.plateau import wait_for_metric
 from hydra_optim.schedules.span import Span
 
@@ -23,7 +23,7 @@ _FLOORS = ("eta_min", "min_lr", "lr_end")  # the last two are also transformers'
 _OWN_LENGTHS = {lr_scheduler.CosineAnnealingLR: "T_max", lr_scheduler.PolynomialLR: "total_iters"}
 
 
-class ForeignCourse(Course):
+class TorchSchedules(GroupSchedules):
     """Gives a torch scheduler our plain state: a load builds it again and replays the steps.
 
     It runs on a stand-in for the optimizer, because many compute each lr from the last, and would
@@ -62,11 +62,9 @@ class ForeignCourse(Course):
     def _shaped_keys(self) -> list[str]:
         return ["schedule", *super()._shaped_keys()]
 
-    def doubts(self) -> Iterator[str]:
-        yield from super().doubts()
-        yield from _doubts_of_floors(
-            self._node, "schedule", self.optimizer.param_groups, self.peaks
-        )
+    def warnings(self) -> Iterator[str]:
+        yield from super().warnings()
+        yield from _floor_warnings(self._node, "schedule", self.optimizer.param_groups, self.peaks)
 
     def _has_stalled(self) -> bool:
         return self._end < self.run.length or super()._has_stalled()  # a cosine turns back up
@@ -123,12 +121,12 @@ class _StandIn(Optimizer):
         return None
 
 
-def _doubts_of_floors(
+def _floor_warnings(
     node: dict[str, Any], key: str, groups: list[dict[str, Any]], peaks: list[float]
 ) -> Iterator[str]:
     """torch's floors are the same for all groups, whatever the rules made of their lrs."""
     for index, inner in enumerate(node.get("schedulers") or ()):
-        yield from _doubts_of_floors(inner, f"{key}.schedulers.{index}", groups, peaks)
+        yield from _floor_warnings(inner, f"{key}.schedulers.{index}", groups, peaks)
     for name in _FLOORS:
         given = node.get(name) or 0
         floors = given if isinstance(given, list) else [given] * len(peaks)

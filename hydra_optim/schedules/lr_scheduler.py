@@ -12,9 +12,9 @@ from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import OptimConfig, Schedule
 from hydra_optim.optimizers.loop_checks import LoopChecks, checks_of
 from hydra_optim.optimizers.schedule_watch import FEED_PLATEAU, ScheduleWatch, is_handed_over
-from hydra_optim.schedules.course import CONSTANT, Course
-from hydra_optim.schedules.foreign import ForeignCourse
+from hydra_optim.schedules.group_schedules import CONSTANT, GroupSchedules
 from hydra_optim.schedules.span import Span
+from hydra_optim.schedules.torch_schedules import TorchSchedules
 
 FORMAT = 1
 
@@ -37,10 +37,10 @@ class Scheduler(LRScheduler):
         self.optimizer = optimizer
         self._step_count = 1  # accelerate counts in this
         self._schedules = schedule, decay_schedule
-        self.course = chart(optimizer, *self._schedules, run)
-        self._doubts = list(self.course.doubts())
-        for doubt in self._doubts:
-            warn(doubt)
+        self.group_schedules = schedules_for(optimizer, *self._schedules, run)
+        self._warned = list(self.group_schedules.warnings())
+        for warning in self._warned:
+            warn(warning)
         self._checks = checks_of(optimizer) or LoopChecks()
         self._checks.scheduler_built()
         self._watch.scheduler_built(self, optimizer.param_groups)
@@ -53,16 +53,16 @@ class Scheduler(LRScheduler):
     @property
     def last_epoch(self) -> int:
         """The number of steps done, under torch's name for it."""
-        return self.course.step
+        return self.group_schedules.step
 
     @last_epoch.setter
     def last_epoch(self, step: int) -> None:
-        self.course.step = step
+        self.group_schedules.step = step
 
     @property
     def metric_modes(self) -> set[str]:
         """The `mode` of every plateau in play."""
-        return self.course.metric_modes
+        return self.group_schedules.metric_modes
 
     @property
     def needs_metric(self) -> bool:
@@ -70,18 +70,18 @@ class Scheduler(LRScheduler):
 
     @property
     def base_lrs(self) -> list[Any]:  # type: ignore[override]
-        return self.course.peaks
+        return self.group_schedules.peaks
 
     def step(self, metric: float | Tensor | None = None) -> None:
         """Advance by one step; or, given a metric, tell it to plateau and do not advance."""
         if metric is None:
-            self.course.advance()
+            self.group_schedules.advance()
             self._watch.scheduler_stepped(self)
-            over = self.last_epoch == self.course.run.length + 1
-            if over and self.needs_metric and not self.course.metrics:
+            over = self.last_epoch == self.group_schedules.run.length + 1
+            if over and self.needs_metric and not self.group_schedules.metrics:
                 self._watch.warn_once(f"The plateau schedule was given no metric. {FEED_PLATEAU}")
         elif self.needs_metric:
-            self.course.observe(float(metric))
+            self.group_schedules.observe(float(metric))
         else:
             raise mistake(
                 "scheduler.step(metric)",
@@ -98,7 +98,7 @@ class Scheduler(LRScheduler):
         return [lr.clone() if isinstance(lr, Tensor) else lr for lr in lrs]
 
     def state_dict(self) -> dict[str, Any]:
-        metrics = list(self.course.metrics)
+        metrics = list(self.group_schedules.metrics)
         return {"format": FORMAT, "last_epoch": self.last_epoch, "metrics": metrics}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -109,7 +109,7 @@ class Scheduler(LRScheduler):
         if not isinstance(steps := state_dict.get("last_epoch"), int):
             raise ConfigError("This is not a scheduler's state dict: it has no last_epoch.")
         metrics = [(int(step), float(metric)) for step, metric in state_dict.get("metrics", ())]
-        self.course.replay(steps, metrics)
+        self.group_schedules.replay(steps, metrics)
         self.restore()
 
     def restore(self) -> None:
@@ -122,31 +122,31 @@ class Scheduler(LRScheduler):
         schedules = config.schedule, config.weight_decay_schedule
         if config.schedule is None:
             schedules = self._schedules[0], config.weight_decay_schedule or self._schedules[1]
-        course = chart(self.optimizer, *schedules, self.course.run)
-        course.replay(self.course.step, self.course.metrics)
-        for doubt in course.doubts():
-            if doubt not in self._doubts:
-                self._doubts.append(doubt)
-                warn(doubt)
-        self._schedules, self.course = schedules, course
+        group_schedules = schedules_for(self.optimizer, *schedules, self.group_schedules.run)
+        group_schedules.replay(self.group_schedules.step, self.group_schedules.metrics)
+        for warning in group_schedules.warnings():
+            if warning not in self._warned:
+                self._warned.append(warning)
+                warn(warning)
+        self._schedules, self.group_schedules = schedules, group_schedules
         self._watch.forget()
         self._apply()
 
     def _apply(self) -> None:
         watch = self._watch
         edits = watch.edits()
-        self.course.apply()
-        watch.remember(self.optimizer.param_groups, self.course.keys)
+        self.group_schedules.apply()
+        watch.remember(self.optimizer.param_groups, self.group_schedules.keys)
         if edits:
             watch.report_overwritten(edits)
 
 
-def chart(
+def schedules_for(
     optimizer: Optimizer,
     schedule: Schedule | dict[str, Any] | None,
     decay_schedule: Schedule | None,
     run: Span,
-) -> Course:
+) -> GroupSchedules:
     if isinstance(schedule, dict):
-        return ForeignCourse(optimizer, schedule, decay_schedule, run)
-    return Course(optimizer, schedule or CONSTANT, decay_schedule, run)
+        return TorchSchedules(optimizer, schedule, decay_schedule, run)
+    return GroupSchedules(optimizer, schedule or CONSTANT, decay_schedule, run)

@@ -16,7 +16,7 @@ from hydra_optim.selection.roles.structure import CONTAINERS, Structure, is_libr
 _DECODER = vocabulary("decoder decode neck fpn")
 
 
-def doubt_of(structure: Structure, depths: Depths, selected: set[int], key: str) -> str | None:
+def order_warning(structure: Structure, depths: Depths, selected: set[int], key: str) -> str | None:
     """One warning at most. `key` is the rule's."""
     stacks = [
         stack
@@ -29,7 +29,7 @@ def doubt_of(structure: Structure, depths: Depths, selected: set[int], key: str)
 
 
 def _open_order(structure: Structure, depths: Depths, stacks: list[Stack], key: str) -> str | None:
-    own = [stack for stack in stacks if not any(map(is_library_model, stack.home.upwards()))]
+    own = [stack for stack in stacks if not any(map(is_library_model, stack.holder.upwards()))]
     for one, other in pairwise(own):
         first, second = one.blocks[-1], other.blocks[0]
         chain = depths.chain_of(first)
@@ -70,11 +70,11 @@ def _trunk_after_tower(
         past = structure.flow.reaching(last.span)
         if past.marks & UPSAMPLED or words(last.prefix) & _DECODER:
             continue
-        fed_by = [chain for chain in depths.chains if chain.home and chain.steps]
-        towers = [c for c in fed_by if c.home and mask_of(c.home.span) & past.layers]
+        fed_by = [chain for chain in depths.chains if chain.holder and chain.steps]
+        towers = [c for c in fed_by if c.holder and mask_of(c.holder.span) & past.layers]
         if any(chain.is_stated for chain in towers):
             continue
-        names = sorted(chain.home.prefix[:-1] for chain in towers if chain.home)
+        names = sorted(chain.holder.prefix[:-1] for chain in towers if chain.holder)
         paths, below = _paths(stack), names[0] if len(names) == 1 else f"[{','.join(names)}]"
         return (
             f"{key}.layer_decay: {some(paths)} follows {some(names)}, so it is taken as new and "
@@ -85,8 +85,8 @@ def _trunk_after_tower(
 
 
 def _paths(stack: Stack) -> list[str]:
-    if isinstance(stack.home.module, CONTAINERS) and stack.home.parent:
-        return [stack.home.prefix[:-1]]
+    if isinstance(stack.holder.module, CONTAINERS) and stack.holder.parent:
+        return [stack.holder.prefix[:-1]]
     holders = {node for block in stack.blocks for node in block.upwards()}
-    parts = [child for child in stack.home.children if child in holders] or [stack.home]
+    parts = [child for child in stack.holder.children if child in holders] or [stack.holder]
     return [part.prefix[:-1] for part in parts]
