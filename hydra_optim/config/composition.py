@@ -2,8 +2,6 @@
 
 from typing import cast
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.utils import create_config_search_path
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -11,6 +9,7 @@ from omegaconf import DictConfig, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from hydra_optim import private_api
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.overrides import LOST_HEADER, explain_composition_error, parse_override
 from hydra_optim.config.parsing import mistake
@@ -36,6 +35,10 @@ def compose(*overrides: str) -> DictConfig:
     texts = [cast(str, parse_override(override).input_line) for override in overrides]
     setup_globals()
     # Hydra's public `initialize` owns a global, and raises inside a running app.
+    private_api.check("compose")
+    from hydra._internal.config_loader_impl import ConfigLoaderImpl
+    from hydra._internal.utils import create_config_search_path
+
     loader = ConfigLoaderImpl(create_config_search_path("pkg://hydra_optim.conf"))
     try:
         cfg = loader.load_configuration("optim", texts, RunMode.RUN, from_shell=False)

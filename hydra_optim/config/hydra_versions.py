@@ -15,6 +15,8 @@ import hydra
 import hydra.utils
 from hydra.errors import InstantiationException
 
+from hydra_optim import private_api
+
 HYDRA_1_3 = hydra.__version__.startswith("1.3.")
 
 _PRESET_TARGETS = ("torch.optim.*", "timm.optim.*", "hydra_optim.optimizers.fused.*")
@@ -44,6 +46,7 @@ def run_app(job: Callable[[Any], object], config_path: str, config_name: str) ->
 def _app_has_whitelist() -> bool:
     if HYDRA_1_3:
         return False
+    private_api.check("whitelist")
     policy = importlib.import_module("hydra._internal.execution_policy")
     return policy._get_active_execution_whitelist() is not None
 

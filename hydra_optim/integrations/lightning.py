@@ -13,6 +13,7 @@ from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStr
 from torch import nn
 from torch.optim import Optimizer
 
+from hydra_optim import private_api
 from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.config.parsing import mistake
 from hydra_optim.integrations.run import (
@@ -65,6 +66,7 @@ class OptimMixin(LightningModule):
             ConfigError: From `fit`, for a mistake in the config, a `monitor` that is never logged,
                 or a `configure_optimizers` of your own that does not call this class's.
         """
+        private_api.check("lightning_trainer", LightningModule())  # `self` may be half built
         if self._optim is None:
             self._optim = OptimCallback()
             # On the instance, so that a subclass may override these two without calling super().
@@ -271,6 +273,7 @@ def _on_deepspeed(trainer: Trainer) -> bool:
 
 def _count_steps(trainer: Trainer) -> tuple[int | None, int | None]:
     """The optimizer steps of the run and of an epoch, where they can be known."""
+    private_api.check("lightning_loaders", trainer.fit_loop)
     trainer.fit_loop.setup_data()
     limits = [trainer.max_steps] if trainer.max_steps > 0 else []
     if not 0 < (batches := trainer.num_training_batches) < math.inf:

@@ -13,6 +13,7 @@ import transformers
 from torch import nn
 from transformers.trainer_utils import has_length
 
+from hydra_optim import private_api
 from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.config.parsing import mistake
 from hydra_optim.integrations.run import (
@@ -96,6 +97,7 @@ class OptimMixin(transformers.Trainer):
             self.lr_scheduler = run.schedule(num_training_steps, self._steps_per_epoch)
             self._created_lr_scheduler = True
             self._check_plateau(run.scheduler.metric_modes)
+        self._check_private_api(run)
         run.begin(self.optimizer)
         return self.lr_scheduler
 
@@ -218,6 +220,16 @@ class OptimMixin(transformers.Trainer):
         if takes_over_clipping(self.optim_cfg, "max_grad_norm", asked):
             self.args = copy.copy(self.args)  # the user's may serve another trainer
             self.args.max_grad_norm = 0.0
+
+    def _check_private_api(self, run: Run) -> None:
+        private_api.check("trainer_steps")
+        private_api.check("trainer_restart")
+        if run.scheduler.needs_metric:
+            private_api.check("trainer_plateau")
+        if run.has_eval_weights:
+            private_api.check("trainer_checkpoints")
+            if self.is_fsdp_enabled and self.args.load_best_model_at_end:
+                private_api.check("trainer_fsdp_best")
 
     def _check_plateau(self, modes: set[str]) -> None:
         if modes and self.args.eval_strategy == "no":

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ChainedScheduler, SequentialLR
 
 import hydra_optim
+from hydra_optim import private_api
 from hydra_optim.config.errors import ConfigError, some
 from hydra_optim.config.parsing import mistake, number
 from hydra_optim.config.schema import OptimConfig
@@ -79,6 +81,8 @@ def live_curves(
 def _keep_functions(scheduler: Any, memo: dict[int, Any]) -> None:
     """An `lr_lambda` may be a method of the whole trainer, which must not be copied."""
     memo |= {id(function): function for function in getattr(scheduler, "lr_lambdas", ())}
+    if isinstance(scheduler, SequentialLR | ChainedScheduler):
+        private_api.check("nested_schedulers")
     for inner in getattr(scheduler, "_schedulers", ()):
         _keep_functions(inner, memo)
 

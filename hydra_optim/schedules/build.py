@@ -4,6 +4,7 @@ import math
 
 from torch.optim import Optimizer
 
+from hydra_optim import private_api
 from hydra_optim.config.parsing import mistake, number
 from hydra_optim.config.validation import read_schedules
 from hydra_optim.schedules.lr_scheduler import Scheduler
@@ -47,4 +48,5 @@ def build_scheduler(
         length = int(length)
     if steps_per_epoch not in _UNKNOWN:
         epoch = number(steps_per_epoch, "steps_per_epoch", {"above": 0})
+    private_api.check("accelerate_scheduler")
     return Scheduler(optimizer, schedule, decay_schedule, Span(length, epoch))

@@ -18,6 +18,7 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, ListConfig, OmegaConf, read_write
 
+from hydra_optim import private_api
 from hydra_optim.training.console import show
 from hydra_optim.training.errors import describe
 from hydra_optim.training.reports.caveats import caveats
@@ -61,6 +62,7 @@ class RecordJobs(Callback):
     """Records each job of a sweep, and keeps one job's failure from ending the others."""
 
     def __init__(self) -> None:
+        private_api.check("job_errors")
         # Launchers pickle this object after `on_multirun_start`, so their workers know the folder.
         self._folder: Path | None = None
 

@@ -17,6 +17,7 @@ from hydra.core.utils import JobStatus
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
+from hydra_optim import private_api
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.overrides import parse_override
 from hydra_optim.tuning.addresses import dotted, leaves
@@ -40,6 +41,7 @@ class Sweep:
                 f"WORLD_SIZE={ranks}: each rank would run a search of its own. Start lr_ratios "
                 "without torchrun, and use a launcher to run its jobs side by side."
             )
+        private_api.check("job_errors")
         self.config, self.default_mode = config, getattr(task, "score_mode", "min")
         self.cfg = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
         self.record = SearchFolder(Path(config.hydra.sweep.dir).absolute())

@@ -1,5 +1,6 @@
 """The depths of a model that states them in a `group_matcher`, as most of timm's do."""
 
+from hydra_optim import private_api
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.selection.model.inventory import Inventory, Node
 from hydra_optim.selection.model.model_hooks import nodes_with
@@ -15,6 +16,7 @@ def timm_depths(inventory: Inventory, key: str) -> dict[Node, dict[int, int]]:
 
 
 def _ask_timm(inventory: Inventory, node: Node, key: str) -> dict[int, int]:
+    private_api.check("timm_depths")
     from timm.models._manipulate import group_with_matcher
 
     first_names: dict[int, str] = {}  # timm sees a tied tensor once

@@ -10,9 +10,15 @@ from torch import nn
 from torch.nn.parameter import UninitializedParameter
 from torch.nn.utils.parametrize import ParametrizationList
 
+from hydra_optim import private_api
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.selection.model.models import Model, as_module
-from hydra_optim.selection.model.wrappers import flattened_error, shapes_under_fsdp1, unwrap
+from hydra_optim.selection.model.wrappers import (
+    check_wrappers_are_known,
+    flattened_error,
+    shapes_under_fsdp1,
+    unwrap,
+)
 
 
 @dataclass(slots=True, eq=False)
@@ -75,6 +81,8 @@ class Inventory:
 
     def __init__(self, model: Model) -> None:
         self.model = model = as_module(model)
+        private_api.check("module_tree", nn.Module())  # the user's may have skipped its `__init__`
+        check_wrappers_are_known()
         self.parameters: list[ParameterInfo] = []
         self.slots: list[Slot] = []
         self.nodes: list[Node] = []  # parents first

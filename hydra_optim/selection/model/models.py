@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hydra_optim import private_api
 from hydra_optim.config.errors import ConfigError
 
 Model = nn.Module | Mapping[str, Any]
@@ -25,6 +26,7 @@ def as_module(model: object, key: str = "model") -> nn.Module:
             "rules need names and structure."
         )
     collection = Collection()
+    private_api.check("module_tree", collection)
     for name, value in model.items():
         if not (isinstance(name, str) and name):
             raise ConfigError(

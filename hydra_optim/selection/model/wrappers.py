@@ -4,8 +4,9 @@ import re
 import weakref
 from typing import Any, cast
 
-from torch import nn
+from torch import distributed, nn
 
+from hydra_optim import private_api
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.selection.model.class_names import lineage, per_class
 
@@ -18,9 +19,23 @@ _WRAPPED_CHILD = {
     ("torch", "FullyShardedDataParallel"): "_fsdp_wrapped_module",
     ("deepspeed", "DeepSpeedEngine"): "module",
 }
+_FEATURE_OF_CHILD = {
+    "_orig_mod": "unwrap_compiled",
+    "_checkpoint_wrapped_module": "unwrap_checkpointed",
+    "_fsdp_wrapped_module": "unwrap_fsdp1",
+}
 _PRIVATE_SEGMENTS = re.compile(
     "|".join(rf"\b{child}\." for child in _WRAPPED_CHILD.values() if child.startswith("_"))
 )
+
+
+def check_wrappers_are_known() -> None:
+    """A wrapper that we failed to recognise would change names and shapes, with no error."""
+    private_api.check("find_compiled")
+    private_api.check("find_checkpointed")
+    if distributed.is_available() and distributed.is_initialized():
+        private_api.check("find_flattened")
+        private_api.check("zero3_shapes")
 
 
 @per_class
@@ -31,17 +46,20 @@ def _wrapped_child(cls: type) -> str | None:
 def unwrap(module: nn.Module, shapes: dict[int, tuple[int, ...]]) -> nn.Module:
     """The module inside any wrappers. What FSDP1 flattened goes into `shapes`, by tensor id."""
     while child := _wrapped_child(type(module)):
+        if child in _FEATURE_OF_CHILD:
+            private_api.check(_FEATURE_OF_CHILD[child], module)
         if child == "_fsdp_wrapped_module" and (flat := module._flat_param) is not None:
             shapes.update(_original_shapes(flat))
         module = getattr(module, child)
     return module
 
 
-def _original_shapes(flat: object) -> dict[int, tuple[int, ...]]:
-    tensors = getattr(flat, "_params", None)
+def _original_shapes(flat: Any) -> dict[int, tuple[int, ...]]:
+    private_api.check("fsdp1_shapes", flat)
+    tensors = flat._params
     if tensors is None:
         raise flattened_error()
-    pairs = zip(tensors, vars(flat)["_shapes"], strict=True)
+    pairs = zip(tensors, flat._shapes, strict=True)
     return {id(tensor): tuple(shape) for tensor, shape in pairs}
 
 

@@ -3,9 +3,8 @@
 import enum
 
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
 
+from hydra_optim import private_api
 from hydra_optim.selection.model.class_names import per_class
 from hydra_optim.selection.model.inventory import Inventory, Node, Slot
 from hydra_optim.selection.model.model_hooks import nodes_with
@@ -115,6 +114,10 @@ def _kind_of_loose_tensor(slot: Slot, said: frozenset[str], is_vector: bool) -> 
 
 @per_class
 def _layer(cls: type) -> _Layer:
+    private_api.check("layer_kinds")
+    from torch.nn.modules.batchnorm import _NormBase
+    from torch.nn.modules.conv import _ConvNd
+
     if issubclass(cls, _NormBase | nn.LayerNorm | nn.GroupNorm | nn.RMSNorm):
         return _Layer.NORM
     if issubclass(cls, nn.Embedding | nn.EmbeddingBag):

@@ -4,8 +4,7 @@ import re
 from pathlib import Path
 from typing import cast
 
-from hydra._internal.utils import get_args_parser
-
+from hydra_optim import private_api
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.overrides import parse_override, quoted
 from hydra_optim.training.own_files import experiment_folder
@@ -15,6 +14,9 @@ from hydra_optim.training.settings import ACTIONS
 
 def prepare(arguments: list[str]) -> list[str]:
     """Hydra's options, then the overrides, with a resumed run's own overrides before the new."""
+    private_api.check("command_line")
+    from hydra._internal.utils import get_args_parser
+
     args, unknown = get_args_parser().parse_known_intermixed_args(arguments)
     if unknown:
         example = unknown[0].lstrip("-") + ("" if "=" in unknown[0] else "=VALUE")

@@ -14,11 +14,13 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 from yaml import YAMLError
 
+from hydra_optim import private_api
 from hydra_optim.config.hydra_versions import run_app
 from hydra_optim.config.overrides import explain_composition_error
 
 
 def launch(job: Callable[[DictConfig], object], arguments: list[str]) -> None:
+    private_api.check("job_errors")  # in a callback, Hydra would turn the error into a warning
     own_arguments, outer_job, failure = sys.argv, HydraConfig.instance().cfg, None
     sys.argv = [sys.argv[0], *arguments]  # Hydra takes them from nowhere else
     LaunchHooks.new_folders = []

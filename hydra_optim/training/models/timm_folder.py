@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from timm.models._hub import save_for_hf
+from timm.models import save_for_hf
 from torch import Tensor
 
 from hydra_optim.training.errors import RunError
