@@ -12,16 +12,16 @@ import torch
 from torch import Tensor, nn
 
 import hydra_optim
-from hydra_optim.optimizers.loop_checks import checks_of
-from hydra_optim.optimizers.parameter_watch import STEPS_BETWEEN_LOOKS
+from hydra_optim.optimizers.attachment import loop_of
+from hydra_optim.optimizers.checks.parameters import STEPS_BETWEEN_LOOKS
 
 
 def report(name: str, model: nn.Module, batch: Tensor, steps: int) -> None:
     cfg = hydra_optim.compose("schedule=cosine")
     optimizer = hydra_optim.build_optimizer(model, cfg)
     scheduler = hydra_optim.build_scheduler(optimizer, cfg, total_steps=10**6)
-    checks = checks_of(optimizer)
-    assert checks is not None
+    loop = loop_of(optimizer)
+    sharding = loop.sharding(optimizer)
 
     def step() -> None:
         model(batch).square().mean().backward()
@@ -30,11 +30,11 @@ def report(name: str, model: nn.Module, batch: Tensor, steps: int) -> None:
         scheduler.step()
 
     def only_checks() -> None:
-        with checks.around_step(optimizer):
+        with loop.step(optimizer, sharding):
             pass
-        checks.schedule.scheduler_stepped(scheduler)
-        checks.schedule.edits()
-        checks.schedule.remember(optimizer.param_groups, scheduler.group_schedules.keys)
+        loop.scheduler_stepped(scheduler)
+        loop.link.edits()
+        loop.link.remember(optimizer.param_groups, scheduler.group_schedules.keys)
 
     step()
     timed = ((step, steps), (only_checks, 20 * STEPS_BETWEEN_LOOKS))

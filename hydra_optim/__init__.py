@@ -20,11 +20,11 @@ from hydra_optim.config.schema import (
 if TYPE_CHECKING:
     from hydra_optim.optimizers.adopt import adopt
     from hydra_optim.optimizers.build import build_optimizer
-    from hydra_optim.optimizers.evaluation import eval_weights
+    from hydra_optim.optimizers.container import Lookahead
     from hydra_optim.optimizers.freezing import freeze
-    from hydra_optim.optimizers.lookahead import Lookahead
     from hydra_optim.optimizers.monitor import Monitor
     from hydra_optim.optimizers.replan import replan
+    from hydra_optim.optimizers.stages.eval_weights import eval_weights
     from hydra_optim.planning.export.document import export
     from hydra_optim.planning.plan import Plan
     from hydra_optim.planning.resolve import resolve
@@ -59,13 +59,13 @@ __all__ = [
 
 # These need torch or numpy, which are slow to import, so they load on first use.
 _LAZY = {
-    "Lookahead": "optimizers.lookahead",
+    "Lookahead": "optimizers.container",
     "Monitor": "optimizers.monitor",
     "Plan": "planning.plan",
     "adopt": "optimizers.adopt",
     "build_optimizer": "optimizers.build",
     "build_scheduler": "schedules.build",
-    "eval_weights": "optimizers.evaluation",
+    "eval_weights": "optimizers.stages.eval_weights",
     "export": "planning.export.document",
     "freeze": "optimizers.freezing",
     "replan": "optimizers.replan",

@@ -17,10 +17,10 @@ from hydra_optim.config.errors import ConfigError, OptimWarning, warn
 from hydra_optim.config.schema import OptimConfig
 from hydra_optim.config.validation import read_config
 from hydra_optim.kernels.tensors import local
-from hydra_optim.optimizers.engines import follow_sharding
+from hydra_optim.optimizers.attachment import built_parts, loop_of
 from hydra_optim.optimizers.freezing import came_frozen
 from hydra_optim.optimizers.frozen_norms import FrozenNorms
-from hydra_optim.optimizers.zero import is_in_pieces
+from hydra_optim.optimizers.part import follow_tensors
 from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.schedules.lr_scheduler import Scheduler
 from hydra_optim.selection.model.models import Model, as_module
@@ -69,8 +69,8 @@ class Run:
         return {f"lr/{group['name']}": float(group["lr"]) for group in groups}
 
     def measure_next(self) -> None:
-        """All ranks must ask. Nothing is measured under ZeRO, which steps flat copies."""
-        if any(is_in_pieces(part.param_groups, part) for part in innermost(self.optimizer)):
+        """All ranks must ask. Nothing is measured under an engine that steps its own copies."""
+        if not loop_of(self.optimizer).sharding(self.optimizer).steps_the_model:
             return
         if self._monitor is None:  # not sooner: a trainer may swap the tensors as it starts
             self._monitor = hydra_optim.Monitor(self._model, self.optimizer, every=None)
@@ -86,8 +86,8 @@ class Run:
     def begin(self, wrapper: Optimizer) -> None:
         """`wrapper` is the optimizer as the trainer holds it."""
         self._wrapper, self._last_weights = wrapper, None
-        for part in innermost(self.optimizer):  # refuse now what the first step would
-            follow_sharding(part, zero=is_in_pieces(part.param_groups, part))
+        for part in built_parts(self.optimizer):  # refuse now what the first step would
+            follow_tensors(part)
         getattr(self.optimizer, "train", lambda: None)()  # a schedule-free one insists
 
     def end(self) -> None:

@@ -9,11 +9,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hydra_optim import private_api
-from hydra_optim.kernels.tensors import is_dense, kind_of
+from hydra_optim.kernels.tensors import is_dense, kind_of, local
 
 PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _MOST_KEYS, _MOST_FOR_A_KEY = 1024, 16
@@ -32,6 +33,9 @@ class Layouts:
         if self.strides is None or self is other:
             return self.strides is not None
         return self.strides == other.strides and self.shapes == other.shapes
+
+    def equals(self, other: "Layouts") -> bool:
+        return self is other or vars(self) == vars(other)
 
 
 _KNOWN: dict[Hashable, deque[tuple[Any, Layouts]]] = {}
@@ -69,3 +73,25 @@ def layouts_of(tensors: Sequence[Tensor]) -> Layouts:
 def by_kind(tensors: list[Tensor]) -> list[list[Tensor]]:
     kinds = layouts_of(tensors).kinds.values()
     return [tensors] if len(kinds) == 1 else [[tensors[at] for at in kind] for kind in kinds]
+
+
+def sharing_memory(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Those whose memory may meet another's, as tied weights' does after a load with `assign`."""
+    if len(tensors) < 2:
+        return []
+    parts = tensors if layouts_of(tensors).strides else list(map(_memory, tensors))
+    starts = np.fromiter(map(Tensor.data_ptr, parts), np.int64, len(parts))
+    sizes = np.fromiter([part.nbytes for part in parts], np.int64, len(parts))
+    rows = np.flatnonzero((starts != 0) & (sizes != 0))
+    rows = rows[starts[rows].argsort()]
+    first, last = starts[rows], starts[rows] + sizes[rows]
+    meets = np.zeros(len(rows), np.bool_)
+    meets[1:] = first[1:] < np.maximum.accumulate(last)[:-1]
+    meets[:-1] |= first[1:] < last[:-1]
+    return [tensors[row] for row in sorted(rows[meets])]
+
+
+def _memory(tensor: Tensor) -> Tensor:
+    """This rank's part, or nothing for a tensor whose memory we cannot know."""
+    part = local(tensor)
+    return part if type(part) in PLAIN and part.layout is torch.strided else torch.empty(0)

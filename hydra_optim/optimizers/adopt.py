@@ -1,37 +1,26 @@
 """Takes over the state of a hand-built optimizer."""
 
-import copy
+import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, some, warn
-from hydra_optim.config.parsing import mistake
-from hydra_optim.optimizers.groups import Group, parameters
+from hydra_optim.optimizers.attachment import loop_of, require_built
+from hydra_optim.optimizers.groups import COUNTER_OF, SLOW_WEIGHT, Group, names_of, parameters
+from hydra_optim.optimizers.part import follow_tensors
+from hydra_optim.optimizers.stages.stages import stages_of
 from hydra_optim.optimizers.state.apex_checkpoints import ALGORITHMS, to_torch_format
-from hydra_optim.optimizers.state.config_changes import state_carries
-from hydra_optim.optimizers.state.format import (
-    COUNTER_OF,
-    ROUNDING_STEP,
-    SLOW_WEIGHT,
-    StateDict,
-    read_saved,
-)
-from hydra_optim.optimizers.state.transfer import running_values
+from hydra_optim.optimizers.state.format import Saved, read_saved, saved_generator
+from hydra_optim.optimizers.state.loading import as_aligned
+from hydra_optim.optimizers.state.matching import check_shape
+from hydra_optim.optimizers.state.regroup import BY_HAND, regroup, running_values
+from hydra_optim.optimizers.state.takeover import own_entries
 from hydra_optim.planning.diff import as_list, hyperparameters
 from hydra_optim.planning.optimizer_wrappers import innermost, layers
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.traits import algorithm
-
-
-class Source(NamedTuple):
-    """What the old optimizer has for one tensor."""
-
-    part: Optimizer
-    group: Group
-    state: dict[str, Any]
 
 
 def adopt(optimizer: Optimizer, old_optimizer: Optimizer | Sequence[Optimizer]) -> None:
@@ -57,10 +46,10 @@ def adopt(optimizer: Optimizer, old_optimizer: Optimizer | Sequence[Optimizer]) 
     >>> int(optimizer.state[model.bias]["step"])
     1
     """
-    wrapped = list(layers(optimizer)) if isinstance(optimizer, Optimizer) else []
-    if not any("_attachment" in vars(layer) for layer in wrapped):
-        raise mistake("optimizer", optimizer, "expected the optimizer that build_optimizer gave.")
-    ours = next(layer for layer in wrapped if vars(layer).keys() & {"_parts", "_attachment"})
+    parts = require_built(optimizer)
+    for part in parts:
+        follow_tensors(part)
+    ours = next(each for each in layers(optimizer) if each in parts or stages_of(each) is not None)
     olds = as_list(old_optimizer, "old_optimizer")
     sources = {tensor: source for old in olds for tensor, source in _read(old)}
     if sources.keys().isdisjoint(parameters(ours)):
@@ -68,16 +57,19 @@ def adopt(optimizer: Optimizer, old_optimizer: Optimizer | Sequence[Optimizer]) 
             "The old optimizer is of another model: it has none of these tensors. Build both "
             "over one model, and load the old checkpoint into the old optimizer."
         )
-    state_dict = _regrouped(ours, sources)
-    _warn_of_gaps(ours, sources)
-    ours.load_state_dict(state_dict)
-    for part in innermost(ours):
-        for old in {sources[tensor].part for tensor in parameters(part) if tensor in sources}:
-            for key in vars(part).keys() & vars(old).keys() & {ROUNDING_STEP, "generator"}:
-                vars(part)[key] = copy.deepcopy(vars(old)[key])
+    old_parts = [part for old in olds for part in innermost(old)]
+    regrouped = regroup(ours.param_groups, sources, running_values(parts, old_parts))
+    names, sharding = names_of(ours), loop_of(ours).sharding(ours)
+    for tensor in regrouped.restarted:
+        part = next(part for part in parts if tensor in set(parameters(part)))
+        raise _another_algorithm(names[tensor], part, sources[tensor])
+    for tensor in filter(sources.__contains__, names):
+        check_shape(names[tensor], tensor, sources[tensor], sharding)
+    _warn_of_gaps(ours, names, sources)
+    ours.load_state_dict(as_aligned(regrouped, own_entries(ours, old_parts), sharding))
 
 
-def _read(old: Optimizer) -> Iterator[tuple[Tensor, Source]]:
+def _read(old: Optimizer) -> Iterator[tuple[Tensor, Saved]]:
     saved, parts = old.state_dict(), innermost(old)
     if not {"state", "param_groups"} <= saved.keys():
         raise ConfigError(
@@ -85,57 +77,32 @@ def _read(old: Optimizer) -> Iterator[tuple[Tensor, Source]]:
         )
     if all(algorithm(part) in ALGORITHMS for part in parts):
         saved = to_torch_format(saved)
-    homes = {tensor: part for part in parts for tensor in parameters(part)}
-    for tensor, entry in zip(parameters(old), read_saved(saved, {}), strict=True):
-        yield tensor, Source(homes[tensor], entry.group, entry.state)
+    part_of = {tensor: part for part in parts for tensor in parameters(part)}
+    described: dict[int, Group] = {}
+    for tensor, source in zip(parameters(old), read_saved(saved, {}), strict=True):
+        if id(source.group) not in described:
+            described[id(source.group)] = _described(source.group, part_of[tensor])
+        yield tensor, dataclasses.replace(source, group=described[id(source.group)], shape=None)
 
 
-def _regrouped(ours: Optimizer, sources: dict[Tensor, Source]) -> StateDict:
-    """The old state, as `ours` would have saved it. Loading that copies it, or changes nothing."""
-    homes = {tensor: part for part in innermost(ours) for tensor in parameters(part)}
-    index_of = {tensor: index for index, tensor in enumerate(parameters(ours))}
-    state: dict[Any, Any] = {}
-    groups = []
-    for group in ours.param_groups:
-        part, donors = homes[group["params"][0]], []
-        for name, tensor in zip(group["param_names"], group["params"], strict=True):
-            if source := sources.get(tensor):
-                _refuse_another_algorithm(name, part, group, source)
-                state[index_of[tensor]] = source.state
-                donors.append(source.group)
-        old_parts = dict.fromkeys(sources[t].part for t in parameters(part) if t in sources)
-        for old in old_parts:  # some keep entries of their own beside the parameters'
-            state |= {key: value for key, value in old.state.items() if isinstance(key, str)}
-        counts = {
-            key: max(source.group.get(key, 0) for source in sources.values())
-            for key in group.keys() & COUNTER_OF.values()
-        }
-        # Without our own shapes, the load checks those of the old state.
-        saved = {key: value for key, value in group.items() if key not in ("step", "param_shapes")}
-        saved |= running_values(part, donors, old_parts) | counts
-        groups.append(saved | {"params": [index_of[tensor] for tensor in group["params"]]})
-    return {"state": state, "param_groups": groups}
+def _described(group: Group, part: Optimizer) -> Group:
+    """A hand-built group does not say which algorithm made its state."""
+    if Planned.of(group):
+        return group
+    then = Planned(algorithm=algorithm(part), options=hyperparameters(group, part))
+    return group | {"planned": vars(then), BY_HAND: True} | saved_generator(part)
 
 
-def _refuse_another_algorithm(name: str, part: Optimizer, group: Group, source: Source) -> None:
-    then = Planned(
-        algorithm=algorithm(source.part), options=hyperparameters(source.group, source.part)
+def _another_algorithm(name: str, part: Optimizer, source: Saved) -> ConfigError:
+    now, then = algorithm(part), (Planned.of(source.group) or Planned()).algorithm
+    what = now if now != then else f"{now} with options that need more state"
+    return ConfigError(
+        f"{name} was trained by {then}, and {what} cannot go on from that state. "
+        "hydra_optim.export(model, old_optimizer) gives a config that can."
     )
-    if not state_carries(group, source.group | then.as_entry()):
-        now = algorithm(part)
-        what = now if now != then.algorithm else f"{now} with options that need more state"
-        raise ConfigError(
-            f"{name} was trained by {then.algorithm}, and {what} cannot go on from that state. "
-            "hydra_optim.export(model, old_optimizer) gives a config that can."
-        )
 
 
-def _warn_of_gaps(ours: Optimizer, sources: dict[Tensor, Source]) -> None:
-    names = {
-        tensor: name
-        for group in ours.param_groups
-        for tensor, name in zip(group["params"], group["param_names"], strict=True)
-    }
+def _warn_of_gaps(ours: Optimizer, names: dict[Tensor, str], sources: dict[Tensor, Saved]) -> None:
     if new := [name for tensor, name in names.items() if tensor not in sources]:
         warn(f"Not in the old optimizer, so with no state: {some(new)}.")
     if lost := sum(tensor not in names and bool(sources[tensor].state) for tensor in sources):

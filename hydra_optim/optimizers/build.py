@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -14,26 +13,25 @@ from hydra_optim.config.schema import OptimConfig, Schedule
 from hydra_optim.kernels.rounding import HALF
 from hydra_optim.optimizers import fused
 from hydra_optim.optimizers.attachment import Attachment
-from hydra_optim.optimizers.clipping import Clipping
-from hydra_optim.optimizers.engines import check_for_fsdp1, obstacle
+from hydra_optim.optimizers.container import contain
 from hydra_optim.optimizers.freezing import apply_freezing
-from hydra_optim.optimizers.groups import Group
-from hydra_optim.optimizers.kernel_choice import torch_flags
-from hydra_optim.optimizers.lookahead import Lookahead
-from hydra_optim.optimizers.loop_checks import LoopChecks
-from hydra_optim.optimizers.master_weights import MasterWeights
-from hydra_optim.optimizers.matrices import stacked_names
-from hydra_optim.optimizers.rounding import half_dtypes, set_up_rounding
-from hydra_optim.optimizers.state.format import run_settings
-from hydra_optim.optimizers.step import Container
-from hydra_optim.optimizers.weight_copies import Average, SlowWeights
+from hydra_optim.optimizers.groups import Group, tensors_in
+from hydra_optim.optimizers.part import attach, follow_tensors
+from hydra_optim.optimizers.sharding import sharding_of
+from hydra_optim.optimizers.stages import master_weights
+from hydra_optim.optimizers.stages.stages import Stages
+from hydra_optim.optimizers.state.format import describe, run_settings
+from hydra_optim.optimizers.training_loop import TrainingLoop
+from hydra_optim.optimizers.update.class_step import torch_flags
+from hydra_optim.optimizers.update.muon import stacked_names
+from hydra_optim.optimizers.update.rounding import check_rounding
 from hydra_optim.planning.groups import GroupPlan
 from hydra_optim.planning.plan import Plan
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.resolve import resolve
 from hydra_optim.planning.targets import Target
 from hydra_optim.planning.traits import Traits, holds, traits_of
-from hydra_optim.selection.model.models import Model, as_module
+from hydra_optim.selection.model.models import Model, WeakModel, as_module
 
 
 def build_optimizer(model: Model, cfg: object) -> Optimizer:
@@ -52,57 +50,65 @@ def build_optimizer(model: Model, cfg: object) -> Optimizer:
     [('default', 0.0001), ('no_decay', 0.0)]
     """
     plan, model = resolve(model, cfg), as_module(model)
-    checks = LoopChecks(model, plan._config, len(plan.groups))
-    parts, stages = build_parts(plan, model, checks)
+    loop, stages = TrainingLoop(), Stages.of(plan._config)
+    loop.take_up(model, plan._config, len(plan.groups))
+    contained = bool(stages) or len(plan._targets) > 1 or _has_masters(plan)
+    parts = build_parts(plan, model, loop, contained)
     apply_freezing(plan, model)
-    if len(parts) == 1 and not any(stages.values()):
-        [optimizer] = parts.values()
-        vars(optimizer).setdefault("skipped_steps", 0)
-        return optimizer
-    container = Container.__new__(Lookahead if stages["slow"] else Container)
-    Container.__init__(container, parts, checks=checks, **stages)
-    return container
+    return contain(parts, stages, loop) if contained else next(iter(parts.values()))
 
 
 def build_parts(
-    plan: Plan, model: nn.Module, checks: LoopChecks, contained: bool = False
-) -> tuple[dict[str, Optimizer], dict[str, Any]]:
-    """The user's optimizers, and the stages that a container would run around them."""
-    config = plan._config
+    plan: Plan, model: nn.Module, loop: TrainingLoop, contained: bool
+) -> dict[str, Optimizer]:
+    """The user's optimizers, set up to be ours. `replan` gets its own from here too."""
     parts = {name: _build_part(name, plan, model) for name in plan._targets}
-    stages = _stages(config, parts)
-    contained = contained or any(stages.values()) or len(parts) > 1
     for name, part in parts.items():
         _check_company(part, name, plan, contained)
-        check_for_fsdp1(part, config)
-        set_up_rounding(part, config.weight_rounding)
-        if _follows_torch(part):
-            attached = Attachment(part, Planned(name, run=run_settings(config)), checks, contained)
-            attached.plans = {key: entry for key, entry in plan.items() if entry.optimizer == name}
-            attached.roles = config.roles
-            attached.counts_on_fp32 = config.weight_rounding != "nearest" and not half_dtypes(part)
-            if traits_of(part).steps_each_matrix:
-                attached.stacked = stacked_names(model)
-            for group in part.param_groups:  # under FSDP1, a tensor's own shape is its piece's
-                group["param_shapes"] = [plan[member].shape for member in group["param_names"]]
-        else:
+        attachment = _attachment_for(part, name, plan, model, loop, contained)
+        if not contained:
+            vars(part).setdefault("skipped_steps", 0)
+        if not _follows_torch(part):
+            if half := {str(w.dtype).removeprefix("torch.") for w in _half_weights(plan)}:
+                check_rounding(part, attachment, sorted(half))
             warn(f"{type(part).__name__} saves state in its own way: by position, not by name.")
-    return parts, stages
+            continue
+        for group in part.param_groups:
+            describe(group, part, attachment.common)
+            # From the plan, since an engine may have given a tensor the shape of its piece.
+            group["param_shapes"] = [plan[member].shape for member in group["param_names"]]
+        attach(part, attachment)
+        if _has_masters(plan):
+            master_weights.count_steps(part, more=0)
+        attachment.facts_of_state = follow_tensors(part)
+    return parts
 
 
-def _stages(config: OptimConfig, parts: dict[str, Optimizer]) -> dict[str, Any]:
-    clip, rounding, average = config.grad_clip, config.weight_rounding, config.weight_average
-    masters = None
-    if rounding == "master" and any(map(half_dtypes, parts.values())):
-        masters = MasterWeights()
-        for part in parts.values():
-            masters.widen_state(part)
-    return {
-        "clipping": None if clip.norm is None and clip.value is None else Clipping(clip),
-        "slow": None if config.lookahead.k is None else SlowWeights(config.lookahead, rounding),
-        "average": None if average.decay is None else Average(average),
-        "masters": masters,
-    }
+def _attachment_for(
+    part: Optimizer, name: str, plan: Plan, model: nn.Module, loop: TrainingLoop, contained: bool
+) -> Attachment:
+    entries = (entry for entry in part.state.values() if isinstance(entry, dict))
+    initial_keys = frozenset(key for entry in entries for key in entry)
+    return Attachment(
+        loop,
+        Planned(name, run=run_settings(plan._config)),
+        contained,
+        plans={key: entry for key, entry in plan.items() if entry.optimizer == name},
+        roles=plan._config.roles,
+        stacked=stacked_names(model) if traits_of(part).steps_each_matrix else frozenset(),
+        rounding=plan._config.weight_rounding,
+        initial_keys=initial_keys,
+        has_begun=bool(initial_keys),
+    )
+
+
+def _half_weights(plan: Plan) -> list[Tensor]:
+    weights = (plan._tensors[name] for group in plan.groups for name in group.param_names)
+    return [weight for weight in weights if weight.dtype in HALF]
+
+
+def _has_masters(plan: Plan) -> bool:
+    return plan._config.weight_rounding == "master" and bool(_half_weights(plan))
 
 
 def _check_company(part: Optimizer, name: str, plan: Plan, contained: bool) -> None:
@@ -110,11 +116,8 @@ def _check_company(part: Optimizer, name: str, plan: Plan, contained: bool) -> N
     config, target, fix = plan._config, plan._targets[name], None
     clips = config.grad_clip.norm or config.grad_clip.value
     timed = any(group.freeze_until or group.freeze_from is not None for group in plan.groups)
-    masters = config.weight_rounding == "master" and half_dtypes(part)
     if traits_of(part).needs_closure and (clips or len(plan._targets) > 1):
         fix = "evaluates the model itself, so it cannot go with grad_clip or other optimizers."
-    elif masters and getattr(part, "is_second_order", False):
-        fix = "differentiates through the weights themselves, not masters. Keep the model in fp32."
     elif (contained or timed) and not _follows_torch(part):
         fix = (
             "has neither torch's hooks nor its state format, so it cannot go with grad_clip, "
@@ -128,13 +131,16 @@ def _build_part(name: str, plan: Plan, model: nn.Module) -> Optimizer:
     target = plan._targets[name]
     plans = [group for group in plan.groups if group.optimizer == name]
     groups = [_param_group(group, plan._tensors) for group in plans]
-    names = [name for group in plans for name in group.param_names]
-    tensors = [plan._tensors[name] for name in names]
-    _check_shards(target, target.traits, plan, names)
-    embeddings = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-    sparse = not {m._parameters.get("weight") for m in embeddings if m.sparse}.isdisjoint(tensors)
+    tensors, sharding = tensors_in(groups), sharding_of(groups, WeakModel(model))
+    sharding.check_config(plan._config, tensors)
+
+    def check_shards(traits: Traits) -> None:
+        if fix := sharding.obstacle(target.name, traits, tensors):
+            raise mistake(f"{target.key}._target_", target.path, fix)
+
+    check_shards(target.traits)
     target = dataclasses.replace(target, factory=fused.adapt_target(target.factory))
-    flags = torch_flags(target.factory, target.arguments, groups, tensors, sparse)
+    flags = torch_flags(target.factory, target.arguments, groups, tensors)
     stochastic = plan._config.weight_rounding in ("auto", "stochastic")
     if target.path.startswith("hydra_optim.") and target.arguments.get("backend", "auto") == "auto":
         # apex only rounds to the nearest.
@@ -142,13 +148,9 @@ def _build_part(name: str, plan: Plan, model: nn.Module) -> Optimizer:
             {"backend": "native"} if stochastic and any(t.dtype in HALF for t in tensors) else {}
         )
     optimizer = target.build(groups, **flags)
-    _check_shards(target, traits_of(optimizer), plan, names)  # a factory shows its class only now
+    check_shards(traits_of(optimizer))  # a factory shows its class only now
     _check_groups(optimizer, target, plans)
     _check_lrs_reach(optimizer, plans, plan._config)
-    if sparse and "fused" not in target.arguments:  # a factory may have chosen it
-        for group in optimizer.param_groups:
-            if group.get("fused"):
-                group["fused"] = None
     return optimizer
 
 
@@ -156,12 +158,6 @@ def _follows_torch(optimizer: Optimizer) -> bool:
     """False for third parties' wrappers, which skip `Optimizer.__init__` or nest their state."""
     has_hooks = "_optimizer_state_dict_post_hooks" in vars(optimizer)
     return has_hooks and {"state", "param_groups"} <= optimizer.state_dict().keys()
-
-
-def _check_shards(target: Target, traits: Traits, plan: Plan, names: list[str]) -> None:
-    tensors = [plan._tensors[name] for name in names]
-    if fix := obstacle(target.name, traits, tensors, zero=False):
-        raise mistake(f"{target.key}._target_", target.path, fix)
 
 
 def _param_group(group: GroupPlan, tensors: Mapping[str, Tensor]) -> Group:

@@ -1,20 +1,50 @@
-"""Reading parameter groups, and holding them still."""
+"""Parameter groups and state entries: the keys that we add to them, and ways to read them."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hydra_optim import kernels
+from hydra_optim.kernels.tensors import local, shard_offset
+from hydra_optim.planning.optimizer_wrappers import ATTACHMENT
+
 Group = dict[str, Any]
+Entry = dict[str, Any]
+"""One parameter's state."""
+StateDict = dict[str, Any]
 Closure = Callable[[], Any]
+
+SCHEDULED_STEP = "scheduled_step"
+SLOW_WEIGHT, AVERAGE, MASTER = "lookahead_slow", "weight_average", "master_weight"
+COUNTER_OF = {SLOW_WEIGHT: "lookahead_step", AVERAGE: "average_step", MASTER: "master_step"}
+"""Each copy of the weights in a parameter's state, and the group's key that counts its steps."""
+MOMENT_KEYS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum")
+"""What torch's classes call their state that has the parameter's shape."""
 
 
 def evaluate(closure: Closure | None) -> Any:
+    if closure is None:
+        return None
     with torch.enable_grad():
-        return None if closure is None else closure()
+        return closure()
+
+
+def followed_by(closure: Closure, action: Callable[[], None]) -> Closure:
+    """For a class that calls the closure itself, perhaps several times."""
+
+    def both() -> Any:
+        loss = closure()
+        with torch.no_grad():
+            action()
+        return loss
+
+    return both
 
 
 def names_in(group: Group) -> dict[int, str]:
@@ -24,13 +54,28 @@ def names_in(group: Group) -> dict[int, str]:
     return dict(zip(map(id, tensors), names, strict=True))
 
 
-def parameters(optimizer: Optimizer) -> Iterator[Tensor]:
-    for group in optimizer.param_groups:
-        yield from group["params"]
+def names_of(optimizer: Optimizer) -> dict[Tensor, str]:
+    names = {key: name for group in optimizer.param_groups for key, name in names_in(group).items()}
+    return {weight: names[id(weight)] for weight in parameters(optimizer)}
+
+
+def rounding_for(weights: list[Tensor], groups: list[Group], step: int) -> kernels.Rounding:
+    """The random bits for these weights, which go by their names and so agree on every rank."""
+    names = {key: name for group in groups for key, name in names_in(group).items()}
+    keys = [kernels.name_key(names[id(weight)]) for weight in weights]
+    return kernels.Rounding(keys, step, list(map(shard_offset, weights)))
+
+
+def tensors_in(groups: Iterable[Group]) -> list[Tensor]:
+    return list(itertools.chain.from_iterable(group["params"] for group in groups))
+
+
+def parameters(optimizer: Optimizer) -> list[Tensor]:
+    return tensors_in(optimizer.param_groups)
 
 
 def gradients(optimizer: Optimizer) -> list[Tensor]:
-    found = (parameter.grad for group in optimizer.param_groups for parameter in group["params"])
+    found = [parameter.grad for parameter in parameters(optimizer)]
     return [gradient for gradient in found if gradient is not None]
 
 
@@ -41,30 +86,49 @@ def frozen_groups(optimizer: Optimizer) -> list[Group]:
 
 def drop_frozen_gradients(optimizer: Optimizer) -> None:
     """At lr 0 alone, a frozen group's moments would still move."""
-    for group in frozen_groups(optimizer):
-        for parameter in group["params"]:
-            parameter.grad = None
+    for parameter in tensors_in(frozen_groups(optimizer)):
+        parameter.grad = None
 
 
-def snapshot(group: Group) -> Group:
-    """For `rewind`. Some classes count steps in the group, in place, even with no gradients."""
-    return group | ({"step": copy.deepcopy(group["step"])} if "step" in group else {})
+@contextlib.contextmanager
+def held_still(groups: list[Group]) -> Iterator[None]:
+    """Undo what a step writes into these groups. Some classes count steps there, in place."""
+    counts = [{"step": copy.deepcopy(group["step"])} if "step" in group else {} for group in groups]
+    before = [group | count for group, count in zip(groups, counts, strict=True)]
+    try:
+        yield
+    finally:
+        for group, values in zip(groups, before, strict=True):
+            if "step" in group:
+                group["step"] = group["step"] * 0
+            group.update(values)
 
 
-def rewind(group: Group, before: Group) -> None:
-    if "step" in group:
-        group["step"] = group["step"] * 0
-    group.update(before)
+def is_template_step(optimizer: Optimizer) -> bool:
+    """Whether `torch.distributed.checkpoint` takes this step, to learn which keys the state has.
+
+    It is known by having no state, zero gradients, and lr 0.
+    """
+    groups = optimizer.param_groups
+    if any(isinstance(lr := group.get("lr"), float) and lr for group in groups) or optimizer.state:
+        return False
+    # A warm-up can start so too, but a training loop has autograd on.
+    if torch.is_grad_enabled() and any("initial_lr" in group for group in groups):
+        return False
+    grads = [p.grad for p in parameters(optimizer) if p.requires_grad or p.grad is not None]
+    return all(group.get("lr") == 0 for group in groups) and all(
+        grad is not None and not grad.is_sparse and not local(grad).any() for grad in grads
+    )
 
 
 def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
     """What a copy needs: torch keeps three attributes, which leaves many classes unable to step.
 
-    Hooks, caches and patched methods belong to the original, and stay behind.
+    Hooks and patched methods belong to the original, and stay behind.
     """
     return {
         name: value
         for name, value in vars(optimizer).items()
-        if not (name.endswith("_hooks") or name == "_attachment")
+        if not (name.endswith("_hooks") or name == ATTACHMENT)
         and not hasattr(getattr(type(optimizer), name, None), "__get__")
     }

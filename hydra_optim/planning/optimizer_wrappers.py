@@ -1,11 +1,22 @@
-"""Seeing through our container, and the wrappers of timm, Lightning, accelerate and DeepSpeed."""
+"""Seeing through our container, and through whatever trainers and users put around an optimizer."""
 
+import weakref
 from collections.abc import Iterator
-from typing import TypeGuard
+from typing import Any
 
 from torch.optim import Optimizer
 
-from hydra_optim.selection.model.class_names import lineage
+ATTACHMENT = "_attachment"
+"""The attribute that holds all that we keep on an optimizer of the user's class."""
+
+_USUAL_NAMES = ("optimizer", "_optimizer", "_base_optimizer")
+_OURS: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
+
+
+def register(optimizer: Optimizer) -> None:
+    """Let a container or a part of ours be found from any wrapper that shows its groups."""
+    _OURS.pop(optimizer, None)  # the last to register counts as the outermost
+    _OURS[optimizer] = None
 
 
 def layers(optimizer: Optimizer) -> Iterator[Optimizer]:
@@ -17,20 +28,45 @@ def layers(optimizer: Optimizer) -> Iterator[Optimizer]:
 
 def innermost(optimizer: Optimizer) -> list[Optimizer]:
     """The optimizers that do the updating."""
-    return [layer for layer in layers(optimizer) if not _inside(layer)]
+    inside = _inside(optimizer)
+    return [leaf for inner in inside for leaf in innermost(inner)] if inside else [optimizer]
 
 
 def _inside(optimizer: Optimizer) -> list[Optimizer]:
-    attributes = vars(optimizer)
+    if inside := _by_name(optimizer):
+        return inside
+    return [] if ATTACHMENT in _attributes(optimizer) else _by_groups(optimizer)
+
+
+def _by_name(optimizer: Optimizer) -> list[Optimizer]:
+    attributes = _attributes(optimizer)
     for key in ("_parts", "optimizers"):
         if isinstance(parts := attributes.get(key), dict):
             return list(parts.values())
-    found = (attributes.get(key) for key in ("optimizer", "_optimizer", "_base_optimizer"))
-    return [inner for inner in found if is_optimizer(inner)][:1]
+    found: Iterator[Any] = map(attributes.get, _USUAL_NAMES)
+    # Not by class: DeepSpeed's wrappers, for some, act as an optimizer without being one.
+    return [inner for inner in found if inner is not None and hasattr(inner, "param_groups")][:1]
 
 
-def is_optimizer(value: object) -> TypeGuard[Optimizer]:
-    """DeepSpeed's wrappers act as one without being one."""
-    return isinstance(value, Optimizer) or ("deepspeed", "DeepSpeedOptimizer") in lineage(
-        type(value)
-    )
+def _by_groups(wrapper: Optimizer) -> list[Optimizer]:
+    """Ours whose groups it shows. Every wrapper does, or no scheduler could reach through it."""
+    shown, found = set(map(id, wrapper.param_groups)), []
+    newest_first = list(_OURS)[::-1]
+    for ours in sorted(newest_first, key=lambda each: ATTACHMENT in vars(each)):  # containers first
+        inner = list(_named_layers(ours))
+        parts = (layer for layer in inner if not _by_name(layer))
+        groups = {id(group) for part in parts for group in part.param_groups}
+        if groups and groups <= shown and not any(layer is wrapper for layer in inner):
+            found.append(ours)
+            shown -= groups
+    return found
+
+
+def _named_layers(optimizer: Optimizer) -> Iterator[Optimizer]:
+    yield optimizer
+    for inner in _by_name(optimizer):
+        yield from _named_layers(inner)
+
+
+def _attributes(optimizer: object) -> dict[str, Any]:
+    return getattr(optimizer, "__dict__", {})

@@ -11,8 +11,6 @@ from typing import Any, Literal
 
 from torch.optim import Optimizer
 
-Kernel = Literal["adam", "sgd", "apex_lamb", "apex_novograd", "timm_lamb", "timm_novograd"]
-
 Switched = bool | str
 """Whether a fact holds, or the name of the option that makes it hold."""
 
@@ -43,6 +41,8 @@ class Traits:
     """Arguments that it ignores in a group, and may not even follow in its constructor."""
     keeps_fp32_state: bool = False
     """Its state is fp32 whatever the parameters are, and torch's loader would round it."""
+    sparse_gradients: Literal["only", "without decay"] | None = None
+    """Whether it takes them. A class that does not says so itself."""
     rounds_for_itself: Switched = False
     """It keeps small updates to bf16 weights."""
     fused_flag: Literal["adam", "sgd"] | None = "adam"
@@ -51,8 +51,8 @@ class Traits:
     """Why it cannot be used at all, and what to use."""
     same_as: str | None = None
     """The name that it shares with the other back ends of its algorithm."""
-    kernel: Kernel | None = None
-    """Its step is exactly this kernel's, which takes a gradient scale and can skip."""
+    kernel: str | None = None
+    """Its step is exactly that of this record in `optimizers/update/algorithms.py`."""
 
 
 # `package.Class`, as a glob in any case. A class has the facts of every row that it or a base
@@ -81,6 +81,7 @@ _TABLE: dict[str, dict[str, Any]] = {
     "*.NvNovoGrad": {"needs_whole_tensors": True},
     "*.Rprop": {"ignores_lr": True},  # but for the size of its first step
     "*.SGDP": {"needs_whole_tensors": True},
+    "*.SparseAdam": {"sparse_gradients": "only"},
     "bitsandbytes.*": {"whole_options": ("optim_bits", "min_8bit_size", "is_paged")},
     "optimi.*": {"rounds_for_itself": "kahan_sum"},
     "pytorch_optimizer.AdaFactor": {"ignores_lr": "relative_step"},
@@ -88,12 +89,14 @@ _TABLE: dict[str, dict[str, Any]] = {
     "timm.Adafactor": {"keeps_fp32_state": True},
     "timm.Muon": {"steps_each_matrix": True},
     "timm.Lamb": {"same_as": "timm.Lamb", "kernel": "timm_lamb"},
+    "timm.Lars": {"sparse_gradients": "without decay"},
+    "timm.Lion": {"kernel": "lion"},
     "timm.NvNovoGrad": {"same_as": "timm.NvNovoGrad", "kernel": "timm_novograd"},
     "torchao.*": {"rounds_for_itself": "bf16_stochastic_round"},
     "torch.Adam": {"same_as": "Adam", "kernel": "adam"},
     "torch.AdamW": {"same_as": "AdamW", "kernel": "adam"},
     "torch.Muon": {"steps_each_matrix": True},
-    "torch.SGD": {"same_as": "SGD", "kernel": "sgd"},
+    "torch.SGD": {"same_as": "SGD", "kernel": "sgd", "sparse_gradients": "without decay"},
     "torch.ZeroRedundancyOptimizer": {
         "refusal": "keeps each rank's state out of its groups and its state dict. To shard the "
         "state, name the inner optimizer here and use fully_shard or DeepSpeed's ZeRO."

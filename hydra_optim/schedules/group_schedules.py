@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import mistake, parse
 from hydra_optim.config.schema import Schedule
-from hydra_optim.optimizers.schedule_watch import FEED_PLATEAU
-from hydra_optim.optimizers.state.format import SCHEDULED_STEP
+from hydra_optim.optimizers.checks.schedule import FEED_PLATEAU
+from hydra_optim.optimizers.groups import SCHEDULED_STEP
 from hydra_optim.planning.planned import Planned
 from hydra_optim.schedules import shapes
 from hydra_optim.schedules.span import Span

@@ -10,8 +10,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from hydra_optim.config.errors import ConfigError, warn
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import OptimConfig, Schedule
-from hydra_optim.optimizers.loop_checks import LoopChecks, checks_of
-from hydra_optim.optimizers.schedule_watch import FEED_PLATEAU, ScheduleWatch, is_handed_over
+from hydra_optim.optimizers.attachment import loop_of
+from hydra_optim.optimizers.checks.schedule import FEED_PLATEAU, ScheduleWatch
+from hydra_optim.optimizers.scheduler_link import is_handed_over
 from hydra_optim.schedules.group_schedules import CONSTANT, GroupSchedules
 from hydra_optim.schedules.span import Span
 from hydra_optim.schedules.torch_schedules import TorchSchedules
@@ -41,14 +42,13 @@ class Scheduler(LRScheduler):
         self._warned = list(self.group_schedules.warnings())
         for warning in self._warned:
             warn(warning)
-        self._checks = checks_of(optimizer) or LoopChecks()
-        self._checks.scheduler_built()
-        self._watch.scheduler_built(self, optimizer.param_groups)
+        self._loop = loop_of(optimizer)
+        self._loop.scheduler_built(self, optimizer.param_groups)
         self.restore()
 
     @property
     def _watch(self) -> ScheduleWatch:
-        return self._checks.schedule
+        return self._loop.checks.schedule
 
     @property
     def last_epoch(self) -> int:
@@ -76,7 +76,7 @@ class Scheduler(LRScheduler):
         """Advance by one step; or, given a metric, tell it to plateau and do not advance."""
         if metric is None:
             self.group_schedules.advance()
-            self._watch.scheduler_stepped(self)
+            self._loop.scheduler_stepped(self)
             over = self.last_epoch == self.group_schedules.run.length + 1
             if over and self.needs_metric and not self.group_schedules.metrics:
                 self._watch.warn_once(f"The plateau schedule was given no metric. {FEED_PLATEAU}")
@@ -129,16 +129,16 @@ class Scheduler(LRScheduler):
                 self._warned.append(warning)
                 warn(warning)
         self._schedules, self.group_schedules = schedules, group_schedules
-        self._watch.forget()
+        self._loop.link.forget()
         self._apply()
 
     def _apply(self) -> None:
-        watch = self._watch
-        edits = watch.edits()
+        link = self._loop.link
+        edits = link.edits()
         self.group_schedules.apply()
-        watch.remember(self.optimizer.param_groups, self.group_schedules.keys)
+        link.remember(self.optimizer.param_groups, self.group_schedules.keys)
         if edits:
-            watch.report_overwritten(edits)
+            self._watch.report_overwritten(edits)
 
 
 def schedules_for(

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, f
 
 from hydra_optim import ConfigError, Monitor, OptimWarning, build_optimizer, build_scheduler, replan
 from hydra_optim.kernels.tensors import local
-from hydra_optim.optimizers import update_norms
+from hydra_optim.optimizers.monitor import update_norms
 from tests.helpers import (
     SGD,
     Net,

@@ -8,9 +8,10 @@ import torch
 
 import hydra_optim
 from hydra_optim.kernels import choice, steps
-from hydra_optim.optimizers import one_pass
 from hydra_optim.optimizers.fused import fused_lamb, fused_novograd
 from hydra_optim.optimizers.groups import parameters
+from hydra_optim.optimizers.step_inputs import StepInputs
+from hydra_optim.optimizers.update.route import Update
 
 BETAS = {"betas": (0.5, 0.6), "eps": 0.5}
 APEX = BETAS | {"bias_correction": False, "grad_averaging": False}
@@ -42,7 +43,7 @@ def test_groups_step_together_as_they_do_alone(factory, arguments, others):
             weight.grad = size * torch.randn(9)
             twin.grad = weight.grad.clone()
             single.step()
-        one_pass.step(together)
+        Update(together, StepInputs(grad_scale=torch.ones(()))).run(None)  # work for our kernels
     expected = [weight for single in alone for weight in parameters(single)]
     torch.testing.assert_close(list(parameters(together)), expected)
 

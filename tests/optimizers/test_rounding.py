@@ -27,7 +27,7 @@ from tests.helpers import (
 pytestmark = pytest.mark.filterwarnings("error::hydra_optim.OptimWarning")
 
 BF16, FP16 = torch.bfloat16, torch.float16
-WITH_A_KERNEL = ["adamw", "adam", "sgd", "lamb", "novograd", "fusedlamb", "fusednovograd"]
+WITH_A_KERNEL = ["adamw", "adam", "sgd", "lion", "lamb", "novograd", "fusedlamb", "fusednovograd"]
 
 
 @pytest.fixture(params=["auto", "torch"])
@@ -97,7 +97,7 @@ def test_fp32_weights_beside_bf16_ones_train_as_under_the_class_itself(overrides
     mixed = Net()
     mixed.extra = nn.Linear(2, 2).to(BF16)
     (model, optimizer), (twin, reference) = build(*overrides, model=mixed), build(*overrides)
-    assert type(optimizer).__bases__ == (type(reference),)
+    assert type(optimizer) is type(reference)
     train(model, optimizer, range(5))
     train(twin, reference, range(5))
     del model.extra
@@ -147,7 +147,8 @@ def test_a_copy_goes_on_as_the_original_does(override, clone):
 @pytest.mark.parametrize(
     ("overrides", "culprit"),
     [
-        (("optimizer=lion",), "Lion"),
+        (("optimizer=rmsprop",), "RMSprop"),
+        (("optimizer=lion", "+optimizer.caution=true"), "Lion with caution"),
         (("optimizer=lamb", "+optimizer.trust_clip=true"), "Lamb with trust_clip"),
     ],
 )
@@ -165,9 +166,18 @@ def test_fp32_weights_get_the_very_class(rounding):
     assert type(build("optimizer=lion", f"weight_rounding={rounding}")[1]) is timm.optim.Lion
 
 
-def test_a_cast_after_the_build_is_noticed():
-    model, optimizer = build()
-    with pytest.warns(OptimWarning, match="became bfloat16 after") as caught:
+@pytest.mark.parametrize("rounding", ["auto", "master"])
+def test_a_cast_after_the_build_trains_as_one_before_it(rounding):
+    late, early = (build(f"weight_rounding={rounding}", model=m) for m in (Net(), Net().to(BF16)))
+    late[0].to(BF16)
+    for model, optimizer in (late, early):
+        train(model, optimizer, range(3))
+    assert_identical(late[0], early[0])
+
+
+def test_a_late_cast_under_a_class_without_a_kernel_is_warned_of():
+    model, optimizer = build("optimizer=rmsprop")
+    with pytest.warns(OptimWarning, match="RMSprop will lose small updates") as caught:
         train(model.to(BF16), optimizer, range(2))
     assert len(caught) == 1
 

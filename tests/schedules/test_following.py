@@ -4,7 +4,7 @@ import pytest
 
 from hydra_optim import ConfigError, build_optimizer
 from hydra_optim.config.validation import read_config
-from hydra_optim.optimizers.loop_checks import checks_of
+from hydra_optim.optimizers.attachment import loop_of
 from tests.helpers import unit_step
 from tests.schedules.helpers import TORCH, UNIT, built, rule_for_b
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("error::hydra_optim.OptimWarning")
 def regroup(model, optimizer, **cfg):
     cfg = {"optimizer": UNIT, "group": rule_for_b(lr_mult=0.1), **cfg}
     optimizer.param_groups[:] = build_optimizer(model, cfg).param_groups
-    checks_of(optimizer).replanned(optimizer, model, read_config(cfg))
+    loop_of(optimizer).take_up(model, read_config(cfg), len(optimizer.param_groups))
 
 
 @pytest.mark.parametrize(

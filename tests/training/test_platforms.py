@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hydra_optim.optimizers.kernel_choice import takes_grad_scale, torch_flags
+from hydra_optim.optimizers.update.class_step import can_hand_over, torch_flags
 from hydra_optim.training.ranks import Ranks
 from hydra_optim.training.tasks.batches import validation_batches
 from tests.training.tasks import COLOURS, batch_of, save_image, task_of
@@ -58,9 +58,9 @@ def test_the_automatic_device(monkeypatch, found, world_size, chosen):
 def test_adamw_is_fused_there_but_clipping_does_not_rely_on_the_kernel(monkeypatch, device):
     weight = torch.nn.Parameter(torch.ones(2))
     optimizer = torch.optim.AdamW([weight], fused=True)
-    assert takes_grad_scale(optimizer)
+    assert can_hand_over(optimizer, torch.ones(()))
     monkeypatch.setattr(torch.nn.Parameter, "device", torch.device(device), raising=False)
     monkeypatch.setattr(torch.nn.Parameter, "is_cpu", False, raising=False)
     assert torch_flags(torch.optim.AdamW, {}, [{}], [weight]) == {"fused": True}
     assert torch_flags(torch.optim.SGD, {}, [{}], [weight]) == {}
-    assert not takes_grad_scale(optimizer)
+    assert not can_hand_over(optimizer, torch.ones(()))

@@ -17,9 +17,6 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.kernels import foreach
-from hydra_optim.kernels.tensors import laid_out
-from hydra_optim.optimizers import one_pass
-from hydra_optim.optimizers.batches import Batch, widened
 from hydra_optim.optimizers.fused import availability
 from hydra_optim.optimizers.fused.arguments import (
     WHOLE_OPTIMIZER,
@@ -29,8 +26,8 @@ from hydra_optim.optimizers.fused.arguments import (
     parameters_of,
 )
 from hydra_optim.optimizers.fused.base import FusedOptimizer
-from hydra_optim.optimizers.groups import Closure, Group
-from hydra_optim.optimizers.step_inputs import StepInputs
+from hydra_optim.optimizers.groups import Closure, Group, evaluate
+from hydra_optim.optimizers.update.batches import Batch, gather, widened
 
 
 class _Adapter(FusedOptimizer):
@@ -79,10 +76,19 @@ class _Adapter(FusedOptimizer):
         Optimizer.zero_grad(self, set_to_none)
 
     def step(self, closure: Closure | None = None) -> Any:
-        return one_pass.run(_Adapter._update, self, closure, None)
+        loss = evaluate(closure)
+        with torch.no_grad():
+            if batches := gather(self):
+                self._update(batches)
+        return loss
 
-    def _update(self, batches: list[Batch], inputs: StepInputs) -> None:
+    def _update(self, batches: list[Batch]) -> None:
         for batch in batches:
+            batch.refuse_sparse_grads()
+            # apex checks nothing, and the tensors may have changed since it was chosen.
+            weights = batch.weights[:1] if batch.is_dense else batch.weights
+            if problem := availability.unsuitable(self.apex_class.__name__, weights):
+                raise ConfigError(f"optimizer: {problem} Build it with optimizer.backend=native.")
             for key in self.moment_keys:
                 batch.moments(
                     key, widened(batch.params[0].dtype) if key in self.fp32_keys else None
@@ -104,6 +110,8 @@ class _Adapter(FusedOptimizer):
             self.param_groups = real
             for param, original, _ in swapped:
                 param.grad = original
+        for batch in batches:
+            torch.autograd.graph.increment_version(batch.weights)
 
     def grads_for(self, batch: Batch) -> list[torch.Tensor]:
         return batch.grads
@@ -163,10 +171,11 @@ class _NovoGrad(_Adapter):
 class _Sgd(_Adapter):
     def groups_for(self, batch: Batch) -> Iterator[Group]:
         # apex restarts the momentum of a whole group, or of none of it, as its last one needs.
-        for param, state in zip(batch.params, batch.states, strict=True):
-            if (buffer := state.pop("momentum_buffer", None)) is not None:
-                state["momentum_buffer"] = laid_out(buffer, param)
-        for _, part in _partition(batch, ["momentum_buffer" in state for state in batch.states]):
+        batch.fit_moments("momentum_buffer", batch.dtype)
+        for entry in batch.entries:
+            if entry.get("momentum_buffer") is None:
+                entry.pop("momentum_buffer", None)
+        for _, part in _partition(batch, ["momentum_buffer" in entry for entry in batch.entries]):
             yield {**batch.group, "params": part.params}
 
 

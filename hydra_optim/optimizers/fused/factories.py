@@ -19,7 +19,8 @@ from hydra_optim.optimizers.fused.arguments import (
 )
 from hydra_optim.optimizers.fused.native import NativeLamb, NativeNovoGrad
 from hydra_optim.optimizers.groups import Group
-from hydra_optim.optimizers.kernel_choice import torch_flags
+from hydra_optim.optimizers.part import check_steps
+from hydra_optim.optimizers.update.class_step import torch_flags
 
 log = logging.getLogger(__name__)
 
@@ -129,6 +130,8 @@ def _build(
     if backend == "apex":
         raise ConfigError(f"optimizer.backend='apex': {obstacle} Or use optimizer.backend=native.")
     optimizer = native(groups, arguments)
+    if optimizer.defaults.get("fused"):
+        check_steps(optimizer)
     log.info("%s runs natively, as %s: %s", name, type(optimizer).__name__, obstacle)
     return optimizer
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from hydra_optim.optimizers import kernel_choice
 from hydra_optim.optimizers.fused.arguments import check_group
 from hydra_optim.optimizers.fused.base import FusedOptimizer
 from hydra_optim.optimizers.groups import Closure, Group
 from hydra_optim.optimizers.step_inputs import StepInputs
+from hydra_optim.optimizers.update.route import Update
 
 
 class _Native(FusedOptimizer):
@@ -26,7 +26,7 @@ class _Native(FusedOptimizer):
         super().add_param_group(param_group)
 
     def step(self, closure: Closure | None = None, inputs: StepInputs | None = None) -> Any:
-        return kernel_choice.native_step(self, closure, inputs)
+        return Update(self, inputs or StepInputs()).run(closure)
 
 
 class NativeLamb(_Native):

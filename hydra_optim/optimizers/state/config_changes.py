@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from hydra_optim.optimizers.groups import Group
-from hydra_optim.optimizers.state.format import AVERAGE, COUNTER_OF, MASTER, SLOW_WEIGHT, UNSTARTED
+from hydra_optim.optimizers.groups import AVERAGE, COUNTER_OF, MASTER, SLOW_WEIGHT, Group
+from hydra_optim.optimizers.state.format import UNSTARTED
 from hydra_optim.planning.diff import changed_settings
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.targets import BACKEND_KEYS
@@ -59,23 +59,19 @@ def other_lr(group: Group, saved: Group) -> str | None:
     return None if same else f"Its lr of {lr:g} replaces the plan's {planned.lr:g} in group"
 
 
-def carried(group: Group, sources: list[Group], config_wins: bool) -> Group:
-    """`group` with the running values of its members' saved groups, such as a scheduled lr."""
-    merged = {key: value * 0 if key == "step" else value for key, value in group.items()}
-    for counter in group.keys() & COUNTER_OF.values():
-        merged[counter] = max((saved.get(counter, 0) for saved in sources), default=0)
-    if not sources:
-        return merged
-    # A group has one step count; where members differ, that of the furthest is the safest.
-    donor = max(sources, key=lambda saved: float(saved.get("step", 0)))
+def saved_values(group: Group, donor: Group | None, config_wins: bool) -> Group:
+    """What `group` takes from a saved one, such as a scheduled lr."""
+    if donor is None:
+        return {}
+    values = {}
     kept = {*_NEVER_CARRIED, *BACKEND_KEYS, *COUNTER_OF.values()}
     for key in _changed_keys(group, donor) if config_wins else ():
         kept.update(_DERIVED_FROM.get(key, (key,)))
     for key in (key for key in donor if key not in kept):
         # A full distributed load turns tuples into lists.
         listed = isinstance(group.get(key), tuple) and isinstance(donor[key], list)
-        merged[key] = tuple(donor[key]) if listed else donor[key]
-    return merged
+        values[key] = tuple(donor[key]) if listed else donor[key]
+    return values
 
 
 def _configured(group: Group) -> dict[str, Any]:

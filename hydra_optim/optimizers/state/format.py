@@ -6,24 +6,19 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.schema import OptimConfig, stated
-from hydra_optim.optimizers.groups import Group
+from hydra_optim.optimizers.groups import AVERAGE, COUNTER_OF, SLOW_WEIGHT, Entry, Group, parameters
 from hydra_optim.planning.diff import hyperparameters
 from hydra_optim.planning.planned import FORMAT, Planned
 from hydra_optim.planning.traits import algorithm
 
-StateDict = dict[str, Any]
-
 UNSTARTED = "unstarted"
-SCHEDULED_STEP = "scheduled_step"
 ROUNDING_STEP = "rounding_step"
-SLOW_WEIGHT, LOOKAHEAD_STEP = "lookahead_slow", "lookahead_step"
-AVERAGE, MASTER = "weight_average", "master_weight"
-COUNTER_OF = {SLOW_WEIGHT: LOOKAHEAD_STEP, AVERAGE: "average_step", MASTER: "master_step"}
-"""Each copy of the weights in a parameter's state, and the group's key that counts its steps."""
+GENERATOR = "generator"
 
 _FORMAT_WITH_NOTES = 1.1
 _TIMM_SLOW_WEIGHT = "lookahead_slow_buff"
@@ -83,14 +78,33 @@ def read_notes(saved: Group) -> dict[str, Any]:
     return {UNSTARTED: listed, ROUNDING_STEP: 0}
 
 
+def saved_generator(optimizer: Optimizer) -> Group:
+    """For a saved group: Adahessian's random state, which it does not save."""
+    generator = getattr(optimizer, GENERATOR, None)
+    if not isinstance(generator, torch.Generator):
+        return {}
+    return {GENERATOR: f"{generator.device.type}:{bytes(generator.get_state().tolist()).hex()}"}
+
+
+def restore_generator(optimizer: Optimizer, groups: list[Group]) -> None:
+    """Takes it out of the groups."""
+    saved = next(filter(None, [group.pop(GENERATOR, None) for group in groups]), "")
+    device_type, _, random_state = saved.partition(":")
+    if saved and device_type == (device := parameters(optimizer)[0].device).type:
+        generator = torch.Generator(device)
+        generator.set_state(torch.tensor(list(bytes.fromhex(random_state)), dtype=torch.uint8))
+        vars(optimizer)[GENERATOR] = generator
+
+
 @dataclass
 class Saved:
-    """One parameter in a checkpoint."""
+    """One parameter in a checkpoint, or in the optimizer that `adopt` or `replan` takes over."""
 
     name: str | None
-    state: dict[str, Any]
+    state: Entry
     group: Group
     shape: tuple[int, ...] | None
+    rounding_step: int
 
 
 def is_distributed(saved: Group) -> bool:
@@ -108,6 +122,7 @@ def read_saved(state_dict: Mapping[str, Any], our_name: Mapping[str, str]) -> It
         names = [our_name.get(index, index) for index in ids] if distributed else names
         shapes = [] if distributed else group.get("param_shapes", [])
         shape_of = {name: tuple(shape) for name, shape in zip(names, shapes, strict=False)}
+        rounding_step = read_notes(group)[ROUNDING_STEP]
         stateless = unstarted.issuperset(names) and not group.get("frozen")
         for index, name in zip(ids, names, strict=True):
             entry = dict(state_dict["state"].get(index, {}))
@@ -117,7 +132,7 @@ def read_saved(state_dict: Mapping[str, Any], our_name: Mapping[str, str]) -> It
                 _check_complete(name, entry, group, name not in unstarted, stateless)
             if name in unstarted:
                 entry = {key: value for key, value in entry.items() if key in COUNTER_OF}
-            yield Saved(name, entry, group, shape_of.get(name))
+            yield Saved(name, entry, group, shape_of.get(name), rounding_step)
 
 
 def _check_complete(

@@ -1,18 +1,16 @@
 """Finds each of an optimizer's parameters among those of a checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from hydra_optim.config.errors import ConfigError, some
-from hydra_optim.optimizers.flat_shards import is_elsewhere, is_flat
-from hydra_optim.optimizers.groups import Group
-from hydra_optim.optimizers.state.format import COUNTER_OF, Saved, is_distributed
+from hydra_optim.optimizers.groups import COUNTER_OF, MOMENT_KEYS, Group
+from hydra_optim.optimizers.sharding import Sharding
+from hydra_optim.optimizers.state.format import Saved, is_distributed
 from hydra_optim.planning.planned import Planned
 from hydra_optim.selection.model.wrappers import bare_name
-
-_ELEMENTWISE = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", *COUNTER_OF)
 
 
 def our_names(groups: list[Group], saved: list[Group]) -> dict[str, str]:
@@ -59,12 +57,18 @@ def match_positions(
     return [[next(remaining) for _ in range(size)] for size in ours]
 
 
-def check_shape(name: str, parameter: Tensor, source: Saved) -> None:
-    moments = (source.state.get(key) for key in _ELEMENTWISE)
-    shapes = [tuple(m.shape) for m in moments if isinstance(m, Tensor) and m.ndim]
-    for shape in shapes if source.shape is None or is_flat(parameter) else [source.shape]:
-        if shape != tuple(parameter.shape) and not is_elsewhere(parameter):
+def check_shape(name: str, parameter: Tensor, source: Saved, sharding: Sharding) -> None:
+    def shapes(keys: Iterable[str]) -> list[tuple[int, ...]]:
+        values = map(source.state.get, keys)
+        return [tuple(value.shape) for value in values if isinstance(value, Tensor) and value.ndim]
+
+    found, wanted = shapes((*MOMENT_KEYS, *COUNTER_OF)), tuple(parameter.shape)
+    # Some classes' moments have another shape. And a recorded shape may be from before a resize.
+    if source.shape is not None and sharding.keeps_shapes:
+        found = [] if set(shapes(MOMENT_KEYS)) == {wanted} else [source.shape]
+    for shape in found if sharding.holds(parameter) else ():
+        if shape != wanted:
             raise ConfigError(
                 f"This optimizer state is from another model: {name} has shape "
-                f"{list(parameter.shape)}, and was saved with {list(shape)}."
+                f"{list(wanted)}, and was saved with {list(shape)}."
             )

@@ -12,6 +12,7 @@ from hydra_optim.planning.optimizer_wrappers import layers
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.targets import signature_of
 from hydra_optim.planning.traits import traits_of
+from hydra_optim.selection.model.class_names import lineage
 
 _FACTORIES = {"FusedLAMB": "fused_lamb", "FusedNovoGrad": "fused_novograd"}
 
@@ -64,8 +65,9 @@ def _run_nodes(optimizer: Optimizer) -> dict[str, Any]:
     if "lookahead_k" in group:  # timm's
         k, alpha = group["lookahead_k"], group["lookahead_alpha"]
         nodes["lookahead"] = {"k": k, "alpha": alpha, "slow_init": "first_sync"}
-    for slow in filter(None, (vars(layer).get("_slow") for layer in layers(optimizer))):
-        nodes["lookahead"] = {"k": slow.k, "alpha": slow.alpha, "slow_init": slow.slow_init}
+    for layer in layers(optimizer):
+        if ("hydra_optim", "Lookahead") in lineage(type(layer)):
+            nodes["lookahead"] = {key: getattr(layer, key) for key in ("k", "alpha", "slow_init")}
     return nodes
 
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from hydra_optim.kernels import foreach
-from hydra_optim.optimizers import kernel_choice
 from hydra_optim.optimizers.fused import availability
+from hydra_optim.optimizers.update import backends
 from tests.optimizers.fused import apex_stand_in
 from tests.optimizers.fused.helpers import APEX, NATIVE, Backend
 
@@ -27,10 +27,10 @@ def choose(name, monkeypatch):
         return Backend("apex", "cuda")
     if name == "gpu_code_on_cpu":
         monkeypatch.setattr(foreach, "_on_host", lambda tensor: False)
-        monkeypatch.setattr(kernel_choice, "_wants_chained", lambda device: True)
+        monkeypatch.setattr(backends, "_chains_on", lambda device: True)
     if name == "reference":
         monkeypatch.setenv("HYDRA_OPTIM_KERNELS", "torch")
-        monkeypatch.setattr(kernel_choice, "_wants_chained", lambda device: False)
+        monkeypatch.setattr(backends, "_chains_on", lambda device: False)
     return Backend("native", "cuda" if name == "cuda" else "cpu")
 
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from hydra_optim.optimizers import fused
-from hydra_optim.optimizers.kernel_choice import FusedInputs, takes_grad_scale, update
 from hydra_optim.optimizers.step_inputs import StepInputs
 from tests.optimizers.fused import formulas
 
@@ -68,8 +67,6 @@ class Run:
         options = {"lr": 0.05, **({"momentum": 0.9} if algorithm == "sgd" else {}), **options}
         self.params = make_params(backend.device, dtype)
         self.optimizer = factory(make_groups(self.params), backend=backend.name, **options)
-        # As the builder does for torch's own classes.
-        self.optimizer.register_step_pre_hook(lambda seen, *_: FusedInputs().prepare(seen))
         self.formula = getattr(formulas, algorithm)
         self.expected = [param.detach().double().cpu().clone() for param in self.params]
         self.states = [{} for _ in self.params]
@@ -92,9 +89,10 @@ class Run:
                 self.expected[i], grad, self.states[i], self.options[i] | whole, self.counts[i]
             )
         scale, zero = torch.tensor([divisor or 1.0, 0], device=self.params[0].device)
-        skip = zero if takes_grad_scale(self.optimizer) else None
-        inputs = StepInputs(grad_scale=scale, found_inf=skip) if divisor else StepInputs()
-        update(self.optimizer, None, inputs)
+        if divisor:
+            self.optimizer.step(inputs=StepInputs(grad_scale=scale, found_inf=zero))
+        else:
+            self.optimizer.step()
 
     def check(self, tolerance=2e-5):
         for i, param in enumerate(self.params):

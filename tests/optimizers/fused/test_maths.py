@@ -4,9 +4,10 @@ import pytest
 import timm.optim
 import torch
 
-from hydra_optim.optimizers import chained, fused
-from hydra_optim.optimizers.kernel_choice import takes_grad_scale
+from hydra_optim.optimizers import fused
 from hydra_optim.optimizers.step_inputs import StepInputs
+from hydra_optim.optimizers.update import chained
+from hydra_optim.optimizers.update.backends import skips_on_device
 from tests.optimizers.fused.helpers import (
     ALGORITHMS,
     Backend,
@@ -107,7 +108,7 @@ def test_a_change_of_memory_format_during_training(backend, algorithm):
 @pytest.mark.parametrize("algorithm", OURS)
 def test_a_gradient_scale_divides_the_gradients(native, algorithm):
     run = Run(algorithm, native)
-    assert takes_grad_scale(run.optimizer)
+    assert skips_on_device(run.optimizer, "nearest")
     for step, divisor in enumerate([4.0, 2.0, 1.0, 1000.0]):
         run.step(step, divisor=divisor)
     run.check()

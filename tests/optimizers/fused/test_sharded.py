@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 from hydra_optim.kernels import foreach
-from hydra_optim.optimizers import fused, kernel_choice
+from hydra_optim.optimizers import fused
 from hydra_optim.optimizers.fused import availability
+from hydra_optim.optimizers.update import backends
 
 LAYOUTS = [
     ((5, 3), Shard(0)),
@@ -54,7 +55,7 @@ def check_rank(rank, rendezvous):
 
     for on_host in True, False:
         foreach._on_host = lambda tensor, answer=on_host: answer
-        kernel_choice._wants_chained = lambda device, answer=not on_host: answer
+        backends._chains_on = lambda device, answer=not on_host: answer
         for factory, options in [
             (fused.fused_adam, {}),
             (fused.fused_sgd, {"momentum": 0.9}),

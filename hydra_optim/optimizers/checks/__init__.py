@@ -1,0 +1,1 @@
+"""Warnings and errors about the training loop. Nothing here changes how a model trains."""

@@ -1,0 +1,335 @@
+"""The container, which holds the user's optimizers and runs the stages around their update."""
+
+import contextlib
+import functools
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hydra_optim.config.parsing import mistake, parse
+from hydra_optim.config.schema import LookaheadConfig
+from hydra_optim.optimizers.attachment import attachment_of, built_parts, loop_of
+from hydra_optim.optimizers.groups import (
+    COUNTER_OF,
+    SLOW_WEIGHT,
+    Closure,
+    Group,
+    StateDict,
+    drop_frozen_gradients,
+    evaluate,
+    followed_by,
+    gradients,
+    is_template_step,
+    own_attributes,
+    parameters,
+)
+from hydra_optim.optimizers.part import (
+    can_skip,
+    follow_tensors,
+    never_compiled,
+    step_with,
+    takes_inputs,
+)
+from hydra_optim.optimizers.sharding import check_clipping_early
+from hydra_optim.optimizers.stages.lookahead import SlowWeights
+from hydra_optim.optimizers.stages.master_weights import StandIns, has_masters
+from hydra_optim.optimizers.stages.stages import Stages
+from hydra_optim.optimizers.state import joint, loading
+from hydra_optim.optimizers.step_inputs import StepInputs
+from hydra_optim.optimizers.training_loop import TrainingLoop
+from hydra_optim.optimizers.update.algorithms import algorithm_of
+from hydra_optim.planning.optimizer_wrappers import register
+from hydra_optim.planning.planned import Planned
+from hydra_optim.planning.rules import MAIN
+
+
+class Container(Optimizer):
+    """Steps, saves and loads its parts as one optimizer.
+
+    It has no groups of its own. Its parts' are looked up on every use, because a load replaces
+    them and trainers edit them.
+    """
+
+    def __init__(self, parts: joint.Parts, stages: Stages, loop: TrainingLoop) -> None:
+        self._loop = loop
+        self._hold(parts, stages)
+        self.__setstate__({})  # torch's hooks, without the parameters that its __init__ insists on
+
+    def _hold(self, parts: joint.Parts, stages: Stages) -> None:
+        """At the build, and again at `replan`."""
+        self._parts, self._stages = parts, stages
+        self._order: list[str] = []
+        self._inner = self._lone
+        if self._lone is None and stages:
+            self._inner = Container(parts, Stages(), self._loop)
+        self._note_groups()
+        stages.note_state(self)
+
+    @never_compiled
+    def step(self, closure: Closure | None = None) -> Any:
+        """closure ─► timed freeze ─► norm, skip, clip ─► update ─► Lookahead, average"""
+        parts, stages = list(self._parts.values()), self._stages
+        stages.require_training_weights("step()")
+        if is_template_step(self):
+            return self._make_template()
+
+        sharding = self._loop.sharding(self)
+        with self._loop.step(self, sharding) as begins_step:
+            # Closure. A class that we do not know may need it for itself, as L-BFGS and SAM do.
+            loss = None
+            if closure and (stages.clipping or len(parts) > 1 or _is_known(parts[0])):
+                loss, closure = evaluate(closure), None
+
+            # Timed freeze.
+            drop_frozen_gradients(self)
+            if len(parts) > 1:
+                self._check_every_part()
+            if begins_step:
+                stages.begin_step(self)
+
+            # Norm, skip, clip.
+            inputs = StepInputs()
+            if stages.clipping:
+                inputs = stages.clipping.measure(self, sharding, lambda: all(map(can_skip, parts)))
+            if inputs.skip:
+                return loss
+
+            # Update. Our kernels move the copies that are due in the same pass.
+            stages.before_update(self, inputs, sharding)
+            if closure:
+                closure = followed_by(closure, lambda: stages.before_update(self, inputs, sharding))
+            for part in parts:
+                if len(parts) == 1 or gradients(part):
+                    returned = step_with(part, closure, inputs)
+                    loss = returned if closure else loss
+                elif attachment := attachment_of(part):
+                    attachment.has_begun = True
+
+            # Lookahead, then the average, for the copies that are left.
+            stages.after_update(self, inputs)
+            return loss
+
+    def _check_every_part(self) -> None:
+        """So that none is refused after another has moved."""
+        self._order = [name for name, _ in joint.slots(self._parts, self._order)]
+        for part, attachment in built_parts(self).items():
+            if part.param_groups:
+                follow_tensors(part)
+                attachment.refuse_resized()
+
+    def _make_template(self) -> None:
+        for part in self._parts.values():
+            part.step()
+        for copies in self._stages.copies:
+            copies.follow_weights(parameters(self))
+
+    @property
+    def optimizers(self) -> joint.Parts:
+        """The parts by name: `default`, and each rule that has an optimizer of its own."""
+        return self._lone.optimizers if isinstance(self._lone, Container) else self._parts
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """What is stepped once all that goes around it is left out."""
+        if self._inner is None:
+            raise AttributeError("optimizer")
+        return self._inner
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's norm before clipping."""
+        if self._stages.clipping is None:
+            raise AttributeError("grad_norm")
+        return self._stages.clipping.norm
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps clipping has skipped since this optimizer was built."""
+        own = self._stages.clipping.count_skipped() if self._stages.clipping else 0
+        return own + getattr(self._lone, "skipped_steps", 0)
+
+    def __getattr__(self, name: str) -> Any:
+        # Private names stay hidden: GradScaler must not take us for the fused optimizer inside.
+        if not name.startswith("_") and "_parts" in vars(self):
+            found = [getattr(part, name, None) for part in self._parts.values()]
+            # Trainers switch schedule-free optimizers by these, which move the weights.
+            if name in ("train", "eval") and (any(found) or self._lone is None):
+                return functools.partial(self._switch, name)
+            if self._lone is not None:
+                return getattr(self._lone, name)
+            if name == "is_second_order":
+                return any(found)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return own_attributes(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        register(self)
+
+    @property
+    def param_groups(self) -> list[Group]:
+        if lone := self._lone:
+            groups = lone.param_groups
+        else:
+            slots = joint.slots(self._parts, self._order)
+            groups = [self._parts[name].param_groups[index] for name, index in slots]
+        if clipping := self._stages.clipping:
+            check_clipping_early(groups, self._loop.model, clipping.config)
+        return groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[Group]) -> None:
+        """Each goes to its own part. An engine may set only some for a step, and then all again."""
+        if lone := self._lone:
+            lone.param_groups = groups
+            return
+        planned = [(Planned.of(group) or Planned()).optimizer for group in groups]
+        self._order = [name if name in self._parts else next(iter(self._parts)) for name in planned]
+        for name, part in self._parts.items():
+            pairs = zip(groups, self._order, strict=True)
+            part.param_groups = [group for group, owner in pairs if owner == name]
+
+    @property
+    def state(self) -> Any:
+        if self._lone and not self._stages.copies:
+            return self._lone.state
+        return joint.JointState(list(self._parts.values()), self._stages.copies)
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        entries = {parameter: dict(entry) for parameter, entry in state.items()}
+        self.state.clear()
+        self.state.update(entries)
+
+    @property
+    def defaults(self) -> dict[str, Any]:  # type: ignore[override]
+        """The keys that all have, so that no scheduler looks for `betas` in an SGD group."""
+        first, *others = (part.defaults for part in self._parts.values())
+        return {k: v for k, v in first.items() if all(k in o for o in others)} if others else first
+
+    def add_param_group(self, param_group: Group) -> None:
+        """The group goes to the first of the parts."""
+        given = param_group["params"]
+        if not isinstance(given, set):  # torch refuses sets, for their unstable order
+            param_group["params"] = [given] if isinstance(given, Tensor) else list(given)
+        tensors = {item[1] if isinstance(item, tuple) else item for item in param_group["params"]}
+        if not tensors.isdisjoint(parameters(self)):
+            raise ValueError("some parameters appear in more than one parameter group")
+        self._note_groups()
+        next(iter(self._parts.values())).add_param_group(param_group)
+        self._note_groups()
+
+    def state_dict(self) -> StateDict:
+        self._stages.require_training_weights("state_dict()")
+        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
+            pre_hook(self)
+        state_dict, dropped = joint.join(self._parts, self._order), self._stages.dropped(self)
+        for copies in self._stages.copies:
+            copies.save(self, state_dict, dropped)
+        for post_hook in self._optimizer_state_dict_post_hooks.values():
+            state_dict = post_hook(self, state_dict) or state_dict
+        return state_dict
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        self._stages.require_training_weights("load_state_dict()")
+        for part in built_parts(self):
+            follow_tensors(part)
+        self._note_groups()
+        loading.load(self, state_dict, self._loop.sharding(self), self._load_aligned)
+
+    def _load_aligned(self, state_dict: StateDict) -> None:
+        stages = self._stages
+        loaded = [copies.take_out(self, state_dict) for copies in stages.copies]
+        for name, share in joint.split(state_dict, self._parts, self._order).items():
+            self._parts[name].load_state_dict(loading.Aligned(share))
+        for copies, tensors in zip(stages.copies, loaded, strict=True):  # once nothing can fail
+            copies.restore(self, tensors)
+        stages.note_state(self)
+        self._loop.loaded(self)
+
+    @property
+    def _lone(self) -> Optimizer | None:
+        return next(iter(self._parts.values())) if len(self._parts) == 1 else None
+
+    def _note_groups(self) -> None:
+        """Fix their order, and give each the counts of the stages."""
+        self._order = [name for name, _ in joint.slots(self._parts, self._order)]
+        for copies in self._stages.copies:
+            copies.set_steps(self, copies.steps(self))
+
+    def _switch(self, name: str) -> None:
+        for part in self._parts.values():
+            if method := getattr(part, name, None):
+                on_masters = attachment_of(part) and has_masters(part)
+                with StandIns(part) if on_masters else contextlib.nullcontext():
+                    method()
+
+
+def _is_known(part: Optimizer) -> bool:
+    return takes_inputs(part) and algorithm_of(part) is not None
+
+
+def _setting(name: str) -> Any:
+    return property(
+        lambda self: getattr(self._stages.slow, name),
+        lambda self, new: setattr(self._stages.slow, name, new),
+    )
+
+
+class Lookahead(Container):
+    """Every `k` steps of `optimizer`: slow += alpha * (fast - slow), then fast = slow.
+
+    Args:
+        optimizer: Any torch optimizer. It stays at hand as `.optimizer`.
+        k: Steps between syncs.
+        alpha: How far the slow weights move at a sync.
+        slow_init: With `"start"` the slow weights begin as the weights before the first step, as
+            in Algorithm 1 of Zhang et al. (2019). With `"first_sync"`, at step `k`, as in timm.
+
+    Raises:
+        ConfigError: For a setting out of range, or an optimizer that already has Lookahead.
+
+    >>> import torch
+    >>> Lookahead(torch.optim.SGD([torch.ones(1)], lr=0.1), k=5).k
+    5
+    """
+
+    k, alpha, slow_init = _setting("k"), _setting("alpha"), _setting("slow_init")
+
+    def __init__(
+        self, optimizer: Optimizer, k: int = 6, alpha: float = 0.5, slow_init: str = "start"
+    ) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise mistake("optimizer", optimizer, "expected a torch optimizer to wrap.")
+        if k is None:
+            raise mistake("lookahead.k", k, "expected a whole number of steps, such as 6.")
+        if COUNTER_OF[SLOW_WEIGHT] in optimizer.param_groups[0]:
+            raise mistake("lookahead.k", k, "this optimizer already has Lookahead. Use only one.")
+        settings = {"k": k, "alpha": alpha, "slow_init": slow_init}
+        slow = SlowWeights(parse(LookaheadConfig, settings, "lookahead"))
+        super().__init__({MAIN: optimizer}, Stages(slow=slow), loop_of(optimizer))
+
+    def slow_weights(self) -> AbstractContextManager[None]:
+        """Inside the block the model has its slow weights; after it, training goes on unharmed."""
+        assert self._stages.slow is not None
+        change = self._stages.in_place(self, self._stages.slow)
+        return self._loop.sharding(self).other_weights(self, change)
+
+
+def contain(
+    parts: joint.Parts, stages: Stages, loop: TrainingLoop, container: Container | None = None
+) -> Container:
+    """A new container of these parts, or the given one with them in place of its own."""
+    cls = Lookahead if stages.slow else Container
+    if container is None:
+        container = cls.__new__(cls)
+        Container.__init__(container, parts, stages, loop)
+    else:
+        container.__class__ = cls
+        container._hold(parts, stages)
+        register(container)
+    return container

@@ -1,0 +1,31 @@
+"""What differs between plain tensors, FSDP2, FSDP1 and DeepSpeed's ZeRO, behind one interface."""
+
+from collections.abc import Sequence
+
+from hydra_optim.config.schema import GradClip
+from hydra_optim.optimizers.groups import Group
+from hydra_optim.optimizers.sharding.deepspeed import Zero
+from hydra_optim.optimizers.sharding.fsdp1 import Fsdp1
+from hydra_optim.optimizers.sharding.fsdp2 import Fsdp2
+from hydra_optim.optimizers.sharding.interface import Sharding
+from hydra_optim.selection.model.models import WeakModel
+
+__all__ = ["ENGINES", "Sharding", "check_clipping_early", "sharding_of"]
+
+ENGINES: tuple[type[Sharding], ...] = (Zero, Fsdp1, Fsdp2, Sharding)
+"""The first that is in use answers."""
+
+
+def sharding_of(groups: Sequence[Group], model: WeakModel) -> Sharding:
+    """Read from the tensors at hand, since accelerate and DeepSpeed shard after we have built."""
+    engines = (engine(model) for engine in ENGINES)
+    return next(engine for engine in engines if engine.is_in_use(groups))
+
+
+def check_clipping_early(groups: Sequence[Group], model: WeakModel, clip: GradClip) -> None:
+    """Quick enough for every reading of the groups, which is all that `deepspeed.initialize` does.
+
+    So that fails, and not the first step.
+    """
+    if clip.norm is not None and (zero := Zero(model)).is_in_use(groups[:1]):
+        zero.check_clipping(clip)

@@ -1,0 +1,116 @@
+"""DeepSpeed's ZeRO.
+
+It replaces each group's parameters by flat fp32 *pieces*, calls `step()` once for each piece, and
+copies the result to the model. What works element by element, as AdamW and Lookahead do, is right
+on pieces.
+"""
+
+import contextlib
+import sys
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from hydra_optim.config.errors import ConfigError
+from hydra_optim.config.parsing import mistake
+from hydra_optim.config.schema import GradClip
+from hydra_optim.optimizers.groups import Group, tensors_in
+from hydra_optim.optimizers.sharding.interface import Sharding, obstacle_to_flat_pieces
+from hydra_optim.planning.optimizer_wrappers import layers
+from hydra_optim.planning.traits import Traits
+from hydra_optim.selection.model.class_names import lineage
+
+
+class Zero(Sharding):
+    steps_the_model = keeps_shapes = False
+
+    def is_in_use(self, groups: Sequence[Group]) -> bool:
+        if all(map(_is_as_built, groups)):  # `zero.Init` cuts the parameters before we build
+            return _are_partitioned(weight for group in groups for weight in group["params"][:1])
+        if (model := self.model()) is None:
+            return False
+        if not (tensors := tensors_in(groups)):  # stage 3, between steps
+            return _are_partitioned(model.parameters())
+        return all(t.ndim == 1 for t in tensors) and set(tensors).isdisjoint(model.parameters())
+
+    def obstacle(self, name: str, traits: Traits, tensors: Sequence[Tensor]) -> str | None:
+        return obstacle_to_flat_pieces("DeepSpeed's ZeRO", name, traits)
+
+    def check_clipping(self, clip: GradClip) -> None:
+        if clip.norm is not None:
+            fix = (
+                "DeepSpeed's ZeRO steps one piece of the model at a time, so only it knows the "
+                f'norm. Remove grad_clip.norm, and set "gradient_clipping": {clip.norm:g} in its '
+                "config."
+            )
+            raise mistake("grad_clip.norm", clip.norm, fix)
+
+    def begins_step(self, optimizer: Optimizer, stepped: set[int]) -> bool:
+        tensors = tensors_in(optimizer.param_groups)
+        if not stepped.isdisjoint(map(id, tensors)):
+            stepped.clear()
+        is_first = not stepped
+        stepped.update(map(id, tensors))
+        return is_first
+
+    def saved_members(self, group: Group) -> Group:
+        """A piece's state fits only a piece that was cut from the same parameters."""
+        members = {key: group[key] for key in ("param_names", "param_shapes")}
+        label = f"{group['name']} ({zlib.crc32(repr(members).encode()):x})"
+        return {
+            "param_names": [f"piece {index} of {label}" for index in range(len(group["params"]))],
+            "param_shapes": [tuple(piece.shape) for piece in group["params"]],
+        }
+
+    @contextlib.contextmanager
+    def other_weights(
+        self, optimizer: Optimizer, change: AbstractContextManager[None]
+    ) -> Iterator[None]:
+        wrappers: list[Any] = [each for each in layers(optimizer) if _is_engines(each)]
+        if not wrappers:
+            raise ConfigError(
+                "DeepSpeed keeps the model's weights apart from ours, and only it can replace "
+                "them. Use hydra_optim.eval_weights(engine.optimizer)."
+            )
+        engine = wrappers[0]
+        with contextlib.ExitStack() as stack:
+            stack.callback(_copy_to_model, engine)
+            if hasattr(engine, "update_lp_params"):
+                stack.enter_context(change)
+            else:  # stage 3, whose groups are empty between steps
+                engine._set_fp32_optimizer_param_groups()
+                try:
+                    stack.enter_context(change)
+                finally:
+                    engine._clear_fp32_optimizer_param_groups()
+            _copy_to_model(engine)
+            yield
+
+
+def _is_as_built(group: Group) -> bool:
+    """A quick test, since every step asks."""
+    tensors = group["params"]
+    same_count = len(tensors) == len(group.get("param_names") or tensors)
+    return same_count and all(isinstance(first, nn.Parameter) for first in tensors[:1])
+
+
+def _are_partitioned(weights: Iterable[Tensor]) -> bool:
+    return "deepspeed" in sys.modules and any(hasattr(weight, "ds_id") for weight in weights)
+
+
+def _is_engines(layer: object) -> bool:
+    return ("deepspeed", "DeepSpeedOptimizer") in lineage(type(layer))
+
+
+def _copy_to_model(engine: Any) -> None:
+    if hasattr(engine, "update_lp_params"):
+        engine.update_lp_params()
+        return
+    engine._partition_all_parameters()
+    for index in range(len(engine.fp16_groups)):
+        engine._reassign_or_swap_out_partitioned_parameters(index)
+    engine._post_step(set())

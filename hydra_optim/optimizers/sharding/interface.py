@@ -1,0 +1,100 @@
+"""Every question whose answer depends on how the model is sharded."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hydra_optim.config.schema import GradClip, OptimConfig
+from hydra_optim.kernels import foreach
+from hydra_optim.optimizers.groups import Group, tensors_in
+from hydra_optim.planning.traits import Traits
+from hydra_optim.selection.model.models import WeakModel
+
+
+class Sharding:
+    """The answers for plain tensors, as under DDP. An engine overrides those that it changes."""
+
+    steps_the_model: ClassVar[bool] = True
+    """False if the groups hold the engine's own copies in place of the model's parameters."""
+    keeps_shapes: ClassVar[bool] = True
+    """False if a tensor's `shape` is that of this rank's piece."""
+
+    def __init__(self, model: WeakModel) -> None:
+        self.model = model
+
+    def is_in_use(self, groups: Sequence[Group]) -> bool:
+        """Whether these groups' tensors are sharded by this engine."""
+        return True
+
+    def obstacle(self, name: str, traits: Traits, tensors: Sequence[Tensor]) -> str | None:
+        """Why the optimizer class `name` would be wrong on these tensors, and what to do."""
+        return None
+
+    def check_config(self, config: OptimConfig, tensors: Sequence[Tensor]) -> None:
+        """At the build, raise a ConfigError for what cannot work under this engine."""
+
+    def check_clipping(self, clip: GradClip) -> None:
+        """Raise a ConfigError if we cannot clip so. The engine may have come after the build."""
+
+    def class_flags(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
+        """The `fused` and `foreach` without which a class would fail on these tensors."""
+        return {}
+
+    def begins_step(self, optimizer: Optimizer, stepped: set[int]) -> bool:
+        """Whether this call of `step()` is the first of its training step.
+
+        The caller keeps `stepped` from call to call.
+        """
+        return True
+
+    def holds(self, weight: Tensor) -> bool:
+        """Whether this rank has any of the weight, and so saves and loads its state."""
+        return True
+
+    def saved_members(self, group: Group) -> Group:
+        """The `param_names` and `param_shapes` of a checkpoint, if not the model's own."""
+        return {}
+
+    def gradient_norm(self, groups: Sequence[Group], norm_type: float) -> Tensor | None:
+        """Of the whole model, and equal on every rank. None if there are no gradients."""
+        found = [weight.grad for weight in tensors_in(groups)]
+        grads = [grad for grad in found if grad is not None]
+        return foreach.total_norm(grads, norm_type) if grads else None
+
+    def whole_norms(
+        self, norms: Tensor, weights: list[Tensor], groups: Sequence[Group], norm_type: float = 2
+    ) -> Tensor:
+        """From a row of norms for this rank's part of each weight, those of the whole weights."""
+        return norms
+
+    def gathered(self, tensor: Tensor, by_matrix: bool) -> Tensor:
+        """The whole tensor. `by_matrix` allows this rank's part, if that has whole matrices."""
+        return tensor
+
+    def store_gathered(self, whole: Tensor, tensor: Tensor, by_matrix: bool) -> None:
+        """Write back what `gathered` gave."""
+        tensor.copy_(whole)
+
+    @contextlib.contextmanager
+    def other_weights(
+        self, optimizer: Optimizer, change: AbstractContextManager[None]
+    ) -> Iterator[None]:
+        """Enter `change`, which alters the optimizer's tensors, and make the model follow."""
+        with change:
+            yield
+
+
+def cannot_work(name: str, reason: str, instead: str) -> str:
+    return f"{name} cannot work on sharded tensors: {reason}. Use {instead}, or AdamW or SGD."
+
+
+def obstacle_to_flat_pieces(engine: str, name: str, traits: Traits) -> str | None:
+    if not (traits.needs_whole_tensors or traits.needs_tensor_norms):
+        return None
+    works_on_fsdp2 = traits.steps_each_matrix or not traits.needs_whole_tensors
+    instead = "FSDP2 or DDP" if works_on_fsdp2 else "DDP"
+    return cannot_work(name, f"{engine} cuts them into flat pieces", instead)

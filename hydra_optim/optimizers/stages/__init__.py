@@ -1,0 +1,1 @@
+"""What goes around the update: clipping, Lookahead, the average and master weights."""

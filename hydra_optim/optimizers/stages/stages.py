@@ -1,0 +1,121 @@
+"""The stages of one container, and what they do together."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.optim import Optimizer
+
+from hydra_optim.config.schema import OptimConfig
+from hydra_optim.kernels.layouts import sharing_memory
+from hydra_optim.optimizers.groups import parameters
+from hydra_optim.optimizers.sharding import Sharding
+from hydra_optim.optimizers.stages.average import Average
+from hydra_optim.optimizers.stages.clipping import Clipping
+from hydra_optim.optimizers.stages.lookahead import SlowWeights
+from hydra_optim.optimizers.stages.weight_copies import WeightCopies, put_in_place
+from hydra_optim.optimizers.step_inputs import StepInputs
+from hydra_optim.planning.optimizer_wrappers import innermost
+
+
+@dataclass(eq=False)
+class Stages:
+    clipping: Clipping | None = None
+    slow: SlowWeights | None = None
+    average: Average | None = None
+    placed: WeightCopies | None = None
+    """The copies that the model has now, inside `eval_weights` or `slow_weights`."""
+    _with_state: set[int] = field(default_factory=set)
+
+    @classmethod
+    def of(cls, config: OptimConfig) -> "Stages":
+        clip, lookahead, average = config.grad_clip, config.lookahead, config.weight_average
+        return cls(
+            None if clip.norm is None and clip.value is None else Clipping(clip),
+            None if lookahead.k is None else SlowWeights(lookahead, config.weight_rounding),
+            None if average.decay is None else Average(average),
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_with_state": set()}
+
+    def __bool__(self) -> bool:
+        return bool(self.clipping or self.copies)
+
+    @property
+    def copies(self) -> list[WeightCopies]:
+        """In the order in which they follow an update."""
+        return [copies for copies in (self.slow, self.average) if copies]
+
+    def continue_from(self, old: "Stages") -> None:
+        """After `replan`, clipping has its new settings and its old counts."""
+        if self.clipping and old.clipping:
+            config, self.clipping = self.clipping.config, copy.copy(old.clipping)
+            self.clipping.config = config
+
+    def begin_step(self, optimizer: Optimizer) -> None:
+        """Once in a training step, however many calls of `step()` an engine makes of it."""
+        dropped = self.dropped(optimizer)
+        for copies in self.copies:
+            copies.begin_step(optimizer)
+            if dropped:
+                copies.tensors = {w: c for w, c in copies.tensors.items() if id(w) not in dropped}
+        self._with_state -= dropped
+
+    def before_update(self, optimizer: Optimizer, inputs: StepInputs, sharding: Sharding) -> None:
+        """Take the copies that are missing, and tell the update which are due."""
+        weights = parameters(optimizer)
+        if self.slow:
+            inputs.slow = self.slow.due(optimizer, weights)
+        if self.average:
+            inputs.averages = self.average.due(optimizer, weights)
+        if inputs.slow or inputs.averages:
+            inputs.shared = set(map(id, sharing_memory(weights)))
+        for copies in self.copies:
+            if sharding.steps_the_model and len(copies.tensors) > len(weights):  # replaced weights
+                copies.tensors = {w: copies.tensors[w] for w in weights if w in copies.tensors}
+
+    def after_update(self, optimizer: Optimizer, inputs: StepInputs) -> None:
+        for copies in self.copies:
+            copies.finish(optimizer, inputs)
+            copies.set_steps(optimizer, copies.step)
+        self.note_state(optimizer)
+
+    def note_state(self, optimizer: Optimizer) -> None:
+        self._with_state = _ids_with_state(optimizer) if self.copies else set()
+
+    def dropped(self, optimizer: Optimizer) -> set[int]:
+        """The ids of weights whose state someone has dropped. Their copies go with it."""
+        return self._with_state - _ids_with_state(optimizer) if self._with_state else set()
+
+    def require_training_weights(self, action: str) -> None:
+        if self.placed is not None:
+            raise RuntimeError(f"{action} cannot run inside eval_weights() or slow_weights().")
+
+    @contextlib.contextmanager
+    def in_place(self, optimizer: Optimizer, copies: WeightCopies) -> Iterator[None]:
+        """Give the optimizer's tensors the values of these copies for a while."""
+        if self.placed is copies:
+            yield
+            return
+        if self.placed is not None:
+            raise RuntimeError("The average and the slow weights cannot both be in place.")
+        with put_in_place(copies.for_evaluation(optimizer, self.dropped(optimizer))):
+            self.placed = copies
+            try:
+                yield
+            finally:
+                self.placed = None
+
+
+def _ids_with_state(optimizer: Optimizer) -> set[int]:
+    entries = (pair for part in innermost(optimizer) for pair in part.state.items())
+    return {id(key) for key, entry in entries if isinstance(entry, dict) and entry}
+
+
+def stages_of(optimizer: object) -> Stages | None:
+    """None unless this is a container. Lightning's wrapper of one only passes for it by class."""
+    stages: Stages | None = vars(optimizer).get("_stages")
+    return stages

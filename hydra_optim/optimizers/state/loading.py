@@ -1,0 +1,232 @@
+"""Loads optimizer state by parameter name, whatever the order and the grouping."""
+
+import contextlib
+import copy
+import itertools
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hydra_optim.config.errors import ConfigError, some, warn
+from hydra_optim.kernels.rounding import HALF
+from hydra_optim.optimizers.attachment import Attachment, built_parts
+from hydra_optim.optimizers.groups import (
+    MASTER,
+    MOMENT_KEYS,
+    Entry,
+    Group,
+    StateDict,
+    parameters,
+)
+from hydra_optim.optimizers.sharding import Sharding
+from hydra_optim.optimizers.stages.master_weights import has_masters, master_of
+from hydra_optim.optimizers.state.apex_checkpoints import ALGORITHMS, to_torch_format
+from hydra_optim.optimizers.state.config_changes import describe_changes, other_lr, saved_values
+from hydra_optim.optimizers.state.format import ROUNDING_STEP, Saved, read_saved, restore_generator
+from hydra_optim.optimizers.state.matching import (
+    check_shape,
+    match_names,
+    match_positions,
+    our_names,
+)
+from hydra_optim.optimizers.state.regroup import Regrouped, regroup
+from hydra_optim.optimizers.update.rounding import rounding_of, state_dtype
+from hydra_optim.planning.optimizer_wrappers import layers
+from hydra_optim.planning.planned import Planned
+from hydra_optim.planning.traits import traits_of
+
+_HOOK_TABLES = ("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks")
+_ADOPT = (
+    " It has no names, so it was matched by position. To keep the plan's settings and match by "
+    "tensor, load it into the optimizer that saved it, and call hydra_optim.adopt(optimizer, old)."
+)
+
+
+class Aligned(dict[str, Any]):
+    """A state dict that is known to fit its optimizer, position by position."""
+
+
+def load(
+    optimizer: Optimizer,
+    state_dict: StateDict,
+    sharding: Sharding,
+    load_aligned: Callable[[StateDict], None],
+) -> None:
+    """Rearrange `state_dict` to fit `optimizer`, and load it. A failure changes nothing."""
+    # The user's hooks run here instead of in torch, so that they see what was saved and loaded.
+    tables = {name: getattr(optimizer, name) for name in _HOOK_TABLES}
+    pre_hooks, post_hooks = tables.values()
+    for hook in pre_hooks.values():
+        state_dict = copy.copy(state_dict)
+        state_dict = hook(optimizer, state_dict) or state_dict
+    if not isinstance(state_dict, Aligned):
+        state_dict, changes = _align(optimizer, state_dict, sharding)
+        if changes:
+            warn(f"The optimizer state comes from another plan. {changes}")
+    with undone_on_error(optimizer):
+        vars(optimizer).update({name: OrderedDict() for name in tables})
+        load_aligned(state_dict)
+        vars(optimizer).update(tables)
+    for hook in post_hooks.values():
+        hook(optimizer)
+
+
+@contextlib.contextmanager
+def undone_on_error(optimizer: Optimizer) -> Iterator[None]:
+    # A load replaces the state and the groups rather than editing them, so references suffice.
+    owners: list[Any] = [*layers(optimizer), *built_parts(optimizer).values()]
+    before = [(owner, type(owner), dict(vars(owner))) for owner in owners]
+    try:
+        yield
+    except BaseException:
+        for owner, cls, attributes in before:
+            owner.__class__ = cls
+            vars(owner).clear()
+            vars(owner).update(attributes)
+        raise
+
+
+def _align(optimizer: Optimizer, state_dict: Any, sharding: Sharding) -> tuple[Aligned, str]:
+    if not (isinstance(state_dict, Mapping) and {"state", "param_groups"} <= state_dict.keys()):
+        found = some(map(str, state_dict)) if isinstance(state_dict, Mapping) else type(state_dict)
+        raise ConfigError(
+            f"This is not an optimizer's state dict: expected state and param_groups, got {found}."
+        )
+    groups = [group | sharding.saved_members(group) for group in optimizer.param_groups]
+    if all((Planned.of(group) or Planned()).algorithm in ALGORITHMS for group in groups):
+        state_dict = to_torch_format(dict(state_dict))
+    saved = list(read_saved(state_dict, our_names(groups, state_dict["param_groups"])))
+    by_name = all(entry.name for entry in saved) and all("param_names" in g for g in groups)
+    matches = match_names(groups, saved) if by_name else match_positions(groups, saved, state_dict)
+    sources = {
+        weight: source
+        for group, members in zip(groups, matches, strict=True)
+        for weight, source in zip(group["params"], members, strict=True)
+        if source
+    }
+    regrouped = regroup(
+        optimizer.param_groups, sources, lambda group, donor: saved_values(group, donor, by_name)
+    )
+
+    changes = _changes(groups, sources, set(regrouped.restarted), by_name, sharding)
+    for group, saved_group in zip(groups, state_dict["param_groups"], strict=False):
+        if not by_name and (change := other_lr(group, saved_group)):
+            changes[change].append(repr(group["name"]))
+    used = set(map(id, sources.values()))
+    if vanished := [str(entry.name) for entry in saved if id(entry) not in used]:
+        changes["Vanished"] = vanished
+    report = " ".join(f"{what}: {some(names)}." for what, names in changes.items())
+
+    ids = {index for group in state_dict["param_groups"] for index in group["params"]}
+    own_entries = {key: value for key, value in state_dict["state"].items() if key not in ids}
+    aligned = Aligned(state_dict, **as_aligned(regrouped, own_entries, sharding))
+    return aligned, report + (_ADOPT if report and not by_name else "")
+
+
+def _changes(
+    groups: list[Group],
+    sources: dict[Tensor, Saved],
+    restarted: set[Tensor],
+    by_name: bool,
+    sharding: Sharding,
+) -> dict[str, list[str]]:
+    """The names under each change. Raises a ConfigError for state that cannot be theirs."""
+    changes = defaultdict(list)
+    for group in groups:
+        weights = group["params"]
+        names = group.get("param_names") or [f"tensor {index}" for index in range(len(weights))]
+        for name, weight in zip(names, weights, strict=True):
+            if (source := sources.get(weight)) is None:
+                changes["Appeared, with no state"].append(name)
+                continue
+            check_shape(name, weight, source, sharding)
+            if weight not in restarted:
+                for change in describe_changes(group, source.group) if by_name else ():
+                    changes[change].append(name)
+            elif by_name:
+                changes["Changed optimizer, so state starts again"].append(name)
+            else:
+                raise ConfigError(f"The state of {name} was saved by another kind of optimizer.")
+    return changes
+
+
+def as_aligned(regrouped: Regrouped, own_entries: Mapping[Any, Any], sharding: Sharding) -> Aligned:
+    """With copies of all tensors. Some classes keep `own_entries` beside the parameters'."""
+    state, groups, positions = copy.deepcopy(dict(own_entries)), [], itertools.count()
+    for group, rounding_step in zip(regrouped.groups, regrouped.rounding_steps, strict=True):
+        ids = [next(positions) for _ in group["params"]]
+        for index, weight in zip(ids, group["params"], strict=True):
+            if weight in regrouped.entries and sharding.holds(weight):
+                state[index] = _copied(regrouped.entries[weight], weight)
+        rounded = {ROUNDING_STEP: rounding_step} if rounding_step else {}
+        groups.append(group | {"params": ids} | rounded)
+    return Aligned(state=state, param_groups=groups)
+
+
+def _copied(saved: Entry, weight: Tensor) -> Entry:
+    """Laid out in memory as `weight` is, which spares the first step another copy."""
+    entry = {}
+    for key, value in saved.items():
+        elementwise = isinstance(value, Tensor) and value.shape == weight.shape and value.ndim
+        if elementwise and not value.is_sparse and type(value) is type(weight.data):
+            entry[key] = torch.empty_like(weight, dtype=value.dtype).copy_(value.detach())
+        elif isinstance(value, Tensor):
+            device = weight.device if elementwise else value.device
+            entry[key] = value.detach().to(device, copy=True)
+        else:
+            entry[key] = copy.deepcopy(value)
+    return entry
+
+
+def restore(optimizer: Optimizer, attachment: Attachment, aligned: StateDict) -> None:
+    """Run the class's own loader, and put right what torch's spoils or leaves out."""
+    weights, entries, groups = parameters(optimizer), aligned["state"], aligned["param_groups"]
+    masters = {}
+    for index, weight in enumerate(weights):
+        if MASTER in (entry := entries.get(index, {})):
+            if weight.dtype in HALF:
+                masters[weight] = master_of(weight, entry)
+            del entry[MASTER]
+            if not entry:
+                del entries[index]
+        if attachment.initial_keys:  # such a class cannot step a parameter that has no state
+            own = optimizer.state.get(weight, {})
+            entries.setdefault(index, {key: own[key] for key in own if key != MASTER})
+    restore_generator(optimizer, groups)
+    attachment.rounding_step = max(group.pop(ROUNDING_STEP, 0) for group in groups)
+    type(optimizer).load_state_dict(optimizer, aligned)
+
+    rounding, keeps_fp32 = rounding_of(optimizer), traits_of(optimizer).keeps_fp32_state
+    on_masters = rounding == "master"
+    for index, weight in enumerate(weights):
+        dtype = state_dtype(weight.dtype, rounding)
+        for key, value in entries.get(index, {}).items():
+            if _is_spoilt_by_torch(key, value, weight):
+                optimizer.state[weight][key] = value
+            elif keeps_fp32 and isinstance(value, Tensor) and value.ndim:
+                optimizer.state[weight][key] = value.to(weight.device)
+            elif dtype != weight.dtype and (key != "step" if on_masters else key in MOMENT_KEYS):
+                optimizer.state[weight][key] = _cast(value, weight.device, dtype)
+    for weight, master in masters.items() if has_masters(optimizer) else ():
+        optimizer.state[weight][MASTER] = master
+
+
+def _cast(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """As torch's loader does, but to another dtype than the weight's."""
+    if isinstance(value, Tensor):
+        return value.to(device, dtype if value.is_floating_point() else None)
+    if type(value) in (list, tuple):
+        return type(value)(_cast(item, device, dtype) for item in value)
+    return value
+
+
+def _is_spoilt_by_torch(key: str, value: Any, weight: Tensor) -> bool:
+    """torch's loader garbles text, and rounds scalars and counters to the weight's dtype."""
+    if isinstance(value, Tensor) and key != "step" and value.dtype != weight.dtype:
+        scalar = value.ndim == 0 and weight.ndim > 0
+        return scalar or (not value.is_floating_point() and value.device == weight.device)
+    return isinstance(value, str)

@@ -1,0 +1,51 @@
+"""Adds to torch's state dict what a load by name, or a distributed one, needs."""
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hydra_optim.kernels.rounding import HALF
+from hydra_optim.optimizers.attachment import attachment_of
+from hydra_optim.optimizers.groups import MASTER, StateDict, parameters
+from hydra_optim.optimizers.members import members_now
+from hydra_optim.optimizers.stages.master_weights import has_masters, master_of
+from hydra_optim.optimizers.state.format import saved_generator, write_notes
+from hydra_optim.optimizers.state.placeholders import has_started, placeholders
+
+
+def finish_state_dict(optimizer: Optimizer, state_dict: StateDict) -> None:
+    attachment = attachment_of(optimizer)
+    assert attachment is not None
+    sharding, state = attachment.loop.sharding(optimizer), state_dict["state"]
+    generator = saved_generator(optimizer)
+    counts = [group["step"] for group in optimizer.param_groups if "step" in group]
+    unstarted: dict[Tensor, int] = {}
+    for group, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
+        saved |= sharding.saved_members(group) or members_now(
+            group, attachment.names, optimizer.state, sharding
+        )
+        names = []
+        members = zip(group["params"], saved["params"], saved["param_names"], strict=True)
+        for weight, index, name in members:
+            if not sharding.holds(weight):  # the engine takes its state from the ranks that do
+                state.pop(index, None)
+            elif not has_started(optimizer, attachment, weight):
+                unstarted[weight] = index
+                names.append(name)
+        write_notes(saved, names, attachment.rounding_step)
+        if counts:
+            saved.setdefault("step", counts[0] * 0)
+        saved |= generator
+    for weight, entry in placeholders(optimizer, attachment, list(unstarted)).items():
+        state[unstarted[weight]] = entry
+    if has_masters(optimizer):
+        _add_masters(optimizer, state_dict)
+
+
+def _add_masters(optimizer: Optimizer, state_dict: StateDict) -> None:
+    """Also before they exist: a distributed load fills only the keys that it finds."""
+    state = state_dict["state"]
+    ids = (index for group in state_dict["param_groups"] for index in group["params"])
+    for index, weight in zip(ids, parameters(optimizer), strict=True):
+        if weight.dtype in HALF:
+            master = master_of(weight, optimizer.state.get(weight, {}))
+            state[index] = {**state.get(index, {}), MASTER: master}

@@ -1,0 +1,68 @@
+"""torch runs an optimizer's hooks from a wrapper around its class's `step`.
+
+Ours has that wrapper too, so the class's step is called without it, and each hook runs once.
+"""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.optim import Optimizer
+
+_OWN_TABLES = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+_GLOBAL_TABLES = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+_WRAPPER_CODE = Optimizer.profile_hook_step(print).__code__
+
+
+def call_class(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    step: Any = type(optimizer).step
+    if getattr(step, "__code__", None) is _WRAPPER_CODE:
+        return step.__wrapped__(optimizer, *args, **kwargs)
+    with _emptied([getattr(optimizer, name) for name in _OWN_TABLES]):  # the class is patched
+        return step(optimizer, *args, **kwargs)
+
+
+def without_global_hooks() -> contextlib.AbstractContextManager[None]:
+    """For a step that is none of training, on a class that may call its base's step."""
+    module = importlib.import_module("torch.optim.optimizer")
+    return _emptied([getattr(module, name) for name in _GLOBAL_TABLES])
+
+
+def is_watched(optimizer: Optimizer, our_step: Callable[..., Any]) -> bool:
+    """Whether someone's hook or wrapper runs around this optimizer's step."""
+    step = optimizer.step
+    is_ours = our_step in (getattr(step, "__func__", None), _under_scheduler(step))
+    has_hooks = any(getattr(optimizer, name) for name in _OWN_TABLES)
+    return has_hooks or not is_ours or _is_patched(type(optimizer).step)
+
+
+def _under_scheduler(step: Any) -> Any:
+    """torch's schedulers only note that the step was called."""
+    is_schedulers = _package_of(step) == "torch" and hasattr(step, "_wrapped_by_lr_sched")
+    return step.__wrapped__ if is_schedulers else None
+
+
+@functools.lru_cache(maxsize=256)
+def _is_patched(step: Any) -> bool:
+    if _package_of(step) not in ("torch", "timm", "hydra_optim"):
+        return True
+    return hasattr(step, "__wrapped__") and _is_patched(step.__wrapped__)
+
+
+def _package_of(function: Any) -> str:
+    """Where it was written. `functools.wraps` gives a wrapper the `__module__` of another."""
+    return str(getattr(function, "__globals__", {}).get("__name__")).partition(".")[0]
+
+
+@contextlib.contextmanager
+def _emptied(tables: list[dict[int, Any]]) -> Iterator[None]:
+    held = [dict(table) for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, held, strict=True):
+            table.update(hooks)

@@ -1,0 +1,71 @@
+"""What all optimizers of one build know of the loop that steps them."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from hydra_optim.config.schema import OptimConfig
+from hydra_optim.optimizers.checks.loop import LoopChecks
+from hydra_optim.optimizers.groups import Group
+from hydra_optim.optimizers.scheduler_link import SchedulerLink, Scheduling
+from hydra_optim.optimizers.sharding import Sharding, sharding_of
+from hydra_optim.selection.model.models import WeakModel
+
+
+class TrainingLoop:
+    """The model, the scheduler and the checks. A container and its parts share one."""
+
+    def __init__(self) -> None:
+        self.model = WeakModel()
+        self.link = SchedulerLink()
+        self.checks = LoopChecks(self.link)
+        self.is_stepping = self._begins = False
+        self._stepped: set[int] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"is_stepping": False, "_stepped": set()}
+
+    def take_up(self, model: nn.Module, config: OptimConfig, groups: int) -> None:
+        """At the build and at `replan`. After a ConfigError, nothing has changed."""
+        self.link.replanned(config)
+        self.model = WeakModel(model)
+        self.checks.read(config, groups)
+        if self.link.scheduler:
+            self.checks.has_scheduler()
+
+    def scheduler_built(self, scheduler: Scheduling, groups: list[Group]) -> None:
+        self.link.scheduler_built(scheduler, groups)
+        self.checks.has_scheduler()
+        self.checks.schedule.scheduler_built()
+
+    def scheduler_stepped(self, scheduler: Scheduling) -> None:
+        self.link.scheduler_stepped(scheduler)
+        self.checks.schedule.scheduler_stepped()
+
+    def sharding(self, optimizer: Optimizer) -> Sharding:
+        return sharding_of(optimizer.param_groups, self.model)
+
+    @contextlib.contextmanager
+    def step(self, optimizer: Optimizer, sharding: Sharding) -> Iterator[bool]:
+        """Around a `step()`. Gives False for an engine's later calls in one training step."""
+        if self.is_stepping:  # inside a Lookahead that the user has put around ours
+            yield self._begins
+            return
+        self._begins = sharding.begins_step(optimizer, self._stepped)
+        if self._begins:
+            self.checks.before_step(optimizer)
+        self.is_stepping = True
+        try:
+            yield self._begins
+        finally:
+            self.is_stepping = False
+        if self._begins:
+            self.link.optimizer_stepped()
+            self.checks.after_step(optimizer, sharding)
+
+    def loaded(self, optimizer: Optimizer) -> None:
+        self.checks.after_load(optimizer)
+        self.link.loaded(optimizer.param_groups)

@@ -1,0 +1,72 @@
+"""Which back end steps a batch. It is chosen anew at each step, from the tensors at hand."""
+
+import enum
+
+import torch
+from torch.optim import Optimizer
+
+from hydra_optim import kernels
+from hydra_optim.kernels import foreach
+from hydra_optim.kernels.layouts import by_kind
+from hydra_optim.kernels.rounding import HALF
+from hydra_optim.kernels.tensors import is_sharded
+from hydra_optim.optimizers.groups import parameters
+from hydra_optim.optimizers.update import chained
+from hydra_optim.optimizers.update.algorithms import MUON, Algorithm, algorithm_of
+from hydra_optim.optimizers.update.batches import Batch
+from hydra_optim.optimizers.update.class_step import class_takes_scale
+
+
+class Backend(enum.Enum):
+    CLASS = "class"
+    """The class's own step. For torch's Adam and SGD, that is torch's fused kernel."""
+    MATRICES = "matrices"
+    """The class's own step, on one whole matrix at a time."""
+    CHAINED = "chained"
+    """torch's multi-tensor operators, for our own classes."""
+    C = "c"
+    TRITON = "triton"
+    REFERENCE = "reference"
+
+
+def choose_backend(
+    batch: Batch, algorithm: Algorithm, rounding: str, has_work: bool, are_stacks: bool = False
+) -> Backend:
+    """The one place where that is decided.
+
+    Args:
+        rounding: `weight_rounding`, with `auto` resolved.
+        has_work: Whether clipping, Lookahead or the average has something for the same pass.
+        are_stacks: Whether the weights are stacks of matrices.
+    """
+    if algorithm is MUON:
+        return Backend.MATRICES if are_stacks or is_sharded(batch.weights[0]) else Backend.CLASS
+    ours = Backend(kernels.backend_on(batch.device))
+    if batch.dtype in HALF and rounding != "nearest":
+        return ours
+    is_plain_fp32 = batch.dtype == torch.float32 and batch.is_dense
+    if algorithm.chain:
+        return Backend.CHAINED if is_plain_fp32 and _chains_on(batch.device) else ours
+    # `fused=false` and `foreach` are the user's choice of the class's own code.
+    is_open = all(g.get("fused") is not False and g.get("foreach") is None for g in batch.groups)
+    saves_a_pass = has_work and ours is not Backend.REFERENCE and is_plain_fp32
+    return ours if saves_a_pass and is_open and not batch.has_sparse_grads else Backend.CLASS
+
+
+def _chains_on(device: torch.device) -> bool:
+    has_operators = device.type in ("cpu", "cuda") and foreach.has_fused_operators()
+    return has_operators and not kernels.has_fast_kernels(device)
+
+
+def skips_on_device(optimizer: Optimizer, rounding: str) -> bool:
+    """Whether its back ends can skip a step by a flag on the GPU, with no wait for the host.
+
+    Only a forecast, for speed: one that cannot does wait for the flag.
+    """
+    algorithm, by_class = algorithm_of(optimizer), class_takes_scale(optimizer)
+    if algorithm is None or algorithm.passes is None or algorithm.counts_on_host:
+        return by_class
+    weights = [kind[0] for kind in by_kind(parameters(optimizer))]
+    if algorithm.chain:
+        return chained.can_skip(optimizer) or not any(_chains_on(w.device) for w in weights)
+    return by_class or (rounding != "nearest" and all(w.dtype in HALF for w in weights))

@@ -1,0 +1,52 @@
+"""`weight_rounding`: how updates that are smaller than a bf16 or fp16 weight's spacing reach it."""
+
+import torch
+from torch.optim import Optimizer
+
+from hydra_optim import kernels
+from hydra_optim.config.errors import some, warn
+from hydra_optim.config.parsing import mistake
+from hydra_optim.kernels.rounding import HALF
+from hydra_optim.optimizers.attachment import Attachment, attachment_of
+from hydra_optim.optimizers.update.algorithms import has_passes, option_beyond
+from hydra_optim.planning.traits import holds, traits_of
+
+
+def rounding_of(optimizer: Optimizer) -> str:
+    """`stochastic`, `master` or `nearest`: what its half-precision weights get, if it has any."""
+    attachment = attachment_of(optimizer)
+    asked = "nearest" if attachment is None else attachment.rounding
+    if asked in ("auto", "stochastic"):
+        return "stochastic" if has_passes(optimizer) else "nearest"
+    return asked
+
+
+def state_dtype(dtype: torch.dtype, rounding: str) -> torch.dtype:
+    """Of the moments of such a weight."""
+    if dtype not in HALF or rounding == "nearest":
+        return dtype
+    return torch.float32 if rounding == "master" else kernels.moment_dtype(dtype)
+
+
+def check_rounding(optimizer: Optimizer, attachment: Attachment, half_dtypes: list[str]) -> None:
+    """Say so if these weights will lose small updates, and the config has not accepted that."""
+    asked, name = attachment.rounding, type(optimizer).__name__
+    if asked == "master" and getattr(optimizer, "is_second_order", False):
+        fix = (
+            f"{name} differentiates through the weights themselves, not masters. "
+            "Keep the model in fp32."
+        )
+        raise mistake("weight_rounding", asked, fix)
+    if asked in ("master", "nearest") or attachment.warned_of_rounding or has_passes(optimizer):
+        return
+    if asked == "auto" and holds(traits_of(optimizer).rounds_for_itself, optimizer):
+        return
+    culprit = f"{name} with {option}" if (option := option_beyond(optimizer)) else name
+    fix = "Set weight_rounding=master, which keeps an fp32 copy"
+    if asked == "stochastic":
+        raise mistake("weight_rounding", asked, f"there is no kernel for {culprit}. {fix}.")
+    attachment.warned_of_rounding = True
+    warn(
+        f"{culprit} will lose small updates to {some(half_dtypes)} weights. {fix}, "
+        "or weight_rounding=nearest to accept the loss."
+    )

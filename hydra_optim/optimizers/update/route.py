@@ -1,0 +1,225 @@
+"""The one route of every update: batches of like tensors ─► algorithm × back end."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hydra_optim import kernels
+from hydra_optim.kernels import foreach
+from hydra_optim.kernels.layouts import by_kind
+from hydra_optim.kernels.rounding import HALF
+from hydra_optim.kernels.tensors import local
+from hydra_optim.optimizers.attachment import Attachment, attachment_of
+from hydra_optim.optimizers.groups import (
+    Closure,
+    evaluate,
+    followed_by,
+    gradients,
+    parameters,
+    rounding_for,
+)
+from hydra_optim.optimizers.stages.master_weights import StandIns, masters_for
+from hydra_optim.optimizers.step_inputs import DueCopies, StepInputs
+from hydra_optim.optimizers.update import chained, class_step, muon
+from hydra_optim.optimizers.update.algorithms import Algorithm, algorithm_of
+from hydra_optim.optimizers.update.backends import Backend, choose_backend
+from hydra_optim.optimizers.update.batches import Batch, gather
+from hydra_optim.optimizers.update.rounding import rounding_of, state_dtype
+from hydra_optim.planning.traits import traits_of
+
+OwnStep = Callable[[Closure | None], Any]
+"""Calls the class's `step` with this closure, and whatever else the user passed."""
+
+
+@dataclasses.dataclass
+class Update:
+    """One step of one optimizer. It has no attachment if a `fused_*` factory was called by hand."""
+
+    optimizer: Optimizer
+    inputs: StepInputs
+    own_step: OwnStep = evaluate
+    """Our own classes have none."""
+
+    def __post_init__(self) -> None:
+        self.attachment: Attachment | None = attachment_of(self.optimizer)
+        self.facts = self.attachment.facts if self.attachment else None
+        self.algorithm = algorithm_of(self.optimizer)
+        has_half = self.facts and self.facts.half_dtypes
+        self.rounding = rounding_of(self.optimizer) if has_half else "nearest"
+
+    def run(self, closure: Closure | None) -> Any:
+        if self.algorithm is None:
+            return self._run_unknown_class(closure)
+        loss = evaluate(closure)
+        with torch.no_grad(), self._stand_ins():
+            self._run_batches(self.algorithm)
+        return loss
+
+    def _stand_ins(self) -> contextlib.AbstractContextManager[StandIns | None]:
+        """C and Triton take masters in the same pass. Elsewhere torch's fp32 code is quicker."""
+        if self.rounding != "master":
+            return contextlib.nullcontext()
+        devices = {kind[0].device for kind in by_kind(parameters(self.optimizer))}
+        if self.algorithm and self.algorithm.passes and all(map(kernels.has_fast_kernels, devices)):
+            return contextlib.nullcontext()
+        return StandIns(self.optimizer)
+
+    def _run_unknown_class(self, closure: Closure | None) -> Any:
+        """It gets the closure, since it may evaluate the model several times, or read the loss."""
+        with contextlib.ExitStack() as stack:
+            stand_ins = stack.enter_context(self._stand_ins())
+
+            def prepare() -> None:
+                batches = gather(self.optimizer) if class_step.needs_checks(self.optimizer) else []
+                for batch in batches:
+                    batch.may_cast = traits_of(self.optimizer).fused_flag == "sgd"
+                unfused = [g for batch in batches for g in class_step.fit_to_class(batch, None)]
+                stack.enter_context(self._around_class(batches, unfused))
+
+            if closure is not None:
+                closure = stand_ins.around(closure) if stand_ins else closure
+                return self.own_step(followed_by(closure, prepare))
+            with torch.no_grad():
+                prepare()
+            return self._step_class()
+
+    def _run_batches(self, algorithm: Algorithm) -> None:
+        stacked = self.attachment.stacked if self.attachment else frozenset()
+        batches = gather(self.optimizer, algorithm.options, apart=stacked)
+        stacks = [bool(stacked) and batch.name(batch.weights[0]) in stacked for batch in batches]
+        backends = [
+            choose_backend(batch, algorithm, self.rounding, self.inputs.has_work, are_stacks)
+            for batch, are_stacks in zip(batches, stacks, strict=True)
+        ]
+        if algorithm.over_all_batches and set(backends) - {Backend.CLASS}:
+            ours = (Backend(kernels.backend_on(batch.device)) for batch in batches)
+            backends = [o if b is Backend.CLASS else b for b, o in zip(backends, ours, strict=True)]
+        chosen = list(zip(batches, backends, stacks, strict=True))
+        for_class = [batch for batch, backend, _ in chosen if backend is Backend.CLASS]
+
+        # Whatever is refused is refused before any weight moves.
+        unfused = []
+        for batch, backend, _ in chosen:
+            batch.may_cast = not algorithm.refuses_cast or self._has_rounded(batch)
+            if backend is Backend.CLASS:
+                unfused += class_step.fit_to_class(batch, algorithm)
+            elif backend is not Backend.MATRICES:
+                self._fit_to_kernels(batch, algorithm)
+
+        if len(for_class) == len(batches):  # also with no gradients: a class may count such steps
+            if not algorithm.chain:
+                with self._around_class(for_class, unfused):
+                    self._step_class()
+            return
+        if algorithm.counts_on_host and self._is_skipped():
+            return
+        if algorithm.over_all_batches:
+            self.inputs = algorithm.over_all_batches(self.optimizer, batches, self.inputs)
+        for batch, backend, are_stacks in chosen:
+            if backend is not Backend.CLASS:
+                self._step_batch(batch, algorithm, backend, are_stacks)
+        if for_class:
+            left = {id(weight) for batch in for_class for weight in batch.weights}
+            groups = self.optimizer.param_groups
+            shown = [(g, {"params": [w for w in g["params"] if id(w) in left]}) for g in groups]
+            with class_step.changed(shown), self._around_class(for_class, unfused):
+                self._step_class()
+
+    def _has_rounded(self, batch: Batch) -> bool:
+        """Then the state's dtype is our choice, and follows the weight's."""
+        has_masters = self.rounding == "master" and batch.dtype in HALF
+        return has_masters or bool(self.attachment and self.attachment.rounding_step)
+
+    def _fit_to_kernels(self, batch: Batch, algorithm: Algorithm) -> None:
+        if not algorithm.takes_sparse:
+            batch.refuse_sparse_grads()
+        if not batch.has_usual_grads:
+            batch.check_grad_shapes()
+        dtype = state_dtype(batch.dtype, self.rounding)
+        for key in algorithm.moment_keys(batch.group):
+            # However it rounds, a square must not underflow.
+            batch.moments(key, kernels.moment_dtype(dtype) if key == "exp_avg_sq" else dtype)
+
+    def _step_batch(
+        self, batch: Batch, algorithm: Algorithm, backend: Backend, are_stacks: bool
+    ) -> None:
+        divisor, skip = batch.beside(self.inputs.grad_scale), batch.beside(self.inputs.found_inf)
+        if backend is Backend.MATRICES:
+            assert self.facts is not None
+            if self._scale_now(batch.given_grads):
+                muon.step_matrices(batch, self.facts.sharding, are_stacks)
+        elif backend is Backend.CHAINED:
+            assert algorithm.chain is not None
+            for part in batch.by_group():
+                if chained.can_skip(self.optimizer):
+                    algorithm.chain(part, divisor, skip)
+                elif self._scale_now(part.given_grads):
+                    algorithm.chain(part, None, None)
+        else:
+            assert algorithm.passes is not None
+            algorithm.passes(batch, self._extras(batch))
+        if backend is not Backend.MATRICES:  # not every operator does, nor for a DTensor
+            torch.autograd.graph.increment_version(batch.weights)
+
+    def _extras(self, batch: Batch) -> kernels.Extras:
+        """What our kernels do in the same pass as the update."""
+        inputs, ids = self.inputs, list(map(id, batch.weights))
+        slow: list[Tensor] = []
+        averages: list[Tensor] = []
+        if inputs.shared.isdisjoint(ids):
+            slow = _take(inputs.slow, ids, batch)
+            # The average comes after the sync, so it can be taken here only if that is.
+            if inputs.slow.copies.keys().isdisjoint(ids):
+                averages = _take(inputs.averages, ids, batch)
+        rounding, masters = None, []
+        if batch.dtype in HALF and self.rounding == "master":
+            masters = list(map(local, masters_for(batch.weights, batch.entries)))
+        elif batch.dtype in HALF and self.rounding == "stochastic":
+            assert self.attachment is not None
+            rounding = rounding_for(batch.weights, batch.groups, self.attachment.rounding_step + 1)
+        return kernels.Extras(
+            divisor=inputs.grad_scale,
+            skip=inputs.found_inf,
+            slow=slow,
+            alpha=inputs.slow.share,
+            averages=averages,
+            average_weight=inputs.averages.share,
+            rounding=rounding,
+            masters=masters,
+        )
+
+    def _around_class(
+        self, batches: list[Batch], unfused: list[Any]
+    ) -> contextlib.AbstractContextManager[None]:
+        flags = self.facts.class_flags if self.facts else {}
+        return class_step.around_class(self.optimizer, batches, unfused, flags)
+
+    def _step_class(self) -> Any:
+        scale = self.inputs.grad_scale
+        if scale is not None and class_step.can_hand_over(self.optimizer, scale):
+            with class_step.scale_handed_over(self.optimizer, self.inputs):
+                return self.own_step(None)
+        return self.own_step(None) if scale is None or self._scale_now(None) else None
+
+    def _scale_now(self, grads: list[Tensor] | None) -> bool:
+        """For a back end that can neither divide nor skip. Returns whether to take the step."""
+        if self._is_skipped():
+            return False
+        if (scale := self.inputs.grad_scale) is not None:
+            foreach.scale_(grads or gradients(self.optimizer), scale.reciprocal())
+        return True
+
+    def _is_skipped(self) -> bool:
+        return self.inputs.found_inf is not None and bool(self.inputs.found_inf)
+
+
+def _take(due: DueCopies, ids: list[int], batch: Batch) -> list[Tensor]:
+    if not (due and all(map(due.copies.__contains__, ids))):
+        return []
+    copies = list(map(due.copies.pop, ids))
+    return copies if batch.params is batch.weights else list(map(local, copies))
