@@ -16,6 +16,9 @@ class InstanceMethod:
     Whoever still has it then, as in `build_optimizer(...).step()`, gets an optimizer made of those.
     """
 
+    # With a `__dict__`, `functools.wraps` would make someone's wrapper look like this method.
+    __slots__ = ("__func__", "__name__", "_attributes", "_class", "_optimizer")
+
     def __init__(self, optimizer: Optimizer, name: str, function: Callable[..., Any]) -> None:
         attributes = vars(optimizer)
         self.__func__, self.__name__ = function, name

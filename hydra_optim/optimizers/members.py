@@ -44,13 +44,14 @@ def is_of_shape(entry: Entry | None, old: Shape, new: Shape) -> bool:
 
     Factored or flattened state has neither shape, but has a size that only the old one explains.
     """
-    gone = {*old, math.prod(old)} - {*new, math.prod(new), 1}
-    shapes = (
+    shapes = [
         tuple(value.shape)
         for key, value in (entry or {}).items()
         if isinstance(value, Tensor) and key != "step" and key not in COUNTER_OF
-    )
-    return old != new and any(shape == old or not gone.isdisjoint(shape) for shape in shapes)
+    ]
+    if gone := {*old, math.prod(old)} - {*new, math.prod(new), 1}:
+        return any(not gone.isdisjoint(shape) for shape in shapes)
+    return old != new and (old in shapes or (any(shapes) and new not in shapes))
 
 
 def resized_error(name: str, what: str, then: Shape, now: Shape) -> RuntimeError:

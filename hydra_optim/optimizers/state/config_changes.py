@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from hydra_optim.optimizers.groups import AVERAGE, COUNTER_OF, MASTER, SLOW_WEIGHT, Group
-from hydra_optim.optimizers.state.format import UNSTARTED
+from hydra_optim.optimizers.state.format import UNSTARTED, Saved
 from hydra_optim.planning.diff import changed_settings
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.targets import BACKEND_KEYS
@@ -38,13 +38,16 @@ def state_carries(group: Group, saved: Group) -> bool:
     return not grown and (len(algorithms) == 1 or algorithms == {"Adam", "AdamW"})
 
 
-def describe_changes(group: Group, saved: Group) -> list[str]:
+def describe_changes(group: Group, source: Saved, is_half: bool) -> list[str]:
+    """For one parameter of `group`. Masters concern only half-precision weights."""
+    saved = source.group
     if "lr" not in saved:
         return ["Changed group"]
     now, then = _configured(group), _configured(saved)
     changes = [f"Changed {k} from {then[k]} to {now[k]}" for k in _changed_keys(group, saved)]
     for key, label in _SWITCHES.items():
-        if (on := COUNTER_OF[key] in group) != (COUNTER_OF[key] in saved):
+        concerned = key != MASTER or is_half or MASTER in source.state
+        if concerned and (on := COUNTER_OF[key] in group) != (COUNTER_OF[key] in saved):
             changes.append(f"{label} is now {'on' if on else 'off'}")
     return changes
 

@@ -145,7 +145,8 @@ def _changes(
                 continue
             check_shape(name, weight, source, sharding)
             if weight not in restarted:
-                for change in describe_changes(group, source.group) if by_name else ():
+                is_half = weight.dtype in HALF
+                for change in describe_changes(group, source, is_half) if by_name else ():
                     changes[change].append(name)
             elif by_name:
                 changes["Changed optimizer, so state starts again"].append(name)

@@ -5,9 +5,9 @@ from torch.optim import Optimizer
 
 from hydra_optim.kernels.rounding import HALF
 from hydra_optim.optimizers.attachment import attachment_of
-from hydra_optim.optimizers.groups import MASTER, StateDict, parameters
+from hydra_optim.optimizers.groups import MASTER, StateDict
 from hydra_optim.optimizers.members import members_now
-from hydra_optim.optimizers.stages.master_weights import has_masters, master_of
+from hydra_optim.optimizers.stages.master_weights import MASTER_STEP, master_of
 from hydra_optim.optimizers.state.format import saved_generator, write_notes
 from hydra_optim.optimizers.state.placeholders import has_started, placeholders
 
@@ -37,15 +37,16 @@ def finish_state_dict(optimizer: Optimizer, state_dict: StateDict) -> None:
         saved |= generator
     for weight, entry in placeholders(optimizer, attachment, list(unstarted)).items():
         state[unstarted[weight]] = entry
-    if has_masters(optimizer):
+    if attachment.rounding == "master":
         _add_masters(optimizer, state_dict)
 
 
 def _add_masters(optimizer: Optimizer, state_dict: StateDict) -> None:
     """Also before they exist: a distributed load fills only the keys that it finds."""
     state = state_dict["state"]
-    ids = (index for group in state_dict["param_groups"] for index in group["params"])
-    for index, weight in zip(ids, parameters(optimizer), strict=True):
-        if weight.dtype in HALF:
-            master = master_of(weight, optimizer.state.get(weight, {}))
-            state[index] = {**state.get(index, {}), MASTER: master}
+    for group, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
+        for weight, index in zip(group["params"], saved["params"], strict=True):
+            if weight.dtype in HALF:
+                master = master_of(weight, optimizer.state.get(weight, {}))
+                state[index] = {**state.get(index, {}), MASTER: master}
+                saved.setdefault(MASTER_STEP, 0)

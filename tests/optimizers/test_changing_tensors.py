@@ -1,0 +1,384 @@
+"""Particular ways in which tensors change. `test_changing_runs.py` mixes them at random."""
+
+import copy
+import functools
+
+import pytest
+import timm.optim
+import torch
+from torch import nn
+
+import hydra_optim
+from hydra_optim import ConfigError, eval_weights, replan
+from tests.helpers import (
+    ADAMW,
+    SGD,
+    Net,
+    assert_identical,
+    build,
+    composed,
+    leaves_unchanged,
+    loss_at,
+    model_of,
+    presets,
+    through_a_file,
+    train,
+    unit_step,
+    weights,
+)
+
+pytestmark = pytest.mark.filterwarnings("error::hydra_optim.OptimWarning")
+
+BF16 = torch.bfloat16
+ALL_STAGES = ("grad_clip.norm=1", "lookahead.k=2", "weight_average.decay=0.5")
+CLASSES = [name for name in presets("optimizer") if name != "adahessian"]
+
+
+@pytest.mark.parametrize("rows", [24, 64])
+@pytest.mark.parametrize("stages", [(), ALL_STAGES, ("group=muon",)])
+def test_resized_token_embeddings_are_refused_until_replan(stages, rows):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 4}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=40, **sizes))
+    _, optimizer = build(*stages, model=model)
+
+    def backward():
+        model.zero_grad()
+        model(tokens := torch.arange(4)[None], labels=tokens).loss.backward()
+
+    backward()
+    optimizer.step()
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    backward()
+    for _ in range(2):
+        message = rf"transformer\.wte\.weight now has shape \[{rows}, 8\].*\[40, 8\].*replan"
+        with leaves_unchanged(model, optimizer), pytest.raises(RuntimeError, match=message):
+            optimizer.step()
+    replan(optimizer, model, composed(*stages))
+    optimizer.step()
+    assert optimizer.state[model.transformer.wte.weight]["step"] == 1
+    assert optimizer.state[model.transformer.wpe.weight]["step"] == 2
+
+
+@pytest.mark.parametrize("shape", [[300, 130], [130, 200], [26000]])
+@pytest.mark.parametrize("name", CLASSES)
+def test_every_class_refuses_a_resize_and_starts_again_after_replan(name, shape):
+    model, optimizer = build(f"optimizer={name}", model=model_of({"w": [200, 130]}))
+    unit_step(model, optimizer)
+    model.w.data = torch.ones(shape)
+    with pytest.raises(RuntimeError, match=r"w now has shape.*replan"):
+        unit_step(model, optimizer)
+    replan(optimizer, model, composed(f"optimizer={name}"))
+    twin, fresh = build(f"optimizer={name}", model=model_of({"w": shape}))
+    for group in optimizer.param_groups:
+        group.pop("step", None)  # timm's Lamb has one count for a whole group
+    unit_step(model, optimizer)
+    unit_step(twin, fresh)
+    assert_identical(model, twin)
+
+
+@pytest.mark.parametrize("part", ["gradient", "exp_avg_sq"])
+@pytest.mark.parametrize("extra", [{}, {"capturable": False, "amsgrad": True}])
+@pytest.mark.parametrize("subclass", [False, True])
+def test_a_gradient_or_a_moment_of_another_shape_is_refused(part, extra, subclass):
+    cls = type("Mine", (torch.optim.AdamW,), {}) if subclass else torch.optim.AdamW
+    model = model_of({"w": [5000]})
+    optimizer = hydra_optim.build_optimizer(model, {"optimizer": {"_target_": cls, **extra}})
+    unit_step(model, optimizer)
+    (model.w.grad if part == "gradient" else optimizer.state[model.w][part]).data = torch.ones(3)
+    with pytest.raises(RuntimeError, match=rf"w now has shape \[5000\], but its {part} is"):
+        optimizer.step()
+
+
+def test_a_resized_weight_without_a_gradient_waits():
+    model, optimizer = build(model=model_of({"a": [2], "b": [2]}))
+    unit_step(model, optimizer)
+    model.b.data, model.b.grad = torch.ones(3), None
+    optimizer.step()
+    assert optimizer.state[model.a]["step"] == 2
+
+
+@pytest.mark.parametrize("subclass", [False, True])
+def test_a_weight_with_gaps_is_stepped_as_by_the_unfused_class(subclass):
+    cls = type("Mine", (torch.optim.AdamW,), {}) if subclass else torch.optim.AdamW
+    model, twin, big = model_of({"w": [3, 4]}), model_of({"w": [3, 4]}), torch.ones(3, 9)
+    optimizer = hydra_optim.build_optimizer(model, {"optimizer": cls})
+    reference = torch.optim.AdamW(twin.parameters(), foreach=False)
+    model.w.data = big[:, :4]
+    for each, stepper in ((model, optimizer), (twin, reference)):
+        each.w.grad = torch.arange(12.0).view(3, 4) - 5
+        stepper.step()
+    assert_identical(model, twin)
+    assert big[:, 4:].eq(1).all() and optimizer.param_groups[0]["fused"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16])
+@pytest.mark.parametrize(
+    "overrides",
+    [(), ("optimizer=sgd",), ("optimizer=fusedlamb",), ("weight_rounding=master",), ALL_STAGES],
+    ids=" ".join,
+)
+def test_autograd_notices_a_step_between_forward_and_backward(overrides, dtype):
+    model, optimizer = build(*overrides, model=Net().to(dtype))
+    loss = loss_at(model, 0)
+    unit_step(model, optimizer)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("closure", [False, True])
+@pytest.mark.parametrize("name", ["adamw", "rmsprop"])
+def test_requires_grad_may_be_off_at_a_step_and_at_a_save(name, closure):
+    overrides = (f"optimizer={name}", "lookahead.k=3", "weight_average.decay=0.5")
+    (model, optimizer), (twin, reference) = build(*overrides), build(*overrides)
+    train(twin, reference, range(5))
+
+    def backward(step):
+        model.requires_grad_().zero_grad()
+        loss_at(model, step).backward()
+        model.requires_grad_(False)
+
+    for step in range(5):
+        if step == 2:
+            model.zero_grad()
+            saved = through_a_file(optimizer.state_dict())
+            _, optimizer = build(*overrides, model=model.requires_grad_())
+            model.requires_grad_(False).zero_grad()
+            optimizer.load_state_dict(saved)
+        if closure:
+            optimizer.step(functools.partial(backward, step))
+        else:
+            backward(step)
+            optimizer.step()
+    assert_identical(model, twin)
+    with eval_weights(optimizer), eval_weights(reference):
+        assert_identical(model, twin)
+
+
+def on_one_memory(dtype=torch.float32):
+    model = model_of({"a": [4096], "b": [4096]}).to(dtype)
+    model.load_state_dict(dict.fromkeys("ab", torch.ones(4096, dtype=dtype)), assign=True)
+    assert model.a is not model.b and model.a.data_ptr() == model.b.data_ptr()
+    return model
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rounding"), [(torch.float32, "auto"), (BF16, "auto"), (BF16, "master")]
+)
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_two_parameters_on_one_memory(dtype, rounding, kernels, monkeypatch):
+    monkeypatch.setenv("HYDRA_OPTIM_KERNELS", kernels)
+    model = on_one_memory(dtype)
+    cfg = {"optimizer": SGD, "lookahead": {"k": 2}, "weight_average": {"decay": 0.5}}
+    optimizer = hydra_optim.build_optimizer(model, cfg | {"weight_rounding": rounding})
+    # Each step takes both updates, 0.2. The sync goes half-way from 1 to 0.6.
+    for weight, average in [(0.8, 0.9), (0.8, 0.85), (0.6, 0.725)]:
+        unit_step(model, optimizer)
+        with leaves_unchanged(model, optimizer), eval_weights(optimizer):
+            assert model.a.float().mean().item() == pytest.approx(average, abs=3e-3)
+        assert model.a.float().mean().item() == pytest.approx(weight, abs=3e-3)
+
+
+def drop_on_the_part(optimizer, weight):
+    del optimizer.optimizer.state[weight]
+
+
+DROPS = {
+    "del": lambda optimizer, weight: optimizer.state.__delitem__(weight),
+    "assign": lambda optimizer, weight: optimizer.state.__setitem__(weight, {}),
+    "clear the entry": lambda optimizer, weight: optimizer.state[weight].clear(),
+    "clear all": lambda optimizer, weight: optimizer.state.clear(),
+    "replace all": lambda optimizer, weight: setattr(optimizer, "state", {}),
+    "on the part": drop_on_the_part,
+}
+
+
+@pytest.mark.parametrize("how", DROPS)
+@pytest.mark.parametrize("momentum", [0, 0.9])
+def test_the_copies_go_with_a_dropped_entry(how, momentum):
+    if how == "on the part" and not momentum:
+        pytest.skip("the part has no entry to drop")
+    model = model_of({"w": [1]})
+    cfg = {"optimizer": SGD | {"momentum": momentum}, "lookahead": {"k": 2}}
+    optimizer = hydra_optim.build_optimizer(model, cfg | {"weight_average": {"decay": 0.5}})
+    unit_step(model, optimizer)
+    nn.init.zeros_(model.w)
+    DROPS[how](optimizer, model.w)
+    with eval_weights(optimizer):
+        assert model.w.item() == 0
+    assert optimizer.state_dict()["state"][0]["lookahead_slow"].item() == 0
+    unit_step(model, optimizer)
+    assert model.w.item() == pytest.approx(-0.05)
+
+
+def grow(model, optimizer):
+    """As Gaussian splatting does."""
+    old, entry = model.a, optimizer.state.pop(model.a)
+    model.a = nn.Parameter(torch.cat([old.detach(), torch.ones(3)]))
+    for key in ("exp_avg", "exp_avg_sq"):
+        entry[key] = torch.cat([entry[key], torch.zeros(3)])
+    optimizer.param_groups[0]["params"][0], optimizer.state[model.a] = model.a, entry
+
+
+def append(model, optimizer):
+    model.c = nn.Parameter(torch.ones(2))
+    optimizer.param_groups[0]["params"].append(model.c)
+
+
+def remove(model, optimizer):
+    optimizer.state.pop(optimizer.param_groups[0]["params"].pop(0))
+    del model.a
+
+
+def reorder(model, optimizer):
+    optimizer.param_groups[0]["params"].reverse()
+
+
+@pytest.mark.parametrize("steps_after", [0, 1])
+@pytest.mark.parametrize("stages", [(), ALL_STAGES])
+@pytest.mark.parametrize("edit", [grow, append, remove, reorder])
+def test_a_checkpoint_after_surgery_loads_into_the_model_as_it_now_is(edit, stages, steps_after):
+    def step(model, optimizer):
+        for name, weight in model.named_parameters():
+            weight.grad = (weight.detach() * ord(name)).sin()
+        optimizer.step()
+
+    model, optimizer = build("group=none", *stages, model=model_of({"a": [2], "b": [2]}))
+    step(model, optimizer)
+    edit(model, optimizer)
+    for _ in range(steps_after):
+        step(model, optimizer)
+    saved = through_a_file(optimizer.state_dict())
+    twin, resumed = build("group=none", *stages, model=copy.deepcopy(model))
+    resumed.load_state_dict(saved)
+    optimizer.load_state_dict(saved)
+    for _ in range(2):
+        step(model, optimizer)
+        step(twin, resumed)
+    assert_identical(model, twin)
+    assert resumed.state[twin.b]["step"] == 3 + steps_after
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_after_replan_the_groups_equal_the_plan(name):
+    first = (f"optimizer={name}", "optimizer.lr=5e-3", "optimizer.weight_decay=0.1")
+    model, optimizer = build(*first)
+    train(model, optimizer, range(2))
+    second = [f"optimizer={name}", "optimizer.lr=1e-4", "optimizer.weight_decay=0.2"]
+    second += ["++optimizer.eps=0.01"] if isinstance(optimizer.defaults.get("eps"), float) else []
+    replan(optimizer, model, composed(*second))
+
+    def settings(each):
+        left_out = ("params", "step")
+        return [{k: v for k, v in g.items() if k not in left_out} for g in each.param_groups]
+
+    assert settings(optimizer) == settings(build(*second)[1])
+    assert [group["weight_decay"] for group in optimizer.param_groups] == [0.2, 0]
+
+
+def test_replan_keeps_what_a_class_stores_beside_the_parameters():
+    cfg = {"optimizer": {"_target_": "pytorch_optimizer.MADGRAD", "lr": 0.01}}
+    model, twin = Net(), Net()
+    train(model, hydra_optim.build_optimizer(model, cfg), range(6))
+    train(twin, optimizer := hydra_optim.build_optimizer(twin, cfg), range(3))
+    replan(optimizer, twin, cfg)
+    train(twin, optimizer, range(3, 6))
+    assert_identical(model, twin)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16, torch.float64])
+@pytest.mark.parametrize("rounding", ["auto", "master"])
+@pytest.mark.parametrize("name", ["adamw", "sgd", "lion", "lamb", "fusedlamb"])
+def test_after_a_cast_and_replan_the_state_goes_on(name, rounding, dtype):
+    overrides = (f"optimizer={name}", f"weight_rounding={rounding}")
+    (model, optimizer), (twin, reference) = build(*overrides), build(*overrides)
+    train(twin, reference, range(3))
+    train(model, optimizer, range(2))
+    replan(optimizer, model.to(dtype), composed(*overrides))
+    train(model, optimizer, [2])
+    key = "momentum_buffer" if name == "sgd" else "exp_avg"
+    found, expected = optimizer.state[model.head.bias][key], reference.state[twin.head.bias][key]
+    torch.testing.assert_close(found.float(), expected, rtol=0, atol=0.03 * expected.abs().max())
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float64])
+def test_sgd_follows_a_cast_and_adamw_refuses_it_as_torchs_do(dtype):
+    model = model_of({"w": [4096]})
+    optimizer = hydra_optim.build_optimizer(model, {"optimizer": SGD | {"momentum": 0.5}})
+    unit_step(model, optimizer)
+    unit_step(model.to(dtype), optimizer)
+    assert model.w.double().mean().item() == pytest.approx(0.75, abs=2e-3)
+
+    model, optimizer = build()
+    train(model, optimizer, [0])
+    with pytest.raises(RuntimeError, match=rf"stem\.weight is now {dtype}.*float32.*replan"):
+        train(model.to(dtype), optimizer, [1])
+
+
+@pytest.mark.parametrize("target", [torch.optim.SGD, timm.optim.Lars])
+def test_decay_of_a_sparse_gradient_is_refused_by_name(target):
+    model = nn.ModuleDict({"dense": nn.Linear(2, 2), "table": nn.Embedding(3, 2, sparse=True)})
+    node = {"_target_": target, "lr": 0.1, "weight_decay": 1e-4}
+    optimizer = hydra_optim.build_optimizer(model, {"optimizer": node})
+    model["dense"](model["table"](torch.tensor([1]))).sum().backward()
+    before = weights(model)
+    with pytest.raises(ConfigError, match=r"weight_decay=0\.0001.*table\.weight.*sparse"):
+        optimizer.step()
+    assert_identical(model, before)
+
+
+def test_a_gradient_may_become_sparse_in_mid_run():
+    ends = []
+    for fused in ({}, {"fused": False}):
+        model = model_of({"dense": [2], "table": [3, 2]})
+        node = SGD | {"momentum": 0.5} | fused
+        optimizer = hydra_optim.build_optimizer(model, {"optimizer": node})
+        for sparse in (False, True, True, False):
+            model.dense.grad, grad = torch.ones(2), torch.eye(3, 2)
+            model.table.grad = grad.to_sparse() if sparse else grad
+            optimizer.step()
+        ends.append(weights(model))
+    torch.testing.assert_close(*ends)
+    assert ends[0]["table"][0].tolist() == pytest.approx([1 - 0.1 * 6.125, 1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16])
+@pytest.mark.parametrize("overrides", [(), ALL_STAGES, ("weight_rounding=master",)], ids=" ".join)
+def test_a_compiled_step_equals_the_eager_one(overrides, dtype):
+    (model, optimizer), (twin, reference) = (build(*overrides, model=Net().to(dtype)) for _ in "ab")
+    train(twin, reference, range(4))
+    around = torch.compile(lambda: optimizer.step(), backend="eager")
+    itself = torch.compile(optimizer.step, backend="eager")
+    for step in range(4):
+        loss_at(model, step).backward()
+        around() if step % 2 else itself()
+        model.zero_grad()
+    assert_identical(model, twin)
+
+
+def test_methods_work_on_an_optimizer_that_nobody_holds():
+    model, source = build()
+    train(model, source, [0])
+    hydra_optim.build_optimizer(model, composed()).load_state_dict(source.state_dict())
+    hydra_optim.build_optimizer(model, composed()).add_param_group({"params": torch.ones(1)})
+    with pytest.raises(ConfigError, match="another model"):
+        hydra_optim.build_optimizer(nn.Linear(2, 2), composed()).load_state_dict(
+            source.state_dict()
+        )
+
+    model = model_of({"w": [1]})
+    step = hydra_optim.build_optimizer(model, {"optimizer": SGD | {"momentum": 0.5}}).step
+    model.w.grad = torch.ones(1)
+    step()
+    step()
+    assert model.w.item() == pytest.approx(0.75)
+
+
+def test_fp32_weights_beside_a_bf16_one_stay_on_torchs_kernel():
+    model, twin = Net(), Net()
+    model.extra = nn.Parameter(torch.ones(3, dtype=BF16))
+    for each in (model, twin):
+        optimizer = hydra_optim.build_optimizer(each, {"optimizer": ADAMW})
+        for gradient in (0.3, -0.7, 0.1):
+            unit_step(each, optimizer, gradient)
+    assert_identical(model.hidden, twin.hidden)
