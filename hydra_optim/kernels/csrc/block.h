@@ -126,7 +126,9 @@ static inline void load(Block *block, Column column) {
 
 /* A weight that is not its master rounded has been loaded or clamped, and is then the value. */
 static inline float master_of_bf16(float master, float weight) {
-    return from_bf16(nearest_bf16(master)) == weight ? master : weight;
+    uint32_t bits = bits_of(master); /* Rounded within its 32 bits, which needs no shuffles. */
+    float rounded = from_bits((bits + 0x7FFFu + (bits >> 16 & 1)) & 0xFFFF0000u);
+    return (rounded == weight) & (master == master) ? master : weight;
 }
 
 static inline float master_of_fp16(float master, float weight) {

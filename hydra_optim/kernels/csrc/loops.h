@@ -44,7 +44,7 @@ typedef struct {
 /* Passed by value, as `Formula` is. */
 typedef struct {
     float *param, *grad, *moment, *square, *max_square, *slow, *average, *master;
-    uint16_t *bf16_param, *bf16_grad; /* Beside masters, in place of the first two. */
+    const uint16_t *bf16_param, *bf16_grad; /* Beside masters, in place of the first two. */
 } Arrays;
 
 static inline Arrays arrays_of(const Block *block) {
@@ -74,10 +74,8 @@ static inline void write_element(Arrays a, int i, Element e, Formula f, Columns 
     if (columns & SET(MAX_SQUARE)) a.max_square[i] = e.max_square;
     if (columns & SET(SLOW)) a.slow[i] = e.param = lerp(a.slow[i], e.param, f.alpha);
     if (columns & SET(AVERAGE)) a.average[i] = lerp(a.average[i], e.param, f.average_weight);
-    if (columns & SET(MASTER)) a.master[i] = e.param;
-    if (!(columns & (SET(PARAM) | SET(SLOW)))) return;
-    if (columns & SET(MASTER)) a.bf16_param[i] = nearest_bf16(e.param);
-    else a.param[i] = e.param;
+    if (columns & SET(MASTER)) a.master[i] = e.param; /* run.c rounds the weights from these. */
+    else if (columns & (SET(PARAM) | SET(SLOW))) a.param[i] = e.param;
 }
 
 /* With constant columns, each call becomes a loop with no tests in it. */

@@ -56,9 +56,16 @@ static inline int suits_one_loop(const Job *job) {
 }
 
 static inline void run_in_one_loop(Block *block, const Formula *f, Sum sums[2]) {
+    const Pass *pass = block->job->pass;
     for (Column column = 0; column < COLUMNS; column++)
         if (has(block, column)) block->values[column] = memory(block, column);
-    block->job->pass->loops[block->job->instructions](block, f, sums);
+    pass->loops[block->job->instructions](block, f, sums);
+    if (has(block, MASTER) && (pass->writes & SET(PARAM) || has(block, SLOW))) {
+        /* All is in the cache by now, and the loop above has no registers to spare for this. */
+        const float *masters = block->values[MASTER];
+        uint16_t *weights = memory(block, PARAM);
+        FOR_EACH(i, block->count) weights[i] = nearest_bf16(masters[i]);
+    }
 }
 
 /* Takes a block that stands at the start of a chunk to its end. */
