@@ -43,7 +43,7 @@ class CKernels:
 
     def __init__(self, work: Work, table: AddressTable) -> None:
         self.work, self.table = work, table
-        f, extras, sizes = work.formula, work.extras, table.rows[:, SIZE]
+        f, extras = work.formula, work.extras
         divisor = 1.0 if extras.divisor is None else extras.divisor.item()
         self.steps = _vector(work.steps, len(table.rows))
         self.job = _Job(
@@ -54,7 +54,7 @@ class CKernels:
             chunk_size=CHUNK,
             log_beta1=f.log_betas[0],
             log_beta2=f.log_betas[1],
-            threads=thread_count(sizes.sum(), sizes.max()),
+            threads=thread_count(table.rows[:, SIZE]),
             instructions=_INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), 0),
             stochastic=table.stochastic,
             nesterov=f.nesterov,

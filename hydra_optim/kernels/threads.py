@@ -10,7 +10,9 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 GRAIN = 32768
@@ -20,11 +22,12 @@ _FORKED_WITHOUT_EXEC = 0x40
 _IMPORTED_BY = os.getpid()
 
 
-def thread_count(total: int, largest: int) -> int:
-    """For tensors that have so many elements together, and so many at most."""
-    if total <= GRAIN or (largest <= GRAIN and _is_a_fork(os.getpid())):
+def thread_count(sizes: NDArray[np.int64]) -> int:
+    """For tensors with these numbers of elements."""
+    threads = torch.get_num_threads()
+    if threads == 1 or sizes.sum() <= GRAIN:
         return 1
-    return torch.get_num_threads()
+    return 1 if _is_a_fork(os.getpid()) and sizes.max() <= GRAIN else threads
 
 
 @contextlib.contextmanager

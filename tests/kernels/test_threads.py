@@ -47,10 +47,10 @@ def test_a_forked_child_steps_small_tensors():
 
 def test_many_small_tensors_share_the_threads_where_there_was_no_fork():
     code = """
-import torch
+import numpy, torch
 from hydra_optim.kernels.threads import thread_count
 
 torch.set_num_threads(2)
-print(thread_count(32768, 8), thread_count(32769, 8))
+print(thread_count(numpy.full(4096, 8)), thread_count(numpy.full(4097, 8)))
 """
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT).split() == [b"1", b"2"]
