@@ -26,8 +26,8 @@ _SHORT = 1 << 12
 
 
 def has_fused_operators() -> bool:
-    """Whether torch still has the private operators that `adam_` and `momentum_step_` need."""
-    return all(map(operators.fused, ("adam", "sgd")))
+    """Whether torch still has the private operators that take a whole step of Adam or SGD."""
+    return all(map(operators.fused, ("adam", "adamw", "sgd")))
 
 
 def can_fuse(params: Iterable[Tensor], kind: str) -> bool:

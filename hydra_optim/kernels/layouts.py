@@ -4,8 +4,9 @@ Any tensor may be replaced or cast between two steps, and asking each again in P
 as a third of the update. The guards of torch's compiler ask in C++, and hold no tensor.
 """
 
+import functools
 from collections import defaultdict, deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,20 +29,41 @@ class Layouts:
     strides: list[tuple[int, ...]] | None
     """None unless all are ordinary dense tensors of one kind."""
 
+    @functools.cached_property
+    def _geometry(self) -> tuple[Any, ...]:
+        return _first_seen((tuple(self.shapes), tuple(self.strides or ())))
+
     def matches(self, other: "Layouts") -> bool:
         """Whether a kernel can walk the memory of both lists side by side."""
-        if self.strides is None or self is other:
-            return self.strides is not None
-        return self.strides == other.strides and self.shapes == other.shapes
+        same = self._geometry is other._geometry or self._geometry == other._geometry
+        return same and self.strides is not None
 
     def equals(self, other: "Layouts") -> bool:
-        return self is other or vars(self) == vars(other)
+        return self is other or (self.kinds, self._geometry) == (other.kinds, other._geometry)
+
+
+@functools.lru_cache(maxsize=256)
+def _first_seen(geometry: tuple[Any, ...]) -> tuple[Any, ...]:
+    """So that equal ones are mostly one object, and compare at once."""
+    return geometry
+
+
+class Described(list[Tensor]):
+    """A list that is asked for its layouts only once. It must not outlive the step that made it."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        super().__init__(tensors)
+        self.layouts = _read(self)
 
 
 _KNOWN: dict[Hashable, deque[tuple[Any, Layouts]]] = {}
 
 
 def layouts_of(tensors: Sequence[Tensor]) -> Layouts:
+    return tensors.layouts if isinstance(tensors, Described) else _read(tensors)
+
+
+def _read(tensors: Sequence[Tensor]) -> Layouts:
     if not tensors:
         return Layouts({}, [], None)
     key = len(tensors), tensors[0].shape, tensors[-1].shape

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim import kernels
-from hydra_optim.kernels.tensors import local, shard_offset
+from hydra_optim.kernels.tensors import is_sharded, local, shard_offset
 from hydra_optim.planning.optimizer_wrappers import ATTACHMENT
 
 Group = dict[str, Any]
@@ -61,9 +61,12 @@ def names_of(optimizer: Optimizer) -> dict[Tensor, str]:
 
 def rounding_for(weights: list[Tensor], groups: list[Group], step: int) -> kernels.Rounding:
     """The random bits for these weights, which go by their names and so agree on every rank."""
-    names = {key: name for group in groups for key, name in names_in(group).items()}
-    keys = [kernels.name_key(names[id(weight)]) for weight in weights]
-    return kernels.Rounding(keys, step, list(map(shard_offset, weights)))
+    names: dict[int, str] = {}
+    for group in groups:
+        names |= names_in(group)
+    keys = list(map(kernels.name_key, map(names.__getitem__, map(id, weights))))
+    offsets = list(map(shard_offset, weights)) if is_sharded(weights[0]) else ()
+    return kernels.Rounding(keys, step, offsets)
 
 
 def tensors_in(groups: Iterable[Group]) -> list[Tensor]:

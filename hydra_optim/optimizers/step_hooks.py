@@ -35,7 +35,7 @@ def is_watched(optimizer: Optimizer, our_step: Callable[..., Any]) -> bool:
     step = optimizer.step
     is_ours = our_step in (getattr(step, "__func__", None), _under_scheduler(step))
     has_hooks = any(getattr(optimizer, name) for name in _OWN_TABLES)
-    return has_hooks or not is_ours or _is_patched(type(optimizer).step)
+    return has_hooks or not is_ours or is_patched(type(optimizer).step)
 
 
 def _under_scheduler(step: Any) -> Any:
@@ -45,10 +45,11 @@ def _under_scheduler(step: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _is_patched(step: Any) -> bool:
+def is_patched(step: Any) -> bool:
+    """Whether someone has put code of their own around a class's step."""
     if _package_of(step) not in ("torch", "timm", "hydra_optim"):
         return True
-    return hasattr(step, "__wrapped__") and _is_patched(step.__wrapped__)
+    return hasattr(step, "__wrapped__") and is_patched(step.__wrapped__)
 
 
 def _package_of(function: Any) -> str:

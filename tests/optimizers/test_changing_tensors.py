@@ -63,6 +63,8 @@ def test_resized_token_embeddings_are_refused_until_replan(stages, rows):
 @pytest.mark.parametrize("shape", [[300, 130], [130, 200], [26000]])
 @pytest.mark.parametrize("name", CLASSES)
 def test_every_class_refuses_a_resize_and_starts_again_after_replan(name, shape):
+    if name == "lars":
+        pytest.skip("it has no state")
     model, optimizer = build(f"optimizer={name}", model=model_of({"w": [200, 130]}))
     unit_step(model, optimizer)
     model.w.data = torch.ones(shape)

@@ -6,13 +6,14 @@ own step, the masters stand in for the weights.
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from types import NoneType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hydra_optim.kernels.layouts import layouts_of, sharing_memory
+from hydra_optim.kernels.layouts import Described, layouts_of, sharing_memory
 from hydra_optim.kernels.rounding import HALF
 from hydra_optim.kernels.tensors import laid_out, local
 from hydra_optim.optimizers.groups import COUNTER_OF, MASTER, Closure, Entry, parameters
@@ -35,8 +36,8 @@ def count_steps(optimizer: Optimizer, more: int) -> None:
 def masters_for(weights: Sequence[Tensor], entries: Sequence[Entry]) -> list[Tensor]:
     """Each half-precision weight's master, laid out as it is. Makes those that are missing."""
     found: list[Any] = [entry.get(MASTER) for entry in entries]
-    complete = not [master for master in found if master is None]
-    alike = complete and layouts_of(found).matches(layouts_of(weights))
+    complete = NoneType not in set(map(type, found))
+    alike = complete and layouts_of(found := Described(found)).matches(layouts_of(weights))
     if not (alike and (found[0].device, found[0].dtype) == (weights[0].device, torch.float32)):
         for entry, weight in zip(entries, weights, strict=True):
             entry[MASTER] = master_of(weight, entry)

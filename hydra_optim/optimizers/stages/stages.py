@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.config.schema import OptimConfig
-from hydra_optim.kernels.layouts import sharing_memory
+from hydra_optim.kernels.layouts import Described, sharing_memory
 from hydra_optim.optimizers.groups import parameters
 from hydra_optim.optimizers.sharding import Sharding
 from hydra_optim.optimizers.stages.average import Average
@@ -66,7 +67,9 @@ class Stages:
 
     def before_update(self, optimizer: Optimizer, inputs: StepInputs, sharding: Sharding) -> None:
         """Take the copies that are missing, and tell the update which are due."""
-        weights = parameters(optimizer)
+        if not self.copies:
+            return
+        weights = Described(parameters(optimizer))
         if self.slow:
             inputs.slow = self.slow.due(optimizer, weights)
         if self.average:
@@ -81,7 +84,8 @@ class Stages:
         for copies in self.copies:
             copies.finish(optimizer, inputs)
             copies.set_steps(optimizer, copies.step)
-        self.note_state(optimizer)
+        if self.copies and not self._with_state.issuperset(map(id, parameters(optimizer))):
+            self.note_state(optimizer)
 
     def note_state(self, optimizer: Optimizer) -> None:
         self._with_state = _ids_with_state(optimizer) if self.copies else set()
@@ -111,8 +115,12 @@ class Stages:
 
 
 def _ids_with_state(optimizer: Optimizer) -> set[int]:
-    entries = (pair for part in innermost(optimizer) for pair in part.state.items())
-    return {id(key) for key, entry in entries if isinstance(entry, dict) and entry}
+    return {
+        id(key)
+        for part in innermost(optimizer)
+        for key, entry in part.state.items()
+        if type(entry) is not Tensor and entry  # some classes keep a tensor beside the entries
+    }
 
 
 def stages_of(optimizer: object) -> Stages | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Iterator
+from types import NoneType
 from typing import Any, ClassVar
 
 import torch
@@ -58,7 +59,7 @@ class WeightCopies:
     def follow_weights(self, weights: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Make or refit the copies of these weights. Gives those that have one, and the copies."""
         copies: list[Any] = list(map(self.tensors.get, weights))
-        if weights and not [copy for copy in copies if copy is None]:
+        if weights and NoneType not in set(map(type, copies)):
             kind = weights[0].device, self._dtype(weights[0])
             alike = layouts_of(copies).matches(layouts_of(weights))
             if alike and (copies[0].device, copies[0].dtype) == kind:

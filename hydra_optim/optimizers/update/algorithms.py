@@ -18,7 +18,7 @@ from hydra_optim import kernels
 from hydra_optim.kernels import Column, Extras, Formula, Pass, foreach
 from hydra_optim.optimizers.groups import Group
 from hydra_optim.optimizers.step_inputs import StepInputs
-from hydra_optim.optimizers.update import chained
+from hydra_optim.optimizers.update import chained, torch_kernels
 from hydra_optim.optimizers.update.batches import Batch
 from hydra_optim.planning.traits import traits_of
 
@@ -37,8 +37,10 @@ class Algorithm:
     """Options under which the class computes something else, and so takes its own step."""
     over_all_batches: Callable[[Any, list[Batch], StepInputs], StepInputs] | None = None
     """What a step does once, before any pass. The class cannot then take only some batches."""
-    chain: chained.Chain | None = None
-    """For a class of ours, which has no step of its own: the same in torch's operators."""
+    on_torch: Callable[[Batch, Tensor | None, Tensor | None], None] | None = None
+    """Takes an fp32 batch through torch's own kernels, given the divisor and whether to skip."""
+    is_ours: bool = False
+    """Its class is one of ours, and has no other step than this."""
     counts_on_host: bool = False
     """Then a step cannot be skipped without waiting for the GPU."""
     takes_sparse: bool = False
@@ -193,6 +195,7 @@ ALGORITHMS = {
         moments=_TWO_MOMENTS | {"max_exp_avg_sq": "amsgrad"},
         scalars={"step": _ZERO},
         beyond=("capturable", "differentiable"),
+        on_torch=torch_kernels.adam,
         refuses_cast=True,
     ),
     "sgd": Algorithm(
@@ -200,6 +203,7 @@ ALGORITHMS = {
         options=_SGD_OPTIONS,
         moments={"momentum_buffer": "momentum"},
         beyond=("differentiable",),
+        on_torch=torch_kernels.sgd,
         takes_sparse=True,
     ),
     "lion": Algorithm(
@@ -215,14 +219,16 @@ ALGORITHMS = {
         moments=_TWO_MOMENTS,
         scalars={"step": _ZERO},
         over_all_batches=_clip_as_apex,
-        chain=chained.lamb,
+        on_torch=chained.lamb,
+        is_ours=True,
     ),
     "apex_novograd": Algorithm(
         _apex_novograd,
         options=(*_APEX_OPTIONS, "init_zero", "norm_type"),
         moments=_ONE_MOMENT,
         scalars={"step": _ZERO, "exp_avg_norm": _ZERO},
-        chain=chained.novograd,
+        on_torch=chained.novograd,
+        is_ours=True,
     ),
     "timm_lamb": Algorithm(
         _timm_lamb,

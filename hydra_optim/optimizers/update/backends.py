@@ -3,14 +3,16 @@
 import enum
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim import kernels
 from hydra_optim.kernels import foreach
-from hydra_optim.kernels.layouts import by_kind
+from hydra_optim.kernels.layouts import by_kind, sharing_memory
 from hydra_optim.kernels.rounding import HALF
 from hydra_optim.kernels.tensors import is_sharded
 from hydra_optim.optimizers.groups import parameters
+from hydra_optim.optimizers.step_hooks import is_patched
 from hydra_optim.optimizers.update import chained
 from hydra_optim.optimizers.update.algorithms import MUON, Algorithm, algorithm_of
 from hydra_optim.optimizers.update.batches import Batch
@@ -19,11 +21,11 @@ from hydra_optim.optimizers.update.class_step import class_takes_scale
 
 class Backend(enum.Enum):
     CLASS = "class"
-    """The class's own step. For torch's Adam and SGD, that is torch's fused kernel."""
+    """The class's own step."""
     MATRICES = "matrices"
     """The class's own step, on one whole matrix at a time."""
-    CHAINED = "chained"
-    """torch's multi-tensor operators, for our own classes."""
+    TORCH = "torch"
+    """torch's fused kernel for Adam and SGD. For our LAMB and NovoGrad, a chain of such kernels."""
     C = "c"
     TRITON = "triton"
     REFERENCE = "reference"
@@ -45,12 +47,31 @@ def choose_backend(
     if batch.dtype in HALF and rounding != "nearest":
         return ours
     is_plain_fp32 = batch.dtype == torch.float32 and batch.is_dense
-    if algorithm.chain:
-        return Backend.CHAINED if is_plain_fp32 and _chains_on(batch.device) else ours
+    if algorithm.is_ours:
+        return Backend.TORCH if is_plain_fp32 and _chains_on(batch.device) else ours
     # `fused=false` and `foreach` are the user's choice of the class's own code.
     is_open = all(g.get("fused") is not False and g.get("foreach") is None for g in batch.groups)
     saves_a_pass = has_work and ours is not Backend.REFERENCE and is_plain_fp32
-    return ours if saves_a_pass and is_open and not batch.has_sparse_grads else Backend.CLASS
+    if saves_a_pass and is_open and not batch.has_sparse_grads:
+        return ours
+    if algorithm.on_torch and is_plain_fp32 and _suits_fused_kernel(batch):
+        return Backend.TORCH
+    return Backend.CLASS
+
+
+def _suits_fused_kernel(batch: Batch) -> bool:
+    """Whether the class would only hand these very lists to it, and it would get them right."""
+    for group in batch.groups:
+        if not group.get("fused") or group.get("dampening") or isinstance(group["lr"], Tensor):
+            return False
+    if "grad_scale" in vars(batch.optimizer) or is_patched(type(batch.optimizer).step):
+        return False
+    if batch.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return False  # the class knows which of its options a CUDA graph allows
+    # On a CPU it takes one tensor after the other.
+    races = batch.device.type != "cpu" and sharing_memory(batch.params)
+    has_kernel = batch.device.type in ("cpu", "cuda") and foreach.has_fused_operators()
+    return has_kernel and not races and batch.has_alike_grads
 
 
 def _chains_on(device: torch.device) -> bool:
@@ -67,6 +88,6 @@ def skips_on_device(optimizer: Optimizer, rounding: str) -> bool:
     if algorithm is None or algorithm.passes is None or algorithm.counts_on_host:
         return by_class
     weights = [kind[0] for kind in by_kind(parameters(optimizer))]
-    if algorithm.chain:
+    if algorithm.is_ours:
         return chained.can_skip(optimizer) or not any(_chains_on(w.device) for w in weights)
     return by_class or (rounding != "nearest" and all(w.dtype in HALF for w in weights))

@@ -1,8 +1,10 @@
 """An optimizer's groups and state, as the parallel lists that a back end takes."""
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+import operator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.kernels.layouts import Layouts, layouts_of
+from hydra_optim.kernels.layouts import Described, Layouts, layouts_of
 from hydra_optim.kernels.tensors import across_shards, is_sharded, laid_out, local
 from hydra_optim.optimizers.groups import Entry, Group, names_in, tensors_in
 from hydra_optim.optimizers.members import resized_error
@@ -55,7 +57,7 @@ class Batch:
     @functools.cached_property
     def params(self) -> list[Tensor]:
         """This rank's parts of the weights."""
-        return list(map(local, self.weights)) if is_sharded(self.weights[0]) else self.weights
+        return Described(map(local, self.weights)) if is_sharded(self.weights[0]) else self.weights
 
     @functools.cached_property
     def layouts(self) -> Layouts:
@@ -68,7 +70,16 @@ class Batch:
 
     @functools.cached_property
     def has_usual_grads(self) -> bool:
-        return self.params is self.weights and self._fit(self.given_grads, self.dtype)
+        if self.params is not self.weights:
+            return False
+        self.given_grads = Described(self.given_grads)
+        return self._fit(self.given_grads, self.dtype)
+
+    @property
+    def has_alike_grads(self) -> bool:
+        """Whether `grads` are of the weights' own kind and layout."""
+        usual = self.has_usual_grads
+        return usual or (not self.has_sparse_grads and self._fit(self.grads, self.dtype))
 
     @property
     def has_sparse_grads(self) -> bool:
@@ -131,8 +142,8 @@ class Batch:
         found: list[Any] = [entry.get(key) for entry in self.entries]
         if self.params is not self.weights:
             found = list(map(local, found))
-        complete = not [moment for moment in found if moment is None]
-        if complete and self._fit(found, dtype):
+        complete = NoneType not in set(map(type, found))
+        if complete and self._fit(found := Described(found), dtype):
             return found
         for weight, entry in zip(self.weights, self.entries, strict=True):
             if (moment := entry.get(key)) is not None:
@@ -188,21 +199,27 @@ class Batch:
         """For a back end that takes one lr and one decay."""
         if len(self.groups) == 1:
             return [self]
-        rows = (np.flatnonzero(self.group_index == index) for index in range(len(self.groups)))
-        parts = [self.select(each.tolist()) for each in rows if len(each)]
-        for part in parts:
-            part.groups, part.group_index = [self.groups[part.group_index[0]]], part.group_index * 0
+        ends = np.bincount(self.group_index).cumsum().tolist()
+        parts = []
+        for group, start, end in zip(self.groups, [0, *ends], ends, strict=False):
+            if start < end:
+                parts.append(part := self._part(operator.itemgetter(slice(start, end))))
+                part.groups, part.group_index = [group], np.zeros(end - start, np.intp)
         return parts
 
     def select(self, rows: Sequence[int]) -> "Batch":
-        return replace(
-            self,
-            group_index=self.group_index[list(rows)],
-            weights=[self.weights[row] for row in rows],
-            given_grads=[self.given_grads[row] for row in rows],
-            started={},
-            _moments={key: [each[row] for row in rows] for key, each in self._moments.items()},
-        )
+        part = self._part(lambda each: [each[row] for row in rows])
+        part.group_index = self.group_index[list(rows)]
+        return part
+
+    def _part(self, pick: Callable[[list[Any]], list[Any]]) -> "Batch":
+        """Some of the rows, with what has been worked out for them."""
+        moments = {key: pick(each) for key, each in self._moments.items()}
+        weights, grads = pick(self.weights), pick(self.given_grads)
+        part = replace(self, weights=weights, given_grads=grads, started={}, _moments=moments)
+        for name in vars(self).keys() & {"grads", "entries"}:
+            vars(part)[name] = pick(vars(self)[name])
+        return part
 
 
 def gather(
@@ -219,8 +236,9 @@ def gather(
         weights = tensors_in(groups)
         group_index = np.arange(len(groups)).repeat([len(group["params"]) for group in groups])
         batch = Batch(optimizer, groups, group_index, weights, [w.grad for w in weights])
-        if [grad for grad in batch.given_grads if grad is None]:
+        if NoneType in set(map(type, batch.given_grads)):
             batch = batch.select([i for i, g in enumerate(batch.given_grads) if g is not None])
+        batch.weights = Described(batch.weights)
         kinds = list(layouts_of(batch.weights).kinds.values())
         if apart:
             names = {key: name for group in groups for key, name in names_in(group).items()}

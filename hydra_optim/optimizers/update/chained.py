@@ -4,7 +4,7 @@ Where neither C nor Triton runs, this takes far fewer launches and passes than t
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,9 +12,6 @@ from torch import Tensor
 
 from hydra_optim.kernels import foreach
 from hydra_optim.optimizers.update.batches import Batch
-
-Chain = Callable[[Batch, Tensor | None, Tensor | None], None]
-"""Steps a batch, given the gradients' divisor and whether to skip."""
 
 SCRATCH = 1 << 26
 """Elements that LAMB updates together, and so the size of its scratch."""
@@ -29,6 +26,11 @@ def can_skip(optimizer: Any) -> bool:
 
 
 def lamb(batch: Batch, divisor: Tensor | None, found_inf: Tensor | None) -> None:
+    for part in batch.by_group():
+        _lamb(part, divisor, found_inf)
+
+
+def _lamb(batch: Batch, divisor: Tensor | None, found_inf: Tensor | None) -> None:
     settings = vars(batch.optimizer)["settings"]
     lr, decay = float(batch.group["lr"]), batch.group["weight_decay"]
     batch.count_step(found_inf)
@@ -85,6 +87,11 @@ def _split(batch: Batch) -> Iterator[Batch]:
 
 
 def novograd(batch: Batch, divisor: Tensor | None, found_inf: Tensor | None) -> None:
+    for part in batch.by_group():
+        _novograd(part, divisor, found_inf)
+
+
+def _novograd(batch: Batch, divisor: Tensor | None, found_inf: Tensor | None) -> None:
     inside = vars(batch.optimizer)["settings"]["reg_inside_moment"]
     group, moments = batch.group, batch.moments("exp_avg")
     lr, decay, (beta1, beta2) = float(group["lr"]), group["weight_decay"], group["betas"]

@@ -112,7 +112,7 @@ class Update:
                 self._fit_to_kernels(batch, algorithm)
 
         if len(for_class) == len(batches):  # also with no gradients: a class may count such steps
-            if not algorithm.chain:
+            if not algorithm.is_ours:
                 with self._around_class(for_class, unfused):
                     self._step_class()
             return
@@ -148,22 +148,22 @@ class Update:
     def _step_batch(
         self, batch: Batch, algorithm: Algorithm, backend: Backend, are_stacks: bool
     ) -> None:
-        divisor, skip = batch.beside(self.inputs.grad_scale), batch.beside(self.inputs.found_inf)
         if backend is Backend.MATRICES:
             assert self.facts is not None
             if self._scale_now(batch.given_grads):
                 muon.step_matrices(batch, self.facts.sharding, are_stacks)
-        elif backend is Backend.CHAINED:
-            assert algorithm.chain is not None
-            for part in batch.by_group():
-                if chained.can_skip(self.optimizer):
-                    algorithm.chain(part, divisor, skip)
-                elif self._scale_now(part.given_grads):
-                    algorithm.chain(part, None, None)
+        elif backend is Backend.TORCH:
+            assert algorithm.on_torch is not None
+            if not algorithm.is_ours or chained.can_skip(self.optimizer):
+                divisor, skip = map(batch.beside, (self.inputs.grad_scale, self.inputs.found_inf))
+                algorithm.on_torch(batch, divisor, skip)
+            elif self._scale_now(batch.grads):
+                algorithm.on_torch(batch, None, None)
         else:
             assert algorithm.passes is not None
             algorithm.passes(batch, self._extras(batch))
-        if backend is not Backend.MATRICES:  # not every operator does, nor for a DTensor
+        if backend is Backend.TORCH or batch.params is not batch.weights:
+            # torch's fused kernels do not tell autograd, and ours tell only a DTensor's part.
             torch.autograd.graph.increment_version(batch.weights)
 
     def _extras(self, batch: Batch) -> kernels.Extras:
@@ -178,7 +178,8 @@ class Update:
                 averages = _take(inputs.averages, ids, batch)
         rounding, masters = None, []
         if batch.dtype in HALF and self.rounding == "master":
-            masters = list(map(local, masters_for(batch.weights, batch.entries)))
+            masters = masters_for(batch.weights, batch.entries)
+            masters = masters if batch.params is batch.weights else list(map(local, masters))
         elif batch.dtype in HALF and self.rounding == "stochastic":
             assert self.attachment is not None
             rounding = rounding_for(batch.weights, batch.groups, self.attachment.rounding_step + 1)
