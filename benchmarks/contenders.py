@@ -125,7 +125,6 @@ def bf16(setting: Setting) -> dict[str, Contender]:
     found = {
         TIMM: setting.timm("adamw"),
         "torch fused, losing updates": setting.by_hand(torch.optim.AdamW, fused=True),
-        "weight_rounding=master": setting.ours("weight_rounding=master"),
     }
     if importlib.util.find_spec("optimi"):
         found["optimi, Kahan"] = setting.by_hand(importlib.import_module("optimi").AdamW, lr=1e-3)
@@ -133,6 +132,14 @@ def bf16(setting: Setting) -> dict[str, Contender]:
         cls = importlib.import_module("torchao.optim")._AdamW
         found["torchao, stochastic"] = setting.by_hand(cls, bf16_stochastic_round=True)
     return found
+
+
+def masters(setting: Setting) -> dict[str, Contender]:
+    return {TIMM: setting.timm("adamw")}
+
+
+def averaged_lion(setting: Setting) -> dict[str, Contender]:
+    return {TIMM: replace(setting.timm("lion", clips=True), then=averaged(setting)[TIMM].then)}
 
 
 def lamb(setting: Setting) -> dict[str, Contender]:
@@ -157,6 +164,7 @@ def _with_our_subclass(setting: Setting, apex: dict[str, Contender]) -> dict[str
 
 _LOW_LR = ["optimizer=adamw", "group=vision_lowlr"]
 _CLIPPED = [*_LOW_LR, "grad_clip.norm=1"]
+_LION = ["optimizer=lion", "group=vision_lowlr", "grad_clip.norm=1"]
 _NOVOGRAD = ["optimizer=fusednovograd", "optimizer.backend=native"]
 JOBS = {
     "adamw": Job(_LOW_LR, adamw),
@@ -164,9 +172,11 @@ JOBS = {
     "clip": Job(_CLIPPED, clipped),
     "clip_lookahead": Job([*_CLIPPED, f"lookahead.k={SYNC_EVERY}"], lookahead, SYNC_EVERY),
     "clip_average": Job([*_CLIPPED, "weight_average.decay=0.999"], averaged),
+    "lion_clip_average": Job([*_LION, "weight_average.decay=0.999"], averaged_lion),
     "fusedlamb": Job(["optimizer=fusedlamb", "optimizer.backend=native"], lamb),
     "fusednovograd": Job(_NOVOGRAD, novograd),
     "bf16": Job(_LOW_LR, bf16, bf16=True),
+    "bf16_master": Job([*_LOW_LR, "weight_rounding=master"], masters, bf16=True),
 }
 
 

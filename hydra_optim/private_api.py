@@ -46,6 +46,20 @@ _FSDP1 = "torch.distributed.fsdp:FullyShardedDataParallel"
 _FLAT = "torch.distributed.fsdp._flat_param"
 _COMPILED = "torch._dynamo.eval_frame:OptimizedModule"
 _CHECKPOINTED = "torch.distributed.algorithms._checkpoint.checkpoint_wrapper:ActivationWrapper"
+_OPTIMIZER = "torch.optim:Optimizer"
+_BOTH = ("pre", "post")
+_HOOKS = [
+    f"{event}_{when}" for event in ("step", "state_dict", "load_state_dict") for when in _BOTH
+]
+_FOREACH = ("add_", "addcmul_", "clamp_max_", "clamp_min_", "copy_", "lerp_", "mul", "mul_", "norm")
+_ZERO3 = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
+_ZERO3_METHODS = (
+    "_set_fp32_optimizer_param_groups",
+    "_clear_fp32_optimizer_param_groups",
+    "_partition_all_parameters",
+    "_reassign_or_swap_out_partitioned_parameters",
+    "_post_step",
+)
 _FIT_LOOP = "lightning.pytorch.loops.fit_loop:_FitLoop"
 _TRAINER = "transformers.trainer:Trainer"
 
@@ -130,6 +144,53 @@ FEATURES = {
         "read the shapes of parameters under ZeRO-3",
         {"deepspeed.runtime.zero.partition_parameters:ds_shape": THEY_SET},
         if_imported="deepspeed",
+    ),
+    # The step
+    "tensor_guards": Feature(
+        "read the layouts of many tensors at once",
+        {"torch._C._dynamo.guards:TensorGuards": NAME},
+        for_speed=True,
+    ),
+    "multi_tensor_operators": Feature(
+        "do arithmetic on many tensors at once",
+        {f"torch:_foreach_{name}": NAME for name in _FOREACH},
+        for_speed=True,
+    ),
+    "fused_operators": Feature(
+        "take a whole step in one kernel",
+        {f"torch:_fused_{name}_": NAME for name in ("adam", "adamw", "sgd")},
+        for_speed=True,
+    ),
+    "optimizer_hooks": Feature(
+        "run each of an optimizer's hooks once",
+        {f"{_OPTIMIZER}._optimizer_{name}_hooks": ATTRIBUTE for name in _HOOKS}
+        | {f"torch.optim.optimizer:_global_optimizer_{when}_hooks": NAME for when in _BOTH},
+    ),
+    "grad_scaler": Feature(
+        "have GradScaler unscale the gradients before a fused step",
+        {"torch.amp.grad_scaler:_step_supports_amp_scaling": THEY_SET},
+    ),
+    "torch_scheduler": Feature(
+        "notice that one of torch's schedulers is attached",
+        {"torch.optim.lr_scheduler:_wrapped_by_lr_sched": THEY_SET},
+    ),
+    "tensor_version": Feature(
+        "notice that a tensor has been written to", {"torch:Tensor._version": NAME}
+    ),
+    "ddp_parameters": Feature(
+        "find the parameters that DDP synchronises",
+        {"torch.nn.parallel:DistributedDataParallel._module_parameters": ATTRIBUTE},
+    ),
+    "dtensor_parts": Feature(
+        "step this rank's part of a sharded tensor",
+        {
+            "torch.distributed.tensor:DTensor._local_tensor": NAME,
+            "torch.distributed.tensor._utils:compute_local_shape_and_global_offset": NAME,
+        },
+    ),
+    "zero3_weights": Feature(
+        "put evaluation weights in place under ZeRO-3",
+        {f"{_ZERO3}.{name}": NAME for name in _ZERO3_METHODS},
     ),
     # Other people's optimizers and schedulers
     "timm_lookahead": Feature(

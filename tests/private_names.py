@@ -119,4 +119,4 @@ def mentioned_in(path):
         if isinstance(node, ast.Attribute):
             yield node.attr
         elif is_text(node):
-            yield node.value
+            yield node.value.rpartition(":")[2]

@@ -19,16 +19,8 @@ from tests import private_names
 from tests.helpers import ROOT
 from tests.source_files import PACKAGE, files_in, parsed
 
-# TEMPORARY: these have no rows, or no calls of `check`, yet.
-NOT_SCANNED = ("optimizers/", "kernels/", "planning/optimizer_wrappers.py")
-
 SOURCE = [*files_in(PACKAGE), *files_in(ROOT / "hydra_plugins"), ROOT / "train.py"]
 SOURCE.remove(PACKAGE / "private_api.py")
-SCANNED = [
-    path
-    for path in SOURCE
-    if not path.as_posix().removeprefix(f"{PACKAGE.as_posix()}/").startswith(NOT_SCANNED)
-]
 ROWS = [row for feature in FEATURES.values() for row in feature.names]
 
 pytestmark = pytest.mark.filterwarnings("error:.*hydra_optim needs", "ignore:FSDP is switching")
@@ -62,9 +54,16 @@ def lightning():
     return importlib.import_module("lightning.pytorch")
 
 
+def ddp():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    return nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+
+
 # For each feature that has an ATTRIBUTE: an object like the one that `check` is given.
 INSTANCES = {
     "module_tree": nn.Module,
+    "optimizer_hooks": lambda: torch.optim.SGD([torch.ones(1)]),
+    "ddp_parameters": ddp,
     "unwrap_compiled": lambda: torch.compile(nn.Linear(2, 2), backend="eager"),
     "unwrap_checkpointed": checkpointed,
     "unwrap_fsdp1": fsdp1,
@@ -100,7 +99,7 @@ def test_the_installed_dependency_has_the_names(key, no_process_group_left):
 
 def test_every_private_name_in_the_source_has_a_row():
     ours = {name for path in SOURCE for name in private_names.defined_in(parsed(path))}
-    found = {str(path): private_names.unlisted(path, ours, ROWS) for path in SCANNED}
+    found = {str(path): private_names.unlisted(path, ours, ROWS) for path in SOURCE}
     assert {path: names for path, names in found.items() if names} == {}
 
 
@@ -118,18 +117,16 @@ def test_every_feature_is_checked():
         for node in ast.walk(parsed(path))
         if private_names.is_text(node)
     }
-    waiting = {word for path in {*SOURCE} - {*SCANNED} for word in private_names.mentioned_in(path)}
     unchecked = [
         key
         for key, feature in FEATURES.items()
         if key not in texts and not feature.for_speed  # those may use `optional`
-        if waiting.isdisjoint(map(last_part, feature.names))
     ]
     assert unchecked == []
 
 
 def test_no_private_name_is_imported_before_it_can_be_checked():
-    for path in SCANNED:
+    for path in SOURCE:
         imports = [n for n in parsed(path).body if isinstance(n, ast.Import | ast.ImportFrom)]
         early = set(re.findall(r"\w+", " ".join(map(ast.unparse, imports))))
         for name in private_names.private_paths(path):
@@ -279,3 +276,21 @@ def test_a_trainer_that_skips_our_override_warns_those_who_need_it(average, tmp_
     warned = pytest.warns(RuntimeWarning, match=r"transformers \d.*_load_best_model.*weights")
     with warned if average else contextlib.nullcontext():
         trainer.create_optimizer_and_scheduler(10)
+
+
+def test_training_goes_on_without_the_compilers_guards():
+    code = """
+import torch, torch._dynamo
+del torch._C._dynamo.guards.TensorGuards
+import hydra_optim
+model = torch.nn.Linear(1, 1, bias=False)
+torch.nn.init.ones_(model.weight)
+cfg = {"optimizer": {"_target_": "torch.optim.SGD", "lr": 0.25}, "lookahead": {"k": 2}}
+optimizer = hydra_optim.build_optimizer(model, cfg)
+model.weight.grad = torch.ones(1, 1)
+optimizer.step()
+optimizer.step()
+print(model.weight.item())
+"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout == "0.75\n", done.stderr

@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hydra_optim import private_api
+
 
 def is_sharded(tensor: Tensor) -> bool:
     """Whether this is a DTensor, as FSDP2 and tensor parallelism make them."""
     # Importing the module takes a second, and until someone has, there is no DTensor.
     module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+    is_dtensor = module is not None and isinstance(tensor, module.DTensor)
+    return is_dtensor and private_api.check("dtensor_parts")
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -80,7 +80,8 @@ def build_parts(
         attach(part, attachment)
         if _has_masters(plan):
             master_weights.count_steps(part, more=0)
-        attachment.facts_of_state = follow_tensors(part)
+        # Only as the state's: at `replan`, the loop does not have the new model yet.
+        attachment.facts_of_state, attachment.facts = follow_tensors(part), None
     return parts
 
 
@@ -156,7 +157,7 @@ def _build_part(name: str, plan: Plan, model: nn.Module) -> Optimizer:
 
 def _follows_torch(optimizer: Optimizer) -> bool:
     """False for third parties' wrappers, which skip `Optimizer.__init__` or nest their state."""
-    has_hooks = "_optimizer_state_dict_post_hooks" in vars(optimizer)
+    has_hooks = any(name.endswith("_hooks") and "state_dict" in name for name in vars(optimizer))
     return has_hooks and {"state", "param_groups"} <= optimizer.state_dict().keys()
 
 

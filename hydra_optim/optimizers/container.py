@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hydra_optim import private_api
 from hydra_optim.config.parsing import mistake, parse
 from hydra_optim.config.schema import LookaheadConfig
 from hydra_optim.optimizers.attachment import attachment_of, built_parts, loop_of
@@ -133,9 +134,9 @@ class Container(Optimizer):
     @property
     def optimizer(self) -> Optimizer:
         """What is stepped once all that goes around it is left out."""
-        if self._inner is None:
+        if self._inner is None and not has_masters(self):
             raise AttributeError("optimizer")
-        return self._inner
+        return self._inner or self  # each part keeps its own masters
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -168,6 +169,7 @@ class Container(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        private_api.check("optimizer_hooks", self)
         register(self)
 
     @property

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hydra_optim import private_api
 from hydra_optim.kernels import foreach
 from hydra_optim.optimizers import step_hooks
 from hydra_optim.optimizers.attachment import Attachment, TensorFacts, attachment_of
@@ -42,6 +43,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def attach(optimizer: Optimizer, attachment: Attachment) -> None:
     """Make `optimizer` a part. Unlike torch's hooks, all of this survives `deepcopy` and pickle."""
+    private_api.check("optimizer_hooks", optimizer)
     vars(optimizer)[ATTACHMENT] = attachment
     InstanceMethod(optimizer, "step", step)
     InstanceMethod(optimizer, "load_state_dict", _load_state_dict)
@@ -51,6 +53,7 @@ def attach(optimizer: Optimizer, attachment: Attachment) -> None:
     if any(group.get("fused") for group in optimizer.param_groups):
         # GradScaler then unscales, and skips, before step() is called. That keeps a skipped
         # step from making state, and Lightning from refusing to clip.
+        private_api.check("grad_scaler")
         vars(optimizer)["_step_supports_amp_scaling"] = False
     attachment.remember_names(optimizer)
     register(optimizer)

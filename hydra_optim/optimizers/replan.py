@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from hydra_optim import private_api
 from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.optimizers.attachment import attachment_of, require_built
 from hydra_optim.optimizers.build import build_parts
@@ -96,6 +97,7 @@ def replan(optimizer: Optimizer, model: Model, cfg: object) -> None:
 
 def _refuse_unsynchronised(plan: Plan, model: nn.Module) -> None:
     for wrapper in (m for m in model.modules() if isinstance(m, DistributedDataParallel)):
+        private_api.check("ddp_parameters", wrapper)
         late = set(wrapper.parameters()).difference(wrapper._module_parameters)
         late -= {
             p

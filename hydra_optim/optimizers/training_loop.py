@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from hydra_optim import private_api
 from hydra_optim.config.schema import OptimConfig
 from hydra_optim.optimizers.checks.loop import LoopChecks
 from hydra_optim.optimizers.groups import Group
@@ -19,6 +20,8 @@ class TrainingLoop:
     """The model, the scheduler and the checks. A container and its parts share one."""
 
     def __init__(self) -> None:
+        private_api.check("tensor_version")
+        private_api.check("torch_scheduler")
         self.model = WeakModel()
         self.link = SchedulerLink()
         self.checks = LoopChecks(self.link)

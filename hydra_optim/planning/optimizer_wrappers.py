@@ -6,6 +6,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from hydra_optim import private_api
+
 ATTACHMENT = "_attachment"
 """The attribute that holds all that we keep on an optimizer of the user's class."""
 
@@ -15,6 +17,8 @@ _OURS: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
 
 def register(optimizer: Optimizer) -> None:
     """Let a container or a part of ours be found from any wrapper that shows its groups."""
+    private_api.check("timm_lookahead")
+    private_api.check("lightning_optimizer")
     _OURS.pop(optimizer, None)  # the last to register counts as the outermost
     _OURS[optimizer] = None
 

@@ -15,6 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from hydra_optim import private_api
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import GradClip
@@ -82,6 +83,7 @@ class Zero(Sharding):
             if hasattr(engine, "update_lp_params"):
                 stack.enter_context(change)
             else:  # stage 3, whose groups are empty between steps
+                private_api.check("zero3_weights")
                 engine._set_fp32_optimizer_param_groups()
                 try:
                     stack.enter_context(change)

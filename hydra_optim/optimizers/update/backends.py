@@ -31,18 +31,25 @@ class Backend(enum.Enum):
     REFERENCE = "reference"
 
 
-def choose_backend(
-    batch: Batch, algorithm: Algorithm, rounding: str, has_work: bool, are_stacks: bool = False
-) -> Backend:
-    """The one place where that is decided.
+def choose_backends(
+    batches: list[Batch], algorithm: Algorithm, rounding: str, has_work: bool
+) -> list[Backend]:
+    """The one place where that is decided. docs/architecture.md has it as a table.
 
     Args:
         rounding: `weight_rounding`, with `auto` resolved.
         has_work: Whether clipping, Lookahead or the average has something for the same pass.
-        are_stacks: Whether the weights are stacks of matrices.
     """
+    chosen = [_choose(batch, algorithm, rounding, has_work) for batch in batches]
+    if algorithm.over_all_batches and Backend.CLASS in chosen and len(set(chosen)) > 1:
+        return [Backend(kernels.backend_on(batch.device)) for batch in batches]
+    return chosen
+
+
+def _choose(batch: Batch, algorithm: Algorithm, rounding: str, has_work: bool) -> Backend:
     if algorithm is MUON:
-        return Backend.MATRICES if are_stacks or is_sharded(batch.weights[0]) else Backend.CLASS
+        by_matrix = batch.are_stacks or is_sharded(batch.weights[0])
+        return Backend.MATRICES if by_matrix else Backend.CLASS
     ours = Backend(kernels.backend_on(batch.device))
     if batch.dtype in HALF and rounding != "nearest":
         return ours

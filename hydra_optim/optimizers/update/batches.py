@@ -35,6 +35,8 @@ class Batch:
     weights: list[Tensor]
     given_grads: list[Any]
     """As the weights have them."""
+    are_stacks: bool = False
+    """Whether each weight is a stack of matrices, for a class that takes one at a time."""
     may_cast: bool = True
     """Whether state of another dtype or device is converted, and not refused."""
     started: dict[str, list[bool]] = field(default_factory=dict)
@@ -223,13 +225,13 @@ class Batch:
 
 
 def gather(
-    optimizer: Optimizer, shared: Sequence[str] | None = None, apart: Collection[str] = ()
+    optimizer: Optimizer, shared: Sequence[str] | None = None, stacked: Collection[str] = ()
 ) -> list[Batch]:
     """A parameter trains if it has a gradient.
 
     Args:
         shared: A batch spans the groups that agree in these settings. With None it has one group.
-        apart: The names of weights that must not share a batch with the others.
+        stacked: The names of stacks of matrices, which get batches of their own.
     """
     batches: list[Batch] = []
     for groups in _agreeing(optimizer.param_groups, shared):
@@ -240,13 +242,18 @@ def gather(
             batch = batch.select([i for i, g in enumerate(batch.given_grads) if g is not None])
         batch.weights = Described(batch.weights)
         kinds = list(layouts_of(batch.weights).kinds.values())
-        if apart:
-            names = {key: name for group in groups for key, name in names_in(group).items()}
-            marks = [names[id(weight)] in apart for weight in batch.weights]
-            halves = ([r for r in rows if marks[r] == m] for rows in kinds for m in (True, False))
-            kinds = list(filter(None, halves))
-        batches += [batch] if len(kinds) == 1 else map(batch.select, kinds)
+        for alike in [batch] if len(kinds) == 1 else map(batch.select, kinds):
+            batches += _stacks_apart(alike, stacked) if stacked else [alike]
     return batches
+
+
+def _stacks_apart(batch: Batch, stacked: Collection[str]) -> Iterator[Batch]:
+    names = {key: name for group in batch.groups for key, name in names_in(group).items()}
+    marks = [weight.ndim == 3 and names[id(weight)] in stacked for weight in batch.weights]
+    for are_stacks in sorted(set(marks)):
+        part = batch.select([row for row, mark in enumerate(marks) if mark == are_stacks])
+        part.are_stacks = are_stacks
+        yield part
 
 
 def _agreeing(groups: list[Group], shared: Sequence[str] | None) -> list[list[Group]]:

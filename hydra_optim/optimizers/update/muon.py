@@ -36,9 +36,9 @@ def _is_convolution(module: nn.Module) -> bool:
     return hasattr(module, "kernel_size") or "conv" in type(module).__name__.lower()
 
 
-def step_matrices(batch: Batch, sharding: Sharding, are_stacks: bool) -> None:
+def step_matrices(batch: Batch, sharding: Sharding) -> None:
     for weight, entry in zip(batch.weights, batch.entries, strict=True):
-        _step(batch, weight, entry, sharding, are_stacks and weight.ndim == 3)
+        _step(batch, weight, entry, sharding, batch.are_stacks)
 
 
 def _step(batch: Batch, weight: Any, entry: Entry, sharding: Sharding, is_stack: bool) -> None:

@@ -27,7 +27,7 @@ from hydra_optim.optimizers.stages.master_weights import StandIns, masters_for
 from hydra_optim.optimizers.step_inputs import DueCopies, StepInputs
 from hydra_optim.optimizers.update import chained, class_step, muon
 from hydra_optim.optimizers.update.algorithms import Algorithm, algorithm_of
-from hydra_optim.optimizers.update.backends import Backend, choose_backend
+from hydra_optim.optimizers.update.backends import Backend, choose_backends
 from hydra_optim.optimizers.update.batches import Batch, gather
 from hydra_optim.optimizers.update.rounding import rounding_of, state_dtype
 from hydra_optim.planning.traits import traits_of
@@ -90,21 +90,14 @@ class Update:
 
     def _run_batches(self, algorithm: Algorithm) -> None:
         stacked = self.attachment.stacked if self.attachment else frozenset()
-        batches = gather(self.optimizer, algorithm.options, apart=stacked)
-        stacks = [bool(stacked) and batch.name(batch.weights[0]) in stacked for batch in batches]
-        backends = [
-            choose_backend(batch, algorithm, self.rounding, self.inputs.has_work, are_stacks)
-            for batch, are_stacks in zip(batches, stacks, strict=True)
-        ]
-        if algorithm.over_all_batches and set(backends) - {Backend.CLASS}:
-            ours = (Backend(kernels.backend_on(batch.device)) for batch in batches)
-            backends = [o if b is Backend.CLASS else b for b, o in zip(backends, ours, strict=True)]
-        chosen = list(zip(batches, backends, stacks, strict=True))
-        for_class = [batch for batch, backend, _ in chosen if backend is Backend.CLASS]
+        batches = gather(self.optimizer, algorithm.options, stacked)
+        backends = choose_backends(batches, algorithm, self.rounding, self.inputs.has_work)
+        chosen = list(zip(batches, backends, strict=True))
+        for_class = [batch for batch, backend in chosen if backend is Backend.CLASS]
 
         # Whatever is refused is refused before any weight moves.
         unfused = []
-        for batch, backend, _ in chosen:
+        for batch, backend in chosen:
             batch.may_cast = not algorithm.refuses_cast or self._has_rounded(batch)
             if backend is Backend.CLASS:
                 unfused += class_step.fit_to_class(batch, algorithm)
@@ -120,9 +113,9 @@ class Update:
             return
         if algorithm.over_all_batches:
             self.inputs = algorithm.over_all_batches(self.optimizer, batches, self.inputs)
-        for batch, backend, are_stacks in chosen:
+        for batch, backend in chosen:
             if backend is not Backend.CLASS:
-                self._step_batch(batch, algorithm, backend, are_stacks)
+                self._step_batch(batch, algorithm, backend)
         if for_class:
             left = {id(weight) for batch in for_class for weight in batch.weights}
             groups = self.optimizer.param_groups
@@ -145,13 +138,11 @@ class Update:
             # However it rounds, a square must not underflow.
             batch.moments(key, kernels.moment_dtype(dtype) if key == "exp_avg_sq" else dtype)
 
-    def _step_batch(
-        self, batch: Batch, algorithm: Algorithm, backend: Backend, are_stacks: bool
-    ) -> None:
+    def _step_batch(self, batch: Batch, algorithm: Algorithm, backend: Backend) -> None:
         if backend is Backend.MATRICES:
             assert self.facts is not None
             if self._scale_now(batch.given_grads):
-                muon.step_matrices(batch, self.facts.sharding, are_stacks)
+                muon.step_matrices(batch, self.facts.sharding)
         elif backend is Backend.TORCH:
             assert algorithm.on_torch is not None
             if not algorithm.is_ours or chained.can_skip(self.optimizer):
