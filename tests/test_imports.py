@@ -1,5 +1,6 @@
 import graphlib
 import itertools
+import re
 import subprocess
 import sys
 
@@ -49,8 +50,22 @@ def cycle_in(graph):
 
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_imports_make_no_cycle(folder):
-    cycle = cycle_in(imports_between_children(folder))
+    graph = imports_between_children(folder)
+    if folder == "hydra_optim":  # the one exception: `Plan.diff` runs a scheduler, by its name
+        assert graph["planning"].pop("__init__").startswith("hydra_optim/planning/curve_diff.py")
+    cycle = cycle_in(graph)
     assert not cycle, "\n".join(cycle)
+
+
+def test_optimizers_import_in_the_order_that_the_manual_gives():
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    table = page.partition("| `optimizers/` | job |")[2].partition("\n\n")[0]
+    cells = (row.split("|")[1] for row in table.splitlines()[2:])
+    order = [name for cell in cells for name in re.findall(r"`(\w+)", cell)]
+    graph = imports_between_children("hydra_optim/optimizers")
+    assert sorted([*order, "__init__"]) == sorted(graph)
+    for rank, child in enumerate(order):
+        assert [where for other, where in graph[child].items() if other not in order[:rank]] == []
 
 
 @pytest.mark.parametrize(("folder", "order"), ORDERS.items(), ids=ORDERS)

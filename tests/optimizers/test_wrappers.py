@@ -187,7 +187,7 @@ def described(value, depth=0):
         return [(described(key, depth), described(item, depth)) for key, item in value.items()]
     if isinstance(value, list | tuple | set):
         return [described(item, depth) for item in value]
-    is_ours = type(value).__module__.startswith("hydra_optim.optimizers")
+    is_ours = "hydra_optim.optimizers" in type(value).__module__ and hasattr(value, "__dict__")
     if (is_ours or isinstance(value, torch.optim.Optimizer)) and depth < 4:
         return described(vars(value), depth + 1)
     return value if isinstance(value, str | int | float) else id(value)

@@ -68,7 +68,7 @@ def test_a_multi_tensor_operator_may_be_gone(native, monkeypatch, gone):
     ("gone", "chains", "fusable"),
     [
         ("_fused_adam_", False, ["sgd"]),
-        ("_fused_adamw_", True, ["sgd"]),
+        ("_fused_adamw_", False, ["sgd"]),
         ("_fused_sgd_", False, ["adam"]),
     ],
 )
