@@ -312,7 +312,9 @@ class Lookahead(Container):
         if COUNTER_OF[SLOW_WEIGHT] in optimizer.param_groups[0]:
             raise mistake("lookahead.k", k, "this optimizer already has Lookahead. Use only one.")
         settings = {"k": k, "alpha": alpha, "slow_init": slow_init}
-        slow = SlowWeights(parse(LookaheadConfig, settings, "lookahead"))
+        on_masters = any(each.rounding == "master" for each in built_parts(optimizer).values())
+        config = parse(LookaheadConfig, settings, "lookahead")
+        slow = SlowWeights(config, "master" if on_masters else "auto")
         super().__init__({MAIN: optimizer}, Stages(slow=slow), loop_of(optimizer))
 
     def slow_weights(self) -> AbstractContextManager[None]:

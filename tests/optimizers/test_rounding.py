@@ -110,7 +110,10 @@ def test_fp32_weights_beside_bf16_ones_train_as_under_the_class_itself(overrides
 def test_lookaheads_sync_keeps_small_updates(rounding, alone):
     # Each step takes one spacing of bf16, and each sync keeps a tenth of it.
     model, spacing = model_of({"w": [64, 64]}).to(BF16), 2**-8
-    if alone:
+    if alone and rounding == "master":
+        cfg = {"optimizer": {**SGD, "lr": spacing}, "weight_rounding": rounding}
+        optimizer = hydra_optim.Lookahead(hydra_optim.build_optimizer(model, cfg), 1, 0.1)
+    elif alone:
         optimizer = hydra_optim.Lookahead(torch.optim.SGD(model.parameters(), spacing), 1, 0.1)
     else:
         cfg = {"optimizer": {**SGD, "lr": spacing}, "lookahead": {"k": 1, "alpha": 0.1}}
