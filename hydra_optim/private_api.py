@@ -188,6 +188,14 @@ FEATURES = {
             "torch.distributed.tensor._utils:compute_local_shape_and_global_offset": NAME,
         },
     ),
+    "zero_marks": Feature(
+        "recognise that ZeRO has cut the parameters into pieces",
+        {
+            "deepspeed.utils.mixed_precision_linkage:_hp_mapping": THEY_SET,
+            "deepspeed.runtime.zero.partition_parameters:ds_id": THEY_SET,
+        },
+        if_imported="deepspeed",
+    ),
     "zero3_weights": Feature(
         "put evaluation weights in place under ZeRO-3",
         {f"{_ZERO3}.{name}": NAME for name in _ZERO3_METHODS},

@@ -1,5 +1,6 @@
 """The container, which holds the user's optimizers and runs the stages around their update."""
 
+import collections
 import contextlib
 import functools
 from contextlib import AbstractContextManager
@@ -28,6 +29,7 @@ from hydra_optim.optimizers.groups import (
 )
 from hydra_optim.optimizers.part import (
     can_skip,
+    check_tensors,
     follow_tensors,
     never_compiled,
     step_with,
@@ -115,10 +117,9 @@ class Container(Optimizer):
     def _check_every_part(self) -> None:
         """So that none is refused after another has moved."""
         self._order = [name for name, _ in joint.slots(self._parts, self._order)]
-        for part, attachment in built_parts(self).items():
+        for part in built_parts(self):
             if part.param_groups:
-                follow_tensors(part)
-                attachment.refuse_resized()
+                check_tensors(part)
 
     def _make_template(self) -> None:
         for part in self._parts.values():
@@ -178,7 +179,10 @@ class Container(Optimizer):
             groups = lone.param_groups
         else:
             slots = joint.slots(self._parts, self._order)
-            groups = [self._parts[name].param_groups[index] for name, index in slots]
+            groups = joint.JointGroups(
+                (self._parts[name].param_groups[index] for name, index in slots),
+                functools.partial(setattr, self, "param_groups"),
+            )
         if clipping := self._stages.clipping:
             check_clipping_early(groups, self._loop.model, clipping.config)
         return groups
@@ -203,8 +207,12 @@ class Container(Optimizer):
 
     @state.setter
     def state(self, state: Any) -> None:
-        entries = {parameter: dict(entry) for parameter, entry in state.items()}
-        self.state.clear()
+        """As in torch, whoever holds the old one keeps what is in it."""
+        entries = dict(state)
+        for part in self._parts.values():
+            part.state = collections.defaultdict(dict)
+        for copies in self._stages.copies:
+            copies.tensors = {}
         self.state.update(entries)
 
     @property

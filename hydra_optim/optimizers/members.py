@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from hydra_optim.optimizers.groups import COUNTER_OF, Entry, Group
+from hydra_optim.optimizers.groups import COUNTER_OF, Entry, Group, tensors_in
 from hydra_optim.optimizers.sharding import Sharding
 from hydra_optim.selection.model.inventory import Inventory
 from hydra_optim.selection.model.models import WeakModel
+from hydra_optim.selection.model.wrappers import bare_name
 
 Shape = tuple[int, ...]
 
@@ -34,6 +35,27 @@ def members_now(
     return {"param_names": names, "param_shapes": shapes}
 
 
+def with_present_names(groups: list[Group], sharding: Sharding) -> list[Group]:
+    """For a checkpoint, whose names must be those of the model's own beside it.
+
+    Inserting a layer, pruning and adapters rename tensors that the optimizer goes on holding.
+    """
+    model = sharding.model()
+    if model is None or not sharding.keeps_shapes or not all("param_names" in g for g in groups):
+        return groups
+    named = {bare_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
+    pairs = (pair for g in groups for pair in zip(g["param_names"], g["params"], strict=False))
+    if all(named.get(name) is tensor for name, tensor in pairs):  # which spares the inventory
+        return groups
+    in_model = names_in_model(sharding.model)
+    taken = {in_model[tensor] for tensor in tensors_in(groups) if tensor in in_model}
+
+    def present(name: str, tensor: Tensor) -> str:
+        return in_model.get(tensor) or (f"{name} (replaced)" if name in taken else name)
+
+    return [g | {"param_names": list(map(present, g["param_names"], g["params"]))} for g in groups]
+
+
 def recorded_shapes(group: Group) -> dict[str, Shape]:
     pairs = zip(group.get("param_names", ()), group.get("param_shapes", ()), strict=False)
     return {name: tuple(shape) for name, shape in pairs}
@@ -42,16 +64,18 @@ def recorded_shapes(group: Group) -> dict[str, Shape]:
 def is_of_shape(entry: Entry | None, old: Shape, new: Shape) -> bool:
     """Whether this state was made for a tensor's `old` shape, and not for its `new` one.
 
-    Factored or flattened state has neither shape, but has a size that only the old one explains.
+    Factored or flattened state has neither shape. It is the new one's if it has a size that only
+    that explains.
     """
     shapes = [
         tuple(value.shape)
         for key, value in (entry or {}).items()
         if isinstance(value, Tensor) and key != "step" and key not in COUNTER_OF
     ]
-    if gone := {*old, math.prod(old)} - {*new, math.prod(new), 1}:
-        return any(not gone.isdisjoint(shape) for shape in shapes)
-    return old != new and (old in shapes or (any(shapes) and new not in shapes))
+    if old == new or old in shapes or new in shapes or not any(shapes):
+        return old != new and old in shapes
+    sizes = {size for shape in shapes for size in shape}
+    return sizes.isdisjoint({*new, math.prod(new)} - {*old, math.prod(old)})
 
 
 def resized_error(name: str, what: str, then: Shape, now: Shape) -> RuntimeError:

@@ -79,6 +79,14 @@ def follow_tensors(optimizer: Optimizer) -> TensorFacts:
     return facts
 
 
+def check_tensors(optimizer: Optimizer) -> None:
+    """Raise now what its next step would raise over tensors that have changed."""
+    attachment, facts = _attachment(optimizer), follow_tensors(optimizer)
+    attachment.refuse_resized()
+    if attachment.has_begun and facts is not attachment.facts_of_state:
+        Update(optimizer, StepInputs()).check()
+
+
 def _step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
     attachment, loop = _attachment(optimizer), _attachment(optimizer).loop
     inputs, attachment.inputs = attachment.inputs or StepInputs(), None

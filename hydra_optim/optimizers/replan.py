@@ -8,11 +8,11 @@ from torch.optim import Optimizer
 
 from hydra_optim import private_api
 from hydra_optim.config.errors import ConfigError, some, warn
-from hydra_optim.optimizers.attachment import attachment_of, require_built
+from hydra_optim.optimizers.attachment import Attachment, attachment_of, require_built
 from hydra_optim.optimizers.build import build_parts
 from hydra_optim.optimizers.container import Container, contain
 from hydra_optim.optimizers.freezing import apply_freezing, earlier_freezes_lifted
-from hydra_optim.optimizers.groups import SCHEDULED_STEP, own_attributes
+from hydra_optim.optimizers.groups import SCHEDULED_STEP, names_of, own_attributes
 from hydra_optim.optimizers.stages.stages import Stages, stages_of
 from hydra_optim.optimizers.state.loading import undone_on_error
 from hydra_optim.optimizers.state.takeover import take_over
@@ -70,6 +70,7 @@ def replan(optimizer: Optimizer, model: Model, cfg: object) -> None:
         "initial_lr" in group and SCHEDULED_STEP not in group for group in optimizer.param_groups
     )
     around = [(layer, c, c.steps(layer)) for layer, each in containers.items() for c in each.copies]
+    added = _added_by_hand(old_parts, model)
     was_trainable = {tensor: tensor.requires_grad for tensor in model.parameters()}
     held = {each.common.optimizer: part for part, each in old_parts.items()}
     try:
@@ -91,8 +92,24 @@ def replan(optimizer: Optimizer, model: Model, cfg: object) -> None:
         copies.set_steps(layer, steps)
     if restarted:
         warn(f"Changed optimizer, so state starts again: {some(restarted)}.")
+    if added:
+        warn(
+            f"replan has dropped {some(added)}, which the model does not have. To go on training "
+            "such a tensor, give replan a mapping, as in {'net': model, 'scale': parameter}."
+        )
     if scheduled_by_torch:
         warn("A torch scheduler holds the old groups' lrs. Build it again after replan.")
+
+
+def _added_by_hand(parts: Mapping[Optimizer, Attachment], model: nn.Module) -> list[str]:
+    """The names of tensors that are neither of the old plan nor of the model."""
+    in_model = set(model.parameters())
+    return [
+        name
+        for part, attachment in parts.items()
+        for weight, name in names_of(part).items()
+        if name not in attachment.plans and weight not in in_model
+    ]
 
 
 def _refuse_unsynchronised(plan: Plan, model: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """A run whose model changes between steps, beside the unfused class and hand-written stages."""
 
+import collections
 import copy
 import pickle
 import random
@@ -94,7 +95,7 @@ class ChangingRun:
             weight.data = self.noise(weight.shape)
         self.optimizer = hydra_optim.build_optimizer(self.model, self.cfg)
         self.unfused = Unfused(self.weights, self.cls, self.arguments, stages)
-        self.is_rounded = self.has_cast = self.is_renamed = False
+        self.is_rounded = self.is_copy = self.is_renamed = False
         self.gaps, self.toggled = [], []
 
     @property
@@ -123,7 +124,7 @@ class ChangingRun:
                 laid_out = relaid(grad) if self.pick.random() < 0.3 else grad
                 weight.grad, twin.grad = laid_out.to(weight.dtype), grad.to(twin.dtype, copy=True)
         for weight in self.toggled:
-            weight.requires_grad_(False)
+            weight.requires_grad_(weight.grad is None)
         self._step_or_replan()
         self.unfused.step()
         self.check()
@@ -232,13 +233,18 @@ class ChangingRun:
 
     def move_state(self):
         """As code that offloads an optimizer does."""
-        for entry in self.optimizer.state.values():
-            for value in entry.values():
+        state = self.optimizer.state
+        for weight in list(state):
+            state[weight] = state.pop(weight)
+            for value in state[weight].values():
                 value.data = value.data.clone()
+        if self.pick.random() < 0.5:
+            self.optimizer.state = collections.defaultdict(dict)
+            self.optimizer.state = state
 
     def toggle(self):
-        if self.unfused.steps:  # a weight that has never trained has no copies yet
-            self.toggled = self.pick.sample(self.weights, 2)
+        """Between the backward pass and the step."""
+        self.toggled = self.pick.sample(self.weights, 2)
 
     def reset_state(self):
         weight, twin = self.one_pair()
@@ -258,10 +264,12 @@ class ChangingRun:
     def copy(self):
         clone = self.pick.choice([copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
         self.model, self.weights, self.optimizer = clone((self.model, self.weights, self.optimizer))
+        self.is_copy = True
         self.toggled = []
 
     def resume(self):
-        if self.is_renamed or any(map(self._is_stale, self.unfused.weights)):
+        # A copy of the optimizer does not know the model, and so not its new names.
+        if (self.is_renamed and self.is_copy) or any(map(self._is_stale, self.unfused.weights)):
             self.replan()
         saved = through_a_file(self.optimizer.state_dict())
         self.optimizer = hydra_optim.build_optimizer(self.model, self.cfg)

@@ -60,12 +60,14 @@ def test_resized_token_embeddings_are_refused_until_replan(stages, rows):
     assert optimizer.state[model.transformer.wpe.weight]["step"] == 2
 
 
-@pytest.mark.parametrize("shape", [[300, 130], [130, 200], [26000]])
+@pytest.mark.parametrize(
+    ("old", "shape"), [([200, 130], [130, 200]), ([200, 130], [26000]), ([130, 130], [140, 130])]
+)
 @pytest.mark.parametrize("name", CLASSES)
-def test_every_class_refuses_a_resize_and_starts_again_after_replan(name, shape):
+def test_every_class_refuses_a_resize_and_starts_again_after_replan(name, old, shape):
     if name == "lars":
         pytest.skip("it has no state")
-    model, optimizer = build(f"optimizer={name}", model=model_of({"w": [200, 130]}))
+    model, optimizer = build(f"optimizer={name}", model=model_of({"w": old}))
     unit_step(model, optimizer)
     model.w.data = torch.ones(shape)
     with pytest.raises(RuntimeError, match=r"w now has shape.*replan"):
@@ -217,7 +219,7 @@ def grow(model, optimizer):
     """As Gaussian splatting does."""
     old, entry = model.a, optimizer.state.pop(model.a)
     model.a = nn.Parameter(torch.cat([old.detach(), torch.ones(3)]))
-    for key in ("exp_avg", "exp_avg_sq"):
+    for key in entry.keys() - {"step"}:
         entry[key] = torch.cat([entry[key], torch.zeros(3)])
     optimizer.param_groups[0]["params"][0], optimizer.state[model.a] = model.a, entry
 
@@ -236,9 +238,20 @@ def reorder(model, optimizer):
     optimizer.param_groups[0]["params"].reverse()
 
 
+def swap_in_the_model(model, optimizer):
+    model.a, model.b = model.b, model.a
+
+
+def rename_in_the_model(model, optimizer):
+    model.c, model.b = model.b, model.a
+    del model.a
+
+
 @pytest.mark.parametrize("steps_after", [0, 1])
 @pytest.mark.parametrize("stages", [(), ALL_STAGES])
-@pytest.mark.parametrize("edit", [grow, append, remove, reorder])
+@pytest.mark.parametrize(
+    "edit", [grow, append, remove, reorder, swap_in_the_model, rename_in_the_model]
+)
 def test_a_checkpoint_after_surgery_loads_into_the_model_as_it_now_is(edit, stages, steps_after):
     def step(model, optimizer):
         for name, weight in model.named_parameters():
@@ -384,3 +397,76 @@ def test_fp32_weights_beside_a_bf16_one_stay_on_torchs_kernel():
         for gradient in (0.3, -0.7, 0.1):
             unit_step(each, optimizer, gradient)
     assert_identical(model.hidden, twin.hidden)
+
+
+def test_a_checkpoint_with_the_names_of_the_build_fits_the_same_changes():
+    source, destination = (build("group=none", model=model_of({"a": [1], "b": [1]})) for _ in "ab")
+    source[0].a.grad, source[0].b.grad = torch.ones(1), torch.full((1,), 2.0)
+    source[1].step()
+    model, optimizer = destination
+    rename_in_the_model(*destination)
+    optimizer.load_state_dict(source[1].state_dict())
+    moments = [optimizer.state[weight]["exp_avg"].item() for weight in (model.b, model.c)]
+    assert moments == pytest.approx([0.1, 0.2])
+
+
+def test_rows_that_surgery_adds_are_not_pulled_towards_zero():
+    model = model_of({"a": [2]})
+    cfg = {"optimizer": ADAMW | {"weight_decay": 0}, "lookahead": {"k": 2}}
+    optimizer = hydra_optim.build_optimizer(model, cfg)
+    unit_step(model, optimizer)
+    grow(model, optimizer)
+    unit_step(model, optimizer)
+    assert model.a.tolist() == pytest.approx([1] * 5, abs=2e-3)
+
+
+def test_lookahead_leaves_alone_what_is_frozen_by_hand():
+    model = model_of({"a": [1], "b": [1]})
+    optimizer = hydra_optim.build_optimizer(model, {"optimizer": SGD, "lookahead": {"k": 2}})
+    unit_step(model, optimizer)
+    model.b.requires_grad_(False).fill_(5).grad = None
+    unit_step(model, optimizer)
+    assert model.b.item() == 5
+    for _ in range(2):
+        unit_step(model.requires_grad_(), optimizer)
+    assert model.b.item() == pytest.approx(4.9)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_state_dict_from_before_eval_weights_can_be_saved_inside(mode):
+    model, optimizer = build("weight_average.decay=0.5")
+    train(model, optimizer, range(2))
+    state_dict = optimizer.state_dict()
+    expected = through_a_file(state_dict)
+    with leaves_unchanged(model, optimizer), mode(), eval_weights(optimizer):
+        assert_identical(through_a_file(state_dict)["state"], expected["state"])
+    train(model, optimizer, [2])
+
+
+def test_an_edit_of_the_list_of_groups_reaches_the_parts():
+    model = model_of({"a": [1], "b": [1]})
+    cfg = {"optimizer": SGD, "group": {"second": {"select": {"name": "b"}, "optimizer": SGD}}}
+    optimizer = hydra_optim.build_optimizer(model, cfg)
+    removed = optimizer.param_groups.pop()
+    unit_step(model, optimizer)
+    optimizer.param_groups.insert(0, removed)
+    unit_step(model, optimizer)
+    assert [model.a.item(), model.b.item()] == pytest.approx([0.8, 0.9])
+    assert [group["name"] for group in optimizer.param_groups] == ["second", "default"]
+
+
+def test_replan_says_that_it_drops_a_tensor_from_outside_the_model():
+    model, optimizer = build()
+    optimizer.add_param_group({"params": nn.Parameter(torch.ones(1)), "name": "loss"})
+    with pytest.warns(hydra_optim.OptimWarning, match=r"dropped loss\.0.*mapping"):
+        replan(optimizer, model, composed())
+
+
+def test_no_part_moves_if_a_later_one_refuses():
+    model = model_of({"a": [1], "b": [1]})
+    cfg = {"optimizer": ADAMW, "group": {"second": {"select": {"name": "b"}, "optimizer": ADAMW}}}
+    optimizer = hydra_optim.build_optimizer(model, cfg)
+    unit_step(model, optimizer)
+    model.b.data, model.b.grad = model.b.data.double(), None
+    with leaves_unchanged(model, optimizer), pytest.raises(RuntimeError, match="b is now"):
+        unit_step(model, optimizer)

@@ -30,13 +30,19 @@ class Zero(Sharding):
     steps_the_model = keeps_shapes = False
 
     def is_in_use(self, groups: Sequence[Group]) -> bool:
-        if all(map(_is_as_built, groups)):  # `zero.Init` cuts the parameters before we build
-            return _are_partitioned(weight for group in groups for weight in group["params"][:1])
+        firsts = [weight for group in groups for weight in group["params"][:1]]
+        is_recounted = any(map(_is_recounted, groups))
+        if not is_recounted and all(isinstance(weight, nn.Parameter) for weight in firsts):
+            return _have(firsts, "ds_id")  # `zero.Init` cuts the parameters before we build
         if (model := self.model()) is None:
             return False
-        if not (tensors := tensors_in(groups)):  # stage 3, between steps
-            return _are_partitioned(model.parameters())
-        return all(t.ndim == 1 for t in tensors) and set(tensors).isdisjoint(model.parameters())
+        tensors = tensors_in(groups)  # in stage 3, none between steps
+        if any(tensor.ndim != 1 for tensor in tensors):
+            return False
+        is_marked = any(_have(model.parameters(), mark) for mark in ("_hp_mapping", "ds_id"))
+        # Unmarked ones, one for each parameter, are what accelerate puts there while it shards.
+        are_pieces = is_marked or (is_recounted and bool(tensors))
+        return are_pieces and set(tensors).isdisjoint(model.parameters())
 
     def obstacle(self, name: str, traits: Traits, tensors: Sequence[Tensor]) -> str | None:
         return obstacle_to_flat_pieces("DeepSpeed's ZeRO", name, traits)
@@ -93,15 +99,15 @@ class Zero(Sharding):
             yield
 
 
-def _is_as_built(group: Group) -> bool:
-    """A quick test, since every step asks."""
-    tensors = group["params"]
-    same_count = len(tensors) == len(group.get("param_names") or tensors)
-    return same_count and all(isinstance(first, nn.Parameter) for first in tensors[:1])
+def _is_recounted(group: Group) -> bool:
+    return "param_names" in group and len(group["param_names"]) != len(group["params"])
 
 
-def _are_partitioned(weights: Iterable[Tensor]) -> bool:
-    return "deepspeed" in sys.modules and any(hasattr(weight, "ds_id") for weight in weights)
+def _have(weights: Iterable[Tensor], mark: str) -> bool:
+    if "deepspeed" not in sys.modules:
+        return False
+    private_api.check("zero_marks")
+    return any(hasattr(weight, mark) for weight in weights)
 
 
 def _is_engines(layer: object) -> bool:

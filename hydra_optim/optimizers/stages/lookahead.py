@@ -1,5 +1,6 @@
 """Lookahead (Zhang, Lucas, Hinton and Ba, 2019, arXiv:1907.08610)."""
 
+import itertools
 from collections.abc import Collection
 
 import torch
@@ -14,7 +15,7 @@ from hydra_optim.kernels.rounding import HALF
 from hydra_optim.kernels.tensors import local
 from hydra_optim.optimizers.groups import SLOW_WEIGHT, frozen_groups, rounding_for, tensors_in
 from hydra_optim.optimizers.stages.master_weights import trained_values, write_weight
-from hydra_optim.optimizers.stages.weight_copies import WeightCopies
+from hydra_optim.optimizers.stages.weight_copies import WeightCopies, trains
 from hydra_optim.optimizers.step_inputs import DueCopies, StepInputs
 
 
@@ -44,6 +45,9 @@ class SlowWeights(WeightCopies):
         if self.step % self.k:
             return DueCopies()
         copies = dict(zip(map(id, weights), slow, strict=True))
+        # What was frozen by hand must not move. Its slow weight starts again when it trains.
+        for weight in itertools.filterfalse(trains, weights):
+            del copies[id(weight)], self.tensors[weight]
         for key in _frozen(optimizer):
             copies.pop(key, None)
         return DueCopies(weights, copies, self.alpha)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.kernels.layouts import layouts_of
-from hydra_optim.kernels.tensors import laid_out
+from hydra_optim.kernels.tensors import laid_out, local
 from hydra_optim.optimizers.groups import COUNTER_OF, StateDict, parameters
 from hydra_optim.optimizers.step_inputs import DueCopies, StepInputs
 
@@ -67,7 +67,7 @@ class WeightCopies:
         found = {
             weight: self.fitted(copy, weight)
             for weight, copy in zip(weights, copies, strict=True)
-            if copy is not None or _trains(weight)
+            if copy is not None or trains(weight)
         }
         self.tensors |= found
         return list(found), list(found.values())
@@ -97,7 +97,7 @@ class WeightCopies:
         ids = (index for group in state_dict["param_groups"] for index in group["params"])
         for index, weight in zip(ids, parameters(optimizer), strict=True):
             # Saved before they exist too: a distributed load fills only the keys that it finds.
-            if weight in current or _trains(weight):
+            if weight in current or trains(weight):
                 copy = current[weight] if weight in current else self.fitted(None, weight)
                 state[index] = {**state.get(index, {}), self.key: copy}
 
@@ -114,7 +114,7 @@ class WeightCopies:
         self.tensors = tensors if self.has_started(self.steps(optimizer)) else {}
 
 
-def _trains(weight: Tensor) -> bool:
+def trains(weight: Tensor) -> bool:
     """GAN loops turn `requires_grad` off between the backward pass and the step."""
     return weight.requires_grad or weight.grad is not None
 
@@ -128,6 +128,9 @@ def put_in_place(copies: dict[Tensor, Tensor]) -> Iterator[None]:
             if (copy.device, copy.dtype) == (weight.device, weight.dtype):
                 _swap(weight, copy)  # which needs no memory for another model
                 undo.callback(_swap, weight, copy)
+                # A state dict from before the block has this very tensor, and may be saved in it.
+                undo.callback(setattr, local(copy), "data", local(copy).data)
+                local(copy).data = local(weight).data
             else:
                 undo.callback(_assign, weight, weight.detach().clone())
                 _assign(weight, copy)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor
@@ -59,36 +59,63 @@ def _renumbered(groups: Iterable[tuple[Group, dict[int, Any]]]) -> StateDict:
     return {"state": state, "param_groups": packed}
 
 
+class JointGroups(list[Group]):
+    """The parts' groups as one list. An edit of the list reaches the parts."""
+
+    def __init__(self, groups: Iterable[Group], store: Callable[[list[Group]], None]) -> None:
+        super().__init__(groups)
+        self._store = store
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+def _then_stored(name: str) -> Callable[..., Any]:
+    def edit(groups: JointGroups, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(list, name)(groups, *args, **kwargs)
+        groups._store(list(groups))
+        return result
+
+    return edit
+
+
+for _name in ("append", "clear", "extend", "insert", "pop", "remove", "reverse", "sort"):
+    setattr(JointGroups, _name, _then_stored(_name))
+for _name in ("__delitem__", "__iadd__", "__setitem__"):
+    setattr(JointGroups, _name, _then_stored(_name))
+
+
 class JointState(MutableMapping[Tensor, Any]):
     """The parts' `state` dicts as one, with the weights' copies. Writes reach their owners.
 
-    The copies belong to their weight's entry, and go when it goes. A flattened distributed load
+    The copies belong to their weight's entry, and go where it goes. A flattened distributed load
     reads only the keys that it finds here.
     """
 
     def __init__(self, parts: list[Optimizer], copies: list[WeightCopies]) -> None:
-        self._parts, self._copies = parts, copies
+        self._states = {part: part.state for part in parts}
+        self._copies = {each.key: each.tensors for each in copies}
 
     def _state_with(self, parameter: Tensor) -> Any:
-        for part in self._parts:
-            if parameter in part.state:
-                return part.state
-        for part in self._parts:
-            if len(self._parts) == 1 or any(parameter is own for own in parameters(part)):
-                return part.state
+        for state in self._states.values():
+            if parameter in state:
+                return state
+        for part, state in self._states.items():
+            if len(self._states) == 1 or any(parameter is own for own in parameters(part)):
+                return state
         raise KeyError(parameter)
 
     @functools.cached_property
-    def _stateless(self) -> set[Tensor]:
+    def _stateless(self) -> dict[Tensor, None]:
         """Weights whose part keeps no state, as SGD without momentum. Their copies show alone."""
-        parts = (part for part in self._parts if not any(map(len, _entries(part))))
+        parts = (part for part, state in self._states.items() if _is_empty(state))
         weights = (weight for part in parts for weight in parameters(part))
-        return {w for w in weights if any(w in copies.tensors for copies in self._copies)}
+        return {w: None for w in weights if any(w in each for each in self._copies.values())}
 
     def _shown_copies(self, parameter: Tensor) -> dict[str, dict[Tensor, Tensor]]:
-        owners = {c.key: c.tensors for c in self._copies if parameter in c.tensors}
-        has_entry = any(part.state.get(parameter) for part in self._parts) if owners else False
-        return owners if has_entry or parameter in self._stateless else {}
+        owners = {key: each for key, each in self._copies.items() if parameter in each}
+        has_entry = any(state.get(parameter) for state in self._states.values())
+        return owners if owners and (has_entry or parameter in self._stateless) else {}
 
     def __getitem__(self, parameter: Tensor) -> Any:
         entry, owners = self._state_with(parameter)[parameter], self._shown_copies(parameter)
@@ -96,77 +123,82 @@ class JointState(MutableMapping[Tensor, Any]):
 
     def __setitem__(self, parameter: Tensor, entry: Any) -> None:
         state, given = self._state_with(parameter), {}
-        if isinstance(entry, MutableMapping) and any(c.key in entry for c in self._copies):
+        if isinstance(entry, Mapping) and not self._copies.keys().isdisjoint(entry):
+            # Surgery that pads each tensor of an entry with zeros must not reach the copies.
+            is_anothers = isinstance(entry, _Entry) and entry.parameter is not parameter
             entry = dict(entry)
-            given = {c: entry.pop(c.key) for c in self._copies if c.key in entry}
+            given = {key: entry.pop(key) for key in self._copies if key in entry}
+            given = {} if is_anothers else given
         elif isinstance(entry, _Entry):
             entry = dict(entry)
-        for tensors in self._shown_copies(parameter).values() if not entry else ():
-            del tensors[parameter]
-        for copies, copy in given.items():
-            copies.tensors[parameter] = copy
+        if isinstance(entry, Mapping) and not entry:
+            for copies in self._shown_copies(parameter).values():
+                del copies[parameter]
+        for key, copy in given.items():
+            self._copies[key][parameter] = copy
         state[parameter] = entry
 
     def __delitem__(self, parameter: Tensor) -> None:
         if parameter not in self:
             raise KeyError(parameter)
         self._state_with(parameter).pop(parameter, None)
-        for copies in self._copies:
-            copies.tensors.pop(parameter, None)
-        self._stateless.discard(parameter)
+        for each in (*self._copies.values(), self._stateless):
+            each.pop(parameter, None)
 
     def clear(self) -> None:
-        for part in self._parts:
-            part.state.clear()
-        for copies in self._copies:
-            copies.tensors.clear()
-        self._stateless.clear()
+        for each in (self._stateless, *self._states.values(), *self._copies.values()):
+            each.clear()
+
+    def copy(self) -> dict[Tensor, Any]:
+        return dict(self)
 
     def __contains__(self, parameter: object) -> bool:
-        return any(parameter in part.state for part in self._parts) or parameter in self._stateless
+        return any(parameter in each for each in self._states.values()) or (
+            parameter in self._stateless
+        )
 
     def get(self, parameter: Tensor, default: Any = None) -> Any:
         return self[parameter] if parameter in self else default  # noqa: SIM401
 
     def __iter__(self) -> Iterator[Tensor]:
-        weights = (weight for part in self._parts for weight in parameters(part))
-        alone = filter(self._stateless.__contains__, weights) if self._stateless else ()
-        return iter(dict.fromkeys(itertools.chain(*(part.state for part in self._parts), alone)))
+        return iter(dict.fromkeys(itertools.chain(*self._states.values(), self._stateless)))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
 
-def _entries(part: Optimizer) -> Iterator[Mapping[str, Any]]:
-    return (entry for entry in part.state.values() if isinstance(entry, Mapping))
+def _is_empty(state: Mapping[Any, Any]) -> bool:
+    return not any(entry for entry in state.values() if isinstance(entry, Mapping))
 
 
 class _Entry(MutableMapping[str, Any]):
+    """A part's entry with the weight's copies, which it keeps if it is taken out of the state."""
+
     def __init__(
-        self, parameter: Tensor, own: dict[str, Any], copies: dict[str, dict[Tensor, Tensor]]
+        self, parameter: Tensor, own: dict[str, Any], owners: dict[str, dict[Tensor, Tensor]]
     ) -> None:
-        self._parameter, self._own, self._copies = parameter, own, copies
+        self.parameter, self._own, self._owners = parameter, own, owners
+        self._held = {key: copies[parameter] for key, copies in owners.items()}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OrderedDict, (), None, None, iter(self.items())  # which `weights_only` loads
 
-    def _place(self, key: str) -> tuple[Any, Any]:
-        return (self._copies[key], self._parameter) if key in self._copies else (self._own, key)
-
     def __getitem__(self, key: str) -> Any:
-        home, name = self._place(key)
-        return home[name]
+        if key in self._held:
+            return self._owners[key].get(self.parameter, self._held[key])
+        return self._own[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
-        home, name = self._place(key)
-        home[name] = value
+        (self._held if key in self._owners else self._own)[key] = value
+        if self.parameter in self._owners.get(key, ()):
+            self._owners[key][self.parameter] = value
 
     def __delitem__(self, key: str) -> None:
-        home, name = self._place(key)
-        del home[name]
+        del (self._held if key in self._owners else self._own)[key]
+        self._owners.get(key, {}).pop(self.parameter, None)
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self._own, *(k for k, c in self._copies.items() if self._parameter in c)])
+        return iter([*self._own, *self._held])
 
     def __len__(self) -> int:
-        return sum(1 for _ in self)
+        return len(self._own) + len(self._held)

@@ -22,8 +22,9 @@ from hydra_optim.optimizers.groups import (
     StateDict,
     parameters,
 )
+from hydra_optim.optimizers.members import with_present_names
 from hydra_optim.optimizers.sharding import Sharding
-from hydra_optim.optimizers.stages.master_weights import has_masters, master_of
+from hydra_optim.optimizers.stages.master_weights import MASTER_STEP, master_of
 from hydra_optim.optimizers.state.apex_checkpoints import ALGORITHMS, to_torch_format
 from hydra_optim.optimizers.state.config_changes import describe_changes, other_lr, saved_values
 from hydra_optim.optimizers.state.format import ROUNDING_STEP, Saved, read_saved, restore_generator
@@ -96,7 +97,7 @@ def _align(optimizer: Optimizer, state_dict: Any, sharding: Sharding) -> tuple[A
         raise ConfigError(
             f"This is not an optimizer's state dict: expected state and param_groups, got {found}."
         )
-    groups = [group | sharding.saved_members(group) for group in optimizer.param_groups]
+    groups = _as_named_now(optimizer.param_groups, state_dict["param_groups"], sharding)
     if all((Planned.of(group) or Planned()).algorithm in ALGORITHMS for group in groups):
         state_dict = to_torch_format(dict(state_dict))
     saved = list(read_saved(state_dict, our_names(groups, state_dict["param_groups"])))
@@ -125,6 +126,17 @@ def _align(optimizer: Optimizer, state_dict: Any, sharding: Sharding) -> tuple[A
     own_entries = {key: value for key, value in state_dict["state"].items() if key not in ids}
     aligned = Aligned(state_dict, **as_aligned(regrouped, own_entries, sharding))
     return aligned, report + (_ADOPT if report and not by_name else "")
+
+
+def _as_named_now(groups: list[Group], saved: list[Group], sharding: Sharding) -> list[Group]:
+    """Under the names that a checkpoint would have now, unless this one has those of the build."""
+    groups = [group | sharding.saved_members(group) for group in groups]
+    now = with_present_names(groups, sharding)
+    theirs, built, present = (
+        {name for group in each for name in group.get("param_names", ())}
+        for each in (saved, groups, now)
+    )
+    return groups if theirs == built != present else now
 
 
 def _changes(
@@ -212,7 +224,8 @@ def restore(optimizer: Optimizer, attachment: Attachment, aligned: StateDict) ->
                 optimizer.state[weight][key] = value.to(weight.device)
             elif dtype != weight.dtype and (key != "step" if on_masters else key in MOMENT_KEYS):
                 optimizer.state[weight][key] = _cast(value, weight.device, dtype)
-    for weight, master in masters.items() if has_masters(optimizer) else ():
+    # Before the first step a master is only its weight, and would make the state look started.
+    for weight, master in masters.items() if any(g.get(MASTER_STEP) for g in groups) else ():
         optimizer.state[weight][MASTER] = master
 
 

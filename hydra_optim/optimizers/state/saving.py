@@ -5,8 +5,8 @@ from torch.optim import Optimizer
 
 from hydra_optim.kernels.rounding import HALF
 from hydra_optim.optimizers.attachment import attachment_of
-from hydra_optim.optimizers.groups import MASTER, StateDict
-from hydra_optim.optimizers.members import members_now
+from hydra_optim.optimizers.groups import MASTER, Group, StateDict
+from hydra_optim.optimizers.members import members_now, with_present_names
 from hydra_optim.optimizers.stages.master_weights import MASTER_STEP, master_of
 from hydra_optim.optimizers.state.format import saved_generator, write_notes
 from hydra_optim.optimizers.state.placeholders import has_started, placeholders
@@ -19,10 +19,14 @@ def finish_state_dict(optimizer: Optimizer, state_dict: StateDict) -> None:
     generator = saved_generator(optimizer)
     counts = [group["step"] for group in optimizer.param_groups if "step" in group]
     unstarted: dict[Tensor, int] = {}
-    for group, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
-        saved |= sharding.saved_members(group) or members_now(
-            group, attachment.names, optimizer.state, sharding
-        )
+
+    def as_it_is(group: Group) -> Group:
+        members = sharding.saved_members(group)
+        return group | (members or members_now(group, attachment.names, optimizer.state, sharding))
+
+    groups = with_present_names(list(map(as_it_is, optimizer.param_groups)), sharding)
+    for group, saved in zip(groups, state_dict["param_groups"], strict=True):
+        saved.update(param_names=group["param_names"], param_shapes=group["param_shapes"])
         names = []
         members = zip(group["params"], saved["params"], saved["param_names"], strict=True)
         for weight, index, name in members:

@@ -17,6 +17,7 @@ from hydra_optim.kernels.tensors import local
 from hydra_optim.optimizers.attachment import Attachment, attachment_of
 from hydra_optim.optimizers.groups import (
     Closure,
+    Group,
     evaluate,
     followed_by,
     gradients,
@@ -88,22 +89,32 @@ class Update:
                 prepare()
             return self._step_class()
 
-    def _run_batches(self, algorithm: Algorithm) -> None:
+    @torch.no_grad()
+    def check(self) -> None:
+        """Raise now whatever the step would refuse."""
+        if self.algorithm and self.rounding != "master":  # which converts any state
+            self._choose_and_check(self.algorithm)
+
+    def _choose_and_check(
+        self, algorithm: Algorithm
+    ) -> tuple[list[tuple[Batch, Backend]], list[Group]]:
+        """Each batch with its back end, and the groups that must go unfused. No weight moves."""
         stacked = self.attachment.stacked if self.attachment else frozenset()
         batches = gather(self.optimizer, algorithm.options, stacked)
         backends = choose_backends(batches, algorithm, self.rounding, self.inputs.has_work)
-        chosen = list(zip(batches, backends, strict=True))
-        for_class = [batch for batch, backend in chosen if backend is Backend.CLASS]
-
-        # Whatever is refused is refused before any weight moves.
-        unfused = []
+        chosen, unfused = list(zip(batches, backends, strict=True)), []
         for batch, backend in chosen:
-            batch.may_cast = not algorithm.refuses_cast or self._has_rounded(batch)
+            batch.may_cast = not algorithm.refuses_cast or self._has_rounded()
             if backend is Backend.CLASS:
                 unfused += class_step.fit_to_class(batch, algorithm)
             elif backend is not Backend.MATRICES:
                 self._fit_to_kernels(batch, algorithm)
+        return chosen, unfused
 
+    def _run_batches(self, algorithm: Algorithm) -> None:
+        chosen, unfused = self._choose_and_check(algorithm)
+        batches = [batch for batch, _ in chosen]
+        for_class = [batch for batch, backend in chosen if backend is Backend.CLASS]
         if len(for_class) == len(batches):  # also with no gradients: a class may count such steps
             if not algorithm.is_ours:
                 with self._around_class(for_class, unfused):
@@ -123,10 +134,9 @@ class Update:
             with class_step.changed(shown), self._around_class(for_class, unfused):
                 self._step_class()
 
-    def _has_rounded(self, batch: Batch) -> bool:
+    def _has_rounded(self) -> bool:
         """Then the state's dtype is our choice, and follows the weight's."""
-        has_masters = self.rounding == "master" and batch.dtype in HALF
-        return has_masters or bool(self.attachment and self.attachment.rounding_step)
+        return self.rounding == "master" or bool(self.attachment and self.attachment.rounding_step)
 
     def _fit_to_kernels(self, batch: Batch, algorithm: Algorithm) -> None:
         if not algorithm.takes_sparse:
@@ -186,7 +196,7 @@ class Update:
         )
 
     def _around_class(
-        self, batches: list[Batch], unfused: list[Any]
+        self, batches: list[Batch], unfused: list[Group]
     ) -> contextlib.AbstractContextManager[None]:
         flags = self.facts.class_flags if self.facts else {}
         return class_step.around_class(self.optimizer, batches, unfused, flags)
