@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from hydra_optim import old_pickles as _old_pickles
 from hydra_optim.config import store as _store
 from hydra_optim.config.composition import compose
 from hydra_optim.config.errors import ConfigError, OptimWarning
@@ -85,3 +86,4 @@ def __dir__() -> list[str]:
 
 
 _store.register()
+_old_pickles.install()

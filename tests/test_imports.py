@@ -73,7 +73,8 @@ def test_subfolders_import_in_their_order(folder, order):
     graph = imports_between_children(folder)
     assert {child for child in graph if (ROOT / folder / child).is_dir()} == set(order)
     for rank, child in enumerate(order):
-        allowed = {*order[:rank], "private_api", "__init__"}  # what `__init__` closes is a cycle
+        # What `__init__` closes is a cycle.
+        allowed = {*order[:rank], "private_api", "old_pickles", "__init__"}
         assert [where for other, where in graph[child].items() if other not in allowed] == []
 
 

@@ -21,6 +21,7 @@ from tests.source_files import PACKAGE, files_in, parsed
 
 SOURCE = [*files_in(PACKAGE), *files_in(ROOT / "hydra_plugins"), ROOT / "train.py"]
 SOURCE.remove(PACKAGE / "private_api.py")
+SOURCE.remove(PACKAGE / "old_pickles.py")  # its private names are those that we once had
 ROWS = [row for feature in FEATURES.values() for row in feature.names]
 
 pytestmark = pytest.mark.filterwarnings("error:.*hydra_optim needs", "ignore:FSDP is switching")

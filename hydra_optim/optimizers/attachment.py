@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hydra_optim import old_pickles
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import Selector
@@ -21,6 +22,8 @@ from hydra_optim.planning.groups import ParameterPlan
 from hydra_optim.planning.optimizer_wrappers import ATTACHMENT, layers
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.traits import traits_of
+
+old_pickles.serve_names_once_in(__name__)
 
 
 class TensorFacts(NamedTuple):

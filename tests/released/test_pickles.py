@@ -8,24 +8,15 @@ import pytest
 import torch
 
 import hydra_optim
+from hydra_optim import old_pickles
+from hydra_optim.optimizers.attachment import built_parts
 from tests.released.checks import assert_same_end, unpack
 from tests.released.models import Net
 from tests.released.optimizer_runs import PICKLES, STEPS, build, dataclass_config, train
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-NOT_MIGRATED = pytest.mark.xfail(
-    strict=True,
-    raises=(ImportError, AttributeError),
-    reason="pickles of format 1 name modules and classes that are gone",
-)
-MARKS = {"1": [NOT_MIGRATED], "1.1": []}
-VERSIONS = [pytest.param(version, marks=MARKS[version]) for version in PICKLES]
-RUNS = [
-    pytest.param(version, name, marks=MARKS[version])
-    for version in PICKLES
-    for name in PICKLES[version]
-]
+RUNS = [(version, name) for version in PICKLES for name in PICKLES[version]]
 
 
 @pytest.fixture(scope="module")
@@ -64,8 +55,30 @@ def test_a_pickled_run_trains_on_to_the_same_end(stored, version, name, file):
 @pytest.mark.parametrize(("version", "name"), RUNS)
 def test_a_pickled_run_can_be_pickled_again(stored, version, name):
     folder = stored[version] / name
-    objects = pickle.loads(pickle.dumps(load_objects(folder / "objects.pkl")))
-    assert_trains_on(version, name, folder, *objects)
+    again = pickle.dumps(load_objects(folder / "objects.pkl"))
+    assert b"old_pickles" not in again
+    assert_trains_on(version, name, folder, *pickle.loads(again))
+
+
+@pytest.mark.parametrize(("version", "name"), RUNS)
+def test_a_pickled_run_is_made_as_a_new_one_is(stored, version, name):
+    run = PICKLES[version][name]
+    _, *pickled = load_objects(stored[version] / name / "objects.pkl")
+    _, *new = build(run, Net().to(run.dtype))
+
+    def outline(optimizer, scheduler):
+        parts = built_parts(optimizer)
+        assert {id(each.loop) for each in parts.values()} == {id(scheduler._loop)}
+        return (
+            [(type(each), set(vars(each))) for each in (scheduler, scheduler._loop.checks)],
+            [(type(part), each.contained, each.common.optimizer) for part, each in parts.items()],
+            type(optimizer),
+            type(getattr(optimizer, "optimizer", None)),
+            optimizer.skipped_steps,
+            scheduler._loop.checks._container_only,
+        )
+
+    assert outline(*pickled) == outline(*new)
 
 
 @pytest.mark.parametrize(("version", "name"), RUNS)
@@ -77,6 +90,10 @@ def test_a_pickled_run_saves_and_loads_by_name(stored, version, name):
     stem = reordered.stem
     del reordered.stem
     reordered.stem = stem
+    if (version, name) == ("1", "muon"):  # its role hidden_matrix took this model's stem too
+        select = "{any:[{role:hidden_matrix},{name:stem.weight}]}"
+        own = ("~group.muon.select", f"+group.muon.select={select}")
+        run = run._replace(overrides=run.overrides + own)
     new = build(run, reordered)
 
     def hand_over(sources, targets):
@@ -89,7 +106,7 @@ def test_a_pickled_run_saves_and_loads_by_name(stored, version, name):
     assert_trains_on(version, name, folder, *pickled)
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("version", PICKLES)
 def test_a_pickled_plan_says_the_same(stored, version):
     plan = unpickle(stored[version] / "plan.pkl")
     assert isinstance(plan, hydra_optim.Plan)
@@ -117,15 +134,24 @@ def test_a_pickled_monitor_keeps_its_last_measurement(stored):
     assert isinstance(monitor, hydra_optim.Monitor)
     expected = read_json(stored["1.1"] / "monitor.json")
     assert {key: getattr(monitor, key) for key in expected} == expected
+    assert b"old_pickles" not in pickle.dumps(monitor)
     new = hydra_optim.Monitor(*objects[:2], every=1)
     assert_trains_on("1.1", "plain", stored["1.1"] / "plain", *objects)
     assert new.metrics.keys() >= expected["metrics"].keys()
     monitor.remove()
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("version", PICKLES)
 def test_every_global_that_the_pickles_name_can_be_imported(stored, version):
     names = read_json(stored[version] / "globals.json")
     assert "hydra_optim.planning.plan:Plan" in names
     for name in names:
         assert callable(pkgutil.resolve_name(name)), name
+
+
+@pytest.mark.parametrize("module", old_pickles._NAMES)
+def test_every_old_name_leads_to_a_present_one(module):
+    """Also those that the recorded pickles do not hold."""
+    for name in old_pickles._NAMES[module]:
+        assert callable(pkgutil.resolve_name(f"hydra_optim.{module}:{name}")), name
+    assert not hasattr(pkgutil.resolve_name(f"hydra_optim.{module}"), "never_there")

@@ -9,8 +9,11 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hydra_optim import old_pickles
 from hydra_optim.optimizers.groups import Group, StateDict, parameters
 from hydra_optim.optimizers.stages.weight_copies import WeightCopies
+
+old_pickles.serve_names_once_in(__name__)
 
 Parts = dict[str, Optimizer]
 Slot = tuple[str, int]
