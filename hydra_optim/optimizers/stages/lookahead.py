@@ -45,10 +45,7 @@ class SlowWeights(WeightCopies):
         if self.step % self.k:
             return DueCopies()
         copies = dict(zip(map(id, weights), slow, strict=True))
-        # What was frozen by hand must not move. Its slow weight starts again when it trains.
-        for weight in itertools.filterfalse(trains, weights):
-            del copies[id(weight)], self.tensors[weight]
-        for key in _frozen(optimizer):
+        for key in (*_frozen(optimizer), *map(id, itertools.filterfalse(trains, weights))):
             copies.pop(key, None)
         return DueCopies(weights, copies, self.alpha)
 
@@ -57,6 +54,9 @@ class SlowWeights(WeightCopies):
         """Sync the weights that no kernel has synced in its own pass."""
         if self.slow_init == "first_sync" and self.step == self.k:
             self.follow_weights(tensors_in(optimizer.param_groups))
+        # What was frozen by hand has not moved. Its slow weight starts again when it trains.
+        for weight in itertools.filterfalse(trains, inputs.slow.weights):
+            del self.tensors[weight]
         weights = inputs.slow.left()
         trained = trained_values(optimizer, weights)
         pairs = list(zip(weights, trained, strict=True))

@@ -139,6 +139,8 @@ class JointState(MutableMapping[Tensor, Any]):
                 del copies[parameter]
         for key, copy in given.items():
             self._copies[key][parameter] = copy
+        if given and not entry:
+            self._stateless[parameter] = None
         state[parameter] = entry
 
     def __delitem__(self, parameter: Tensor) -> None:
