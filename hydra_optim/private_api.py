@@ -181,6 +181,10 @@ FEATURES = {
         "find the parameters that DDP synchronises",
         {"torch.nn.parallel:DistributedDataParallel._module_parameters": ATTRIBUTE},
     ),
+    "default_store": Feature(
+        "have all ranks choose the same kernels",
+        {"torch.distributed.distributed_c10d:_get_default_store": NAME},
+    ),
     "dtensor_parts": Feature(
         "step this rank's part of a sharded tensor",
         {

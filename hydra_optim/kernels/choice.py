@@ -3,7 +3,6 @@
 import importlib.util
 import logging
 import os
-from collections.abc import Callable
 from functools import cache
 from typing import Literal
 
@@ -11,31 +10,36 @@ import torch
 from torch import Tensor
 
 from hydra_optim.config.errors import ConfigError, suggest
-from hydra_optim.kernels import cpu
+from hydra_optim.kernels import cpu, probation
 from hydra_optim.kernels.reference import Reference
-from hydra_optim.kernels.table import AddressTable, tabulate
+from hydra_optim.kernels.table import AddressTable, FastKernels, tabulate
 from hydra_optim.kernels.work import Kernels, Pass, Work, on_device
 
 log = logging.getLogger(__name__)
 
 VARIABLE = "HYDRA_OPTIM_KERNELS"
 SETTINGS = ("auto", "torch", "triton")
+GPU = "cuda"
 
-FastKernels = Callable[[Work, AddressTable], Kernels]
+# More than this on the reference is worth a warning: some hundred launches, or megabytes.
+_FEW_TENSORS, _FEW_ELEMENTS = 8, 1 << 20
 
 
 def has_fast_kernels(device: torch.device) -> bool:
-    """Whether C or Triton, rather than the reference, takes ordinary tensors on this device.
+    """Whether C or Triton should also take what torch has kernels of its own for, such as fp32.
 
     Raises:
         ConfigError: If HYDRA_OPTIM_KERNELS has an unknown value, or asks for a missing Triton.
     """
-    return _fast_kernels(device) is not None
+    return _fast_kernels(device) not in (None, probation.OnProbation)
 
 
 def backend_on(device: torch.device) -> Literal["c", "triton", "reference"]:
-    """Which set takes ordinary tensors on this device. It raises as `has_fast_kernels` does."""
-    fast = _fast_kernels(device)
+    """Which set takes the ordinary tensors that need our kernels. Ask only for such tensors.
+
+    Under `auto` on a GPU, it warns if that is the reference.
+    """
+    fast = _usable_kernels(device)
     if fast is None:
         return "reference"
     return "c" if fast is cpu.CKernels else "triton"
@@ -43,15 +47,38 @@ def backend_on(device: torch.device) -> Literal["c", "triton", "reference"]:
 
 def choose(work: Work) -> Kernels:
     """The fast kernels for the rows that they can take, and the reference for the rest."""
-    fast = _fast_kernels(work.params[0].device) if work.params else None
+    fast = _usable_kernels(work.params[0].device) if work.params else None
     if fast is None:
         return Reference(work)
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "A CUDA graph cannot hold our kernels, whose table of addresses is made anew at each "
+            "step. Call optimizer.step() outside the graph."
+        )
     table, unfit = tabulate(work)
     if not unfit:
         return fast(work, table)
+    if work.params[0].device.type == GPU:
+        _warn_of_unfit([work.params[row] for row in unfit if work.params[row].numel()])
     if len(unfit) == len(work.params):
         return Reference(work)
     return _Divided(work, fast, table, unfit)
+
+
+def _usable_kernels(device: torch.device) -> FastKernels | None:
+    fast = _fast_kernels(device)
+    return None if fast is probation.OnProbation and not probation.is_installed() else fast
+
+
+def _warn_of_unfit(weights: list[Tensor]) -> None:
+    if len(weights) > _FEW_TENSORS or sum(map(Tensor.numel, weights)) > _FEW_ELEMENTS:
+        probation.warn_once(
+            "unfit",
+            f"Triton cannot take {len(weights)} of the optimizer's tensors, the first of shape "
+            f"{list(weights[0].shape)}, so they are stepped in plain torch operators. "
+            f"{probation.COST} Triton takes fp32, bf16 and fp16 tensors of no subclass that have "
+            f"no gaps and share no memory. {VARIABLE}=torch accepts the cost quietly.",
+        )
 
 
 class _Divided:
@@ -98,6 +125,8 @@ def _decide(setting: str, device_type: str, interpreted: bool) -> FastKernels | 
         from hydra_optim.kernels.gpu import TritonKernels
 
         fast, name = TritonKernels, "Triton"
+    elif device_type == GPU:
+        fast, name = probation.OnProbation, "torch's for fp32, and otherwise Triton if it passes"
     elif device_type == "cpu":
         try:
             fast, name = cpu.CKernels, cpu.describe()

@@ -64,8 +64,7 @@ def lamb_weights(bucket: Bucket, f: Formula, param: Tensor) -> Tensor:
 def novograd(bucket: Bucket, f: Formula, param: Tensor) -> Tensor:
     """The factor is the inverse of the gradient's running norm."""
     grad = _gradient(bucket, f)
-    if f.normalize_first:
-        grad = _with_decay(grad * bucket.factor, param, bucket.l2)
+    grad = _with_decay(grad * bucket.factor if f.normalize_first else grad, param, bucket.l2)
     moment = _first_moment(bucket, f, grad)
     bucket.store(MOMENT, moment)
     rate = bucket.lr / _bias(bucket, f.log_betas[0]) * (1 if f.normalize_first else bucket.factor)

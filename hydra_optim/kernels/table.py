@@ -22,7 +22,7 @@ from torch import Tensor, UntypedStorage
 from hydra_optim.kernels.layouts import PLAIN, Layouts, layouts_of
 from hydra_optim.kernels.rounding import HALF
 from hydra_optim.kernels.tensors import fits_its_storage
-from hydra_optim.kernels.work import Column, Work
+from hydra_optim.kernels.work import Column, Kernels, Work
 
 FORMATS = {None: 0, torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
 """The dtypes that C and Triton take, and the numbers that they know them by."""
@@ -70,6 +70,10 @@ class AddressTable(NamedTuple):
         counts = -(-self.rows[:, SIZE] // chunk)
         self.rows[:, FIRST_CHUNK] = counts.cumsum() - counts
         return counts
+
+
+FastKernels = Callable[[Work, AddressTable], Kernels]
+"""C or Triton, for a table in which every row is fit."""
 
 
 def tabulate(work: Work) -> tuple[AddressTable, list[int]]:

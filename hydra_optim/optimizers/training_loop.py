@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from hydra_optim import private_api
 from hydra_optim.config.schema import OptimConfig
+from hydra_optim.optimizers.checks import graphs
 from hydra_optim.optimizers.checks.loop import LoopChecks
 from hydra_optim.optimizers.groups import Group
 from hydra_optim.optimizers.scheduler_link import SchedulerLink, Scheduling
@@ -57,6 +58,8 @@ class TrainingLoop:
         if self.is_stepping:  # inside a Lookahead that the user has put around ours
             yield self._begins
             return
+        if self.link.scheduler and graphs.is_capturing():
+            graphs.refuse_scheduled_values(optimizer, self.link.scheduler)
         self._begins = sharding.begins_step(optimizer, self._stepped)
         if self._begins:
             self.checks.before_step(optimizer)

@@ -75,6 +75,15 @@ class GroupSchedules:
         self.advance(steps - self.step)
         self._expect_metric()
 
+    def moving_keys(self) -> list[str]:
+        """Those of the groups' values that change in the course of the run."""
+        moves = {
+            "lr": any(line.schedule != CONSTANT for line in self._timelines.values()),
+            "weight_decay": self._decay is not None,
+            "frozen": any(track.trains for track in self._tracks),
+        }
+        return [key for key in moves if moves[key]]
+
     def may_rest(self) -> bool:
         """Whether further steps would change nothing, as for a plateau that only takes metrics."""
         schedules = [line.schedule for line in self._all_timelines()]

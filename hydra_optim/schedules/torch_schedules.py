@@ -56,6 +56,9 @@ class TorchSchedules(GroupSchedules):
         own = {self._inner.mode} if self._takes_metrics() else set()
         return super().metric_modes | own
 
+    def moving_keys(self) -> list[str]:
+        return self.keys
+
     def may_rest(self) -> bool:
         return super().may_rest() and (self._takes_metrics() or self.step >= self.run.length)
 

@@ -139,7 +139,7 @@ def test_an_unknown_setting(monkeypatch):
         kernels.has_fast_kernels(CPU)
 
 
-def test_triton_is_used_only_when_asked_for(use, monkeypatch):
+def test_triton_takes_fp32_only_when_asked_for(use, monkeypatch):
     use("c")
     assert not kernels.has_fast_kernels(CUDA)
     pytest.importorskip("triton")

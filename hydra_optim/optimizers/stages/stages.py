@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.schema import OptimConfig
 from hydra_optim.kernels.layouts import Described, sharing_memory
+from hydra_optim.optimizers.checks import graphs
 from hydra_optim.optimizers.groups import parameters
 from hydra_optim.optimizers.sharding import Sharding
 from hydra_optim.optimizers.stages.average import Average
@@ -58,12 +59,23 @@ class Stages:
 
     def begin_step(self, optimizer: Optimizer) -> None:
         """Once in a training step, however many calls of `step()` an engine makes of it."""
+        if graphs.is_capturing():
+            self._refuse_capture()
         dropped = self.dropped(optimizer)
         for copies in self.copies:
             copies.begin_step(optimizer)
             if dropped:
                 copies.tensors = {w: c for w, c in copies.tensors.items() if id(w) not in dropped}
         self._with_state -= dropped
+
+    def _refuse_capture(self) -> None:
+        decided_in_python = {
+            "grad_clip's present count of skipped steps": self.clipping,
+            "Lookahead's present place between two syncs": self.slow,
+            "the average's present decay": self.average and self.average.warmup,
+        }
+        if fixed := [what for what, is_on in decided_in_python.items() if is_on]:
+            raise graphs.refusal(fixed[0])
 
     def before_update(self, optimizer: Optimizer, inputs: StepInputs, sharding: Sharding) -> None:
         """Take the copies that are missing, and tell the update which are due."""

@@ -11,6 +11,7 @@ from hydra_optim.kernels import foreach
 from hydra_optim.kernels.layouts import by_kind, sharing_memory
 from hydra_optim.kernels.rounding import HALF
 from hydra_optim.kernels.tensors import is_sharded
+from hydra_optim.optimizers.checks import graphs
 from hydra_optim.optimizers.groups import parameters
 from hydra_optim.optimizers.step_hooks import is_patched
 from hydra_optim.optimizers.update import chained
@@ -42,7 +43,7 @@ def choose_backends(
     """
     chosen = [_choose(batch, algorithm, rounding, has_work) for batch in batches]
     if algorithm.over_all_batches and Backend.CLASS in chosen and len(set(chosen)) > 1:
-        return [Backend(kernels.backend_on(batch.device)) for batch in batches]
+        return list(map(_ours, batches))
     return chosen
 
 
@@ -50,20 +51,23 @@ def _choose(batch: Batch, algorithm: Algorithm, rounding: str, has_work: bool) -
     if algorithm is MUON:
         by_matrix = batch.are_stacks or is_sharded(batch.weights[0])
         return Backend.MATRICES if by_matrix else Backend.CLASS
-    ours = Backend(kernels.backend_on(batch.device))
     if batch.dtype in HALF and rounding != "nearest":
-        return ours
+        return _ours(batch)
     is_plain_fp32 = batch.dtype == torch.float32 and batch.is_dense
     if algorithm.is_ours:
-        return Backend.TORCH if is_plain_fp32 and _chains_on(batch.device) else ours
+        return Backend.TORCH if is_plain_fp32 and _chains_on(batch.device) else _ours(batch)
     # `fused=false` and `foreach` are the user's choice of the class's own code.
     is_open = all(g.get("fused") is not False and g.get("foreach") is None for g in batch.groups)
-    saves_a_pass = has_work and ours is not Backend.REFERENCE and is_plain_fp32
+    saves_a_pass = has_work and is_plain_fp32 and kernels.has_fast_kernels(batch.device)
     if saves_a_pass and is_open and not batch.has_sparse_grads:
-        return ours
+        return _ours(batch)
     if algorithm.on_torch and is_plain_fp32 and _suits_fused_kernel(batch):
         return Backend.TORCH
     return Backend.CLASS
+
+
+def _ours(batch: Batch) -> Backend:
+    return Backend(kernels.backend_on(batch.device))
 
 
 def _suits_fused_kernel(batch: Batch) -> bool:
@@ -73,7 +77,7 @@ def _suits_fused_kernel(batch: Batch) -> bool:
             return False
     if "grad_scale" in vars(batch.optimizer) or is_patched(type(batch.optimizer).step):
         return False
-    if batch.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if graphs.is_capturing():
         return False  # the class knows which of its options a CUDA graph allows
     # On a CPU it takes one tensor after the other.
     races = batch.device.type != "cpu" and sharing_memory(batch.params)

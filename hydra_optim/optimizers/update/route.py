@@ -15,6 +15,7 @@ from hydra_optim.kernels.layouts import by_kind
 from hydra_optim.kernels.rounding import HALF
 from hydra_optim.kernels.tensors import local
 from hydra_optim.optimizers.attachment import Attachment, attachment_of
+from hydra_optim.optimizers.checks import graphs
 from hydra_optim.optimizers.groups import (
     Closure,
     Group,
@@ -66,7 +67,8 @@ class Update:
         if self.rounding != "master":
             return contextlib.nullcontext()
         devices = {kind[0].device for kind in by_kind(parameters(self.optimizer))}
-        if self.algorithm and self.algorithm.passes and all(map(kernels.has_fast_kernels, devices)):
+        has_passes = self.algorithm and self.algorithm.passes
+        if has_passes and "reference" not in map(kernels.backend_on, devices):
             return contextlib.nullcontext()
         return StandIns(self.optimizer)
 
@@ -102,6 +104,8 @@ class Update:
         stacked = self.attachment.stacked if self.attachment else frozenset()
         batches = gather(self.optimizer, algorithm.options, stacked)
         backends = choose_backends(batches, algorithm, self.rounding, self.inputs.has_work)
+        if set(backends) - {Backend.CLASS} and graphs.is_capturing():
+            raise graphs.refusal("its present lr, random bits and addresses")
         chosen, unfused = list(zip(batches, backends, strict=True)), []
         for batch, backend in chosen:
             batch.may_cast = not algorithm.refuses_cast or self._has_rounded()
