@@ -32,11 +32,20 @@ def across_shards(local_norms: Tensor, like: Tensor, norm_type: float) -> Tensor
     sharded: Any = like
     for axis, placement in enumerate(sharded.placements):
         if not placement.is_replicate():
-            # Gathered, not reduced: a reduction by maximum may drop a NaN.
-            ranks = [torch.empty_like(local_norms) for _ in range(sharded.device_mesh.size(axis))]
-            torch.distributed.all_gather(ranks, local_norms, sharded.device_mesh.get_group(axis))
-            local_norms = torch.linalg.vector_norm(torch.stack(ranks), norm_type, dim=0)
+            everyones = from_every_rank(local_norms, sharded.device_mesh.get_group(axis))
+            local_norms = torch.linalg.vector_norm(everyones, norm_type, dim=0)
     return local_norms
+
+
+def from_every_rank(values: Tensor, group: Any) -> Tensor:
+    """A stack of each rank's values. Gathered, since a reduction by maximum may drop a NaN."""
+    # Under CPU offload they are on the host, and a group may have only NCCL.
+    backends = torch.distributed.get_backend_config(group).split(",")
+    device_types = [backend.partition(":")[0] for backend in backends]
+    own = values if values.device.type in device_types else values.to(device_types[0])
+    everyone = [torch.empty_like(own) for _ in range(torch.distributed.get_world_size(group))]
+    torch.distributed.all_gather(everyone, own, group)
+    return torch.stack(everyone).to(values.device)
 
 
 def shard_offset(tensor: Tensor) -> int:

@@ -66,7 +66,7 @@ def adopt(optimizer: Optimizer, old_optimizer: Optimizer | Sequence[Optimizer]) 
     for tensor in filter(sources.__contains__, names):
         check_shape(names[tensor], tensor, sources[tensor], sharding)
     _warn_of_gaps(ours, names, sources)
-    ours.load_state_dict(as_aligned(regrouped, own_entries(ours, old_parts), sharding))
+    ours.load_state_dict(as_aligned(ours, regrouped, own_entries(ours, old_parts), sharding))
 
 
 def _read(old: Optimizer) -> Iterator[tuple[Tensor, Saved]]:

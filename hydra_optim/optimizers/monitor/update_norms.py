@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from hydra_optim.kernels import foreach
 from hydra_optim.kernels.layouts import by_kind
-from hydra_optim.kernels.tensors import local
+from hydra_optim.kernels.tensors import in_memory_order, local
 from hydra_optim.optimizers.groups import Group
 from hydra_optim.optimizers.sharding import Sharding
 from hydra_optim.optimizers.stages.stages import stages_of
@@ -19,6 +19,9 @@ from hydra_optim.planning.traits import traits_of
 
 _SMALL = 1 << 14  # up to here, a copy is quicker than reading the state
 _CHUNK = 1 << 17  # elements whose temporaries stay in a CPU's cache
+_ROOMY = ("cpu",)
+_SAMPLED_ABOVE = 1 << 16
+_STRIDE = 61  # a prime, so that it meets every row and column
 
 Reader = Callable[[Tensor, dict[str, Any], Group], Tensor]
 
@@ -26,7 +29,8 @@ Reader = Callable[[Tensor, dict[str, Any], Group], Tensor]
 class StepNorms:
     """Made just before an optimizer step, and read just after it.
 
-    The state of Adam and of SGD with momentum tells what the step was. Other weights are copied.
+    The state of Adam and of SGD with momentum tells what the step was. Other weights are copied:
+    whole, or on a GPU as a sample.
     """
 
     @torch.no_grad()
@@ -39,7 +43,7 @@ class StepNorms:
         self._readers = {} if syncs or "found_inf" in vars(optimizer) else _readers(optimizer)
         self._weights = [_norms(list(map(local, kind))) for kind in self._kinds]
         self._copies = {
-            weight: local(weight).detach().clone()
+            weight: _sample(weight).clone()
             for kind in self._kinds
             for weight in kind
             if weight not in self._readers
@@ -72,7 +76,9 @@ class StepNorms:
     def _change(self, weight: Tensor) -> Tensor:
         """A tensor of the weight's dtype, with the norm of its change."""
         if weight in self._copies:
-            return self._copies.pop(weight).sub_(local(weight))
+            change = self._copies.pop(weight).sub_(_sample(weight))
+            share = change.numel() / max(1, local(weight).numel())
+            return change if share in (0, 1) else change.div_(math.sqrt(share))
         read, part, group = self._readers[weight]
         return read(local(weight), part.state[weight], group)
 
@@ -81,6 +87,14 @@ def will_sync(optimizer: Optimizer) -> bool:
     """Whether Lookahead will move the weights in the next step."""
     slow = [stages.slow for stages in map(stages_of, layers(optimizer)) if stages and stages.slow]
     return any((each.steps(optimizer) + 1) % each.k == 0 for each in slow)
+
+
+def _sample(weight: Tensor) -> Tensor:
+    """All of it, unless a copy might not fit beside a model that fills its GPU."""
+    part = local(weight).detach()
+    if part.device.type in _ROOMY or part.numel() <= _SAMPLED_ABOVE:
+        return part
+    return in_memory_order(part).reshape(-1)[::_STRIDE]
 
 
 def _norms(tensors: list[Tensor]) -> Tensor:

@@ -16,7 +16,7 @@ from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import OptimConfig
 from hydra_optim.kernels import foreach
 from hydra_optim.kernels.rounding import HALF
-from hydra_optim.kernels.tensors import kind_of
+from hydra_optim.kernels.tensors import from_every_rank, kind_of
 from hydra_optim.optimizers.groups import Group, parameters, tensors_in
 from hydra_optim.optimizers.sharding.interface import Sharding, obstacle_to_flat_pieces
 from hydra_optim.planning.traits import Traits
@@ -63,11 +63,7 @@ class Fsdp1(Sharding):
         own = torch.cat([held, norms.double()], 1)
         # None is all ranks, for a wrapper that is around the model that we were given.
         ranks = next((wrapper.process_group for wrapper in fsdp1_wrappers(self.model())), None)
-        own = own.cuda() if dist.get_backend(ranks) == "nccl" else own  # from CPU offload
-        # Gathered, not reduced: a reduction by maximum may drop a NaN.
-        everyone = [torch.empty_like(own) for _ in range(dist.get_world_size(ranks))]
-        dist.all_gather(everyone, own, ranks)
-        table = torch.stack(everyone).to(norms.device)
+        table = from_every_rank(own, ranks)
 
         # Ignored modules, NO_SHARD and HYBRID_SHARD leave an element on several ranks.
         sizes = self._whole_sizes(groups)

@@ -40,7 +40,9 @@ class Fsdp2(Sharding):
         return across_shards(norms, weights[0], norm_type)
 
     def gathered(self, tensor: Any, by_matrix: bool) -> Tensor:
-        whole: Tensor = tensor.full_tensor() if _gathers(tensor, by_matrix) else local(tensor)
+        if not _gathers(tensor, by_matrix):
+            return local(tensor)
+        whole: Tensor = tensor.to(tensor.device_mesh.device_type).full_tensor()  # from CPU offload
         return whole
 
     def store_gathered(self, whole: Tensor, tensor: Any, by_matrix: bool) -> None:

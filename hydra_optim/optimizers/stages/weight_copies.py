@@ -94,11 +94,13 @@ class WeightCopies:
 
     def save(self, optimizer: Optimizer, state_dict: StateDict, dropped: Collection[int]) -> None:
         state, current = state_dict["state"], self.current(optimizer, dropped)
+        unused = {} if self.has_started(self.steps(optimizer)) else self.tensors
         ids = (index for group in state_dict["param_groups"] for index in group["params"])
         for index, weight in zip(ids, parameters(optimizer), strict=True):
             # Saved before they exist too: a distributed load fills only the keys that it finds.
             if weight in current or trains(weight):
-                copy = current[weight] if weight in current else self.fitted(None, weight)
+                copy = current.get(weight, unused.get(weight))
+                copy = self.fitted(None, weight) if copy is None else copy
                 state[index] = {**state.get(index, {}), self.key: copy}
 
     def take_out(self, optimizer: Optimizer, aligned: StateDict) -> dict[Tensor, Tensor]:

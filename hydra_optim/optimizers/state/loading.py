@@ -124,7 +124,7 @@ def _align(optimizer: Optimizer, state_dict: Any, sharding: Sharding) -> tuple[A
 
     ids = {index for group in state_dict["param_groups"] for index in group["params"]}
     own_entries = {key: value for key, value in state_dict["state"].items() if key not in ids}
-    aligned = Aligned(state_dict, **as_aligned(regrouped, own_entries, sharding))
+    aligned = Aligned(state_dict, **as_aligned(optimizer, regrouped, own_entries, sharding))
     return aligned, report + (_ADOPT if report and not by_name else "")
 
 
@@ -167,25 +167,33 @@ def _changes(
     return changes
 
 
-def as_aligned(regrouped: Regrouped, own_entries: Mapping[Any, Any], sharding: Sharding) -> Aligned:
-    """With copies of all tensors. Some classes keep `own_entries` beside the parameters'."""
+def as_aligned(
+    optimizer: Optimizer, regrouped: Regrouped, own_entries: Mapping[Any, Any], sharding: Sharding
+) -> Aligned:
+    """With copies of the tensors. Some classes keep `own_entries` beside the parameters'."""
     state, groups, positions = copy.deepcopy(dict(own_entries)), [], itertools.count()
+    live = optimizer.state
     for group, rounding_step in zip(regrouped.groups, regrouped.rounding_steps, strict=True):
         ids = [next(positions) for _ in group["params"]]
         for index, weight in zip(ids, group["params"], strict=True):
             if weight in regrouped.entries and sharding.holds(weight):
-                state[index] = _copied(regrouped.entries[weight], weight)
+                state[index] = _copied(regrouped.entries[weight], weight, live.get(weight, {}))
         rounded = {ROUNDING_STEP: rounding_step} if rounding_step else {}
         groups.append(group | {"params": ids} | rounded)
     return Aligned(state=state, param_groups=groups)
 
 
-def _copied(saved: Entry, weight: Tensor) -> Entry:
-    """Laid out in memory as `weight` is, which spares the first step another copy."""
+def _copied(saved: Entry, weight: Tensor, live: Mapping[str, Any]) -> Entry:
+    """Laid out in memory as `weight` is, which spares the first step another copy.
+
+    A distributed load writes into the optimizer's own tensors, and those need no second copy.
+    """
     entry = {}
     for key, value in saved.items():
         elementwise = isinstance(value, Tensor) and value.shape == weight.shape and value.ndim
-        if elementwise and not value.is_sparse and type(value) is type(weight.data):
+        if elementwise and value is live.get(key):
+            entry[key] = value
+        elif elementwise and not value.is_sparse and type(value) is type(weight.data):
             entry[key] = torch.empty_like(weight, dtype=value.dtype).copy_(value.detach())
         elif isinstance(value, Tensor):
             device = weight.device if elementwise else value.device
