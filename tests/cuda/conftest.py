@@ -1,0 +1,33 @@
+import pytest
+import torch
+
+import hydra_optim
+from hydra_optim.kernels import choice
+from hydra_optim.kernels.rounding import HALF
+from tests.cuda.harness import fake_gpus
+from tests.helpers import composed
+
+
+@pytest.fixture
+def gpus():
+    if not torch.backends.cuda.is_built():
+        pytest.skip("needs a torch that was built for CUDA")
+    if torch.cuda.is_available():
+        pytest.skip("with a driver, fake tensors ask it for their devices")
+    if not hasattr(torch._C, "_ensureCUDADeviceGuardSet"):
+        pytest.skip("this torch needs a driver to index a fake CUDA tensor")
+    pytest.importorskip("triton", minversion="3.4")
+    with fake_gpus() as gpus:
+        yield gpus
+
+
+@pytest.fixture
+def build(gpus, monkeypatch):
+    """Builds a preset with some keys replaced. Only here do these tests choose the kernels."""
+
+    def build(model, *overrides, **keys):
+        is_half = all(weight.dtype in HALF for weight in model.parameters())
+        monkeypatch.setenv(choice.VARIABLE, "triton" if is_half else "auto")
+        return hydra_optim.build_optimizer(model, composed(*overrides) | keys)
+
+    return build
