@@ -4,11 +4,13 @@ import os
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
 from hydra_optim.kernels import Rounding
+from tests.cuda.traffic import bytes_per_element
 from tests.helpers import ROOT
 from tests.kernels.cases import ALGORITHMS, Case
 
@@ -23,57 +25,56 @@ def test_the_interpreter_passes_the_tests_of_every_set():
     assert done.returncode == 0, done.stdout
 
 
-def compiled(kernel, arguments, capability):
-    from triton.backends.compiler import GPUTarget
+class StandInDriver:
+    """All that Triton asks of a driver before it loads a kernel."""
 
-    from hydra_optim.kernels.gpu import WARPS
+    def __init__(self, capability):
+        self.capability = capability
 
-    def type_of(value):
-        if isinstance(value, tuple):
-            return value._make(map(type_of, value))
-        if isinstance(value, torch.Tensor):
-            return {torch.int64: "*i64", torch.int32: "*i32", torch.float32: "*fp32"}[value.dtype]
-        return {float: "fp32", int: "i32"}[type(value)]
+    def get_current_device(self):
+        return f"sm_{self.capability}"  # Triton keeps kernels by device, and a GPU has a number.
 
-    fixed = {name: value for name, value in arguments.items() if name.isupper() or value is None}
-    types = {name: "constexpr" if name in fixed else type_of(v) for name, v in arguments.items()}
-    source = triton.compiler.ASTSource(kernel, types, fixed)
-    target = GPUTarget("cuda", capability, 32)
-    return triton.compile(source, target=target, options={"num_warps": WARPS}).asm
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return triton.backends.compiler.GPUTarget("cuda", self.capability, 32)
+
+
+@pytest.fixture
+def compiled(monkeypatch, tmp_path, capability):
+    """Our launches compile and then stop. This lists their arguments and their code."""
+    from hydra_optim.kernels import choice, gpu
+
+    launches, run = [], triton.JITFunction.run
+
+    def compile_only(kernel, *args, grid, warmup, **named):
+        code = run(kernel, *args, grid=grid, warmup=True, **named).asm
+        launches.append((dict(zip(kernel.arg_names, args, strict=False)) | named, code))
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    monkeypatch.setattr(choice, "_fast_kernels", lambda device: gpu.TritonKernels)
+    with mock.patch.dict(vars(triton.runtime.driver)):  # `reset_active` would look for a GPU.
+        triton.runtime.driver.set_active(StandInDriver(capability))
+        yield launches
+
+
+def targets(algorithm):
+    """Each dtype once. sm_90 gets all the extras, and sm_80 few."""
+    pairs = [("bfloat16", 90), ("float16", 90), ("masters", 90), ("float32", 80)]
+    if algorithm == "adam":  # The loads and stores are the same code for all algorithms.
+        pairs += [("bfloat16", 80), ("float16", 80), ("masters", 80), ("float32", 90)]
+    return [pytest.param(algorithm, w, c, id=f"{algorithm}-{w}-sm_{c}") for w, c in pairs]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("weights", ["float32", "bfloat16", "float16", "masters"])
-@pytest.mark.parametrize("algorithm", [*ALGORITHMS, "finish"])
-def test_every_pass_compiles_to_vector_loads(monkeypatch, tmp_path, algorithm, weights, capability):
-    from hydra_optim.kernels import choice, gpu, triton_passes
-
-    passes = []
+@pytest.mark.parametrize(
+    ("algorithm", "weights", "capability"),
+    [target for algorithm in [*ALGORITHMS, "finish"] for target in targets(algorithm)],
+)
+def test_every_pass_compiles_to_vector_loads(compiled, algorithm, weights, capability):
     dtype = getattr(torch, weights, torch.float16 if capability == 80 else torch.bfloat16)
-
-    class Compiler(gpu.TritonKernels):
-        def run(self, kind, factors=None):
-            arguments = self.arguments(kind, factors)
-            code = compiled(triton_passes.run_chunk, arguments, capability)
-            passes.append(kind)
-            assert code["cubin"]
-            unread = {"LAMB_WEIGHTS": ["GRAD"], "LAMB_MOMENTS": ["SLOW", "AVERAGE"]}
-            read = [c for c in self.work.columns if c.name not in unread.get(kind.name, [])]
-            # Each thread has 8 elements of every column, and a vector has 16 bytes.
-            vectors = sum(self.work.columns[column][0].itemsize // 2 for column in read)
-            assert len(re.findall(r"ld\.global\.v4\.b32", code["ptx"])) == vectors
-            if kind.norm_count:
-                partials = arguments["partials"]
-                sums = {"rows": self.rows, "partials": partials, "norms": partials}
-                sums |= {"chunk_count": 1, "KIND": kind.function, "CHUNK": gpu.CHUNK}
-                assert compiled(triton_passes.gather_norms, sums, capability)["cubin"]
-            else:
-                assert "st.global.v4.b32" in code["ptx"]
-            return torch.ones(kind.norm_count, len(self.rows))
-
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(choice, "_fast_kernels", lambda device: Compiler)
     case = Case(algorithm, capability + dtype.itemsize, dtype, "cpu", [(9,)])
     case.o |= {"use_nvlamb": True, "max_norm": capability == 80}
     if capability == 90:
@@ -84,7 +85,16 @@ def test_every_pass_compiles_to_vector_loads(monkeypatch, tmp_path, algorithm, w
     if weights == "masters":
         case.with_masters()
     case.run(skip=0.0 if capability == 90 else None)
-    assert passes
+
+    assert len(compiled) == {"lamb": 3, "novograd": 3}.get(algorithm, 1)  # with `gather_norms`
+    for arguments, code in compiled:
+        assert code["cubin"]
+        if "FORMATS" in arguments:
+            # Each thread has 8 elements of every column, and a vector has 16 bytes. This also
+            # holds the bytes that tests/cuda counts for a launch to what the compiler made.
+            read, written = bytes_per_element(arguments["KIND"], arguments["FORMATS"])
+            assert len(re.findall(r"ld\.global\.v4\.b32", code["ptx"])) == read // 2
+            assert len(re.findall(r"st\.global\.v4\.b32", code["ptx"])) == written // 2
 
 
 @pytest.mark.gpu
