@@ -7,6 +7,7 @@ ranks vote through the store that their process group was set up with.
 
 import contextlib
 import datetime
+from typing import Any
 
 import torch.distributed as dist
 
@@ -25,7 +26,8 @@ def all_agree(question: str, vote: bool) -> bool:
     if not has_other_ranks():
         return vote
     private_api.check("default_store")
-    store = dist.PrefixStore(f"hydra_optim/{question}", dist.distributed_c10d._get_default_store())
+    c10d: Any = dist.distributed_c10d
+    store = c10d.PrefixStore(f"hydra_optim/{question}", c10d._get_default_store())
     if vote:
         is_new = store.add(f"rank {dist.get_rank()}", 1) == 1  # a rank may have several devices
         if store.add("votes", int(is_new)) < dist.get_world_size():

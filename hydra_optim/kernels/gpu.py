@@ -14,6 +14,7 @@ from hydra_optim.kernels.work import Pass, Work, on_device
 CHUNK = 2048
 """Elements that one program takes."""
 WARPS = 8
+_OPTIONS = {"enable_fp_fusion": True}  # said outright, since Triton's default is to change
 
 
 class TritonKernels:
@@ -34,10 +35,16 @@ class TritonKernels:
             return norms.zero_()
         arguments = self.arguments(kind, factors)
         with torch.cuda.device_of(self.rows):
-            triton_passes.run_chunk[(chunk_count,)](**arguments, num_warps=WARPS)
+            triton_passes.run_chunk[(chunk_count,)](**arguments, num_warps=WARPS, **_OPTIONS)
             if kind.norm_count:  # Atomic additions would have no fixed order, and ranks would part.
                 triton_passes.gather_norms[row_count, kind.norm_count](
-                    self.rows, arguments["partials"], norms, chunk_count, kind.function, CHUNK
+                    self.rows,
+                    arguments["partials"],
+                    norms,
+                    chunk_count,
+                    kind.function,
+                    CHUNK,
+                    **_OPTIONS,
                 )
         self.work.mark_changed(kind)
         return norms

@@ -2,8 +2,7 @@ import pytest
 import torch
 
 import hydra_optim
-from hydra_optim.kernels import choice
-from hydra_optim.kernels.rounding import HALF
+from hydra_optim.kernels import choice, probation, self_check
 from tests.cuda.harness import fake_gpus
 from tests.helpers import composed
 
@@ -23,11 +22,13 @@ def gpus():
 
 @pytest.fixture
 def build(gpus, monkeypatch):
-    """Builds a preset with some keys replaced. Only here do these tests choose the kernels."""
+    """Builds a preset with some keys replaced, for the default kernels."""
+    monkeypatch.delenv(choice.VARIABLE, raising=False)
+    # Fake tensors have no values to compare, so a stand-in passes Triton's check.
+    monkeypatch.setattr(self_check, "find_fault", lambda *_: None)
+    monkeypatch.setattr(probation, "_verdicts", {})
 
     def build(model, *overrides, **keys):
-        is_half = all(weight.dtype in HALF for weight in model.parameters())
-        monkeypatch.setenv(choice.VARIABLE, "triton" if is_half else "auto")
         return hydra_optim.build_optimizer(model, composed(*overrides) | keys)
 
     return build

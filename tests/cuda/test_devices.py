@@ -16,15 +16,10 @@ SECOND = {"device": "cuda:1"}
 pytestmark = pytest.mark.filterwarnings("ignore:.* will lose small updates")
 
 
-TIMMS_NORM = pytest.mark.xfail(
-    strict=True, raises=RuntimeError, reason="timm's Lamb stacks norms that are on several devices"
-)
-
-
 @pytest.mark.parametrize(
     ("preset", "precision"),
     [
-        *(pytest.param(p, "fp32", marks=[TIMMS_NORM] * (p == "optimizer=lamb")) for p in PRESETS),
+        *((preset, "fp32") for preset in PRESETS),
         *((preset, "bf16") for preset in PRESETS),
         ("optimizer=adamw", "master"),
         ("optimizer=rmsprop", "master"),

@@ -147,8 +147,9 @@ class JointState(MutableMapping[Tensor, Any]):
         if parameter not in self:
             raise KeyError(parameter)
         self._state_with(parameter).pop(parameter, None)
-        for each in (*self._copies.values(), self._stateless):
-            each.pop(parameter, None)
+        self._stateless.pop(parameter, None)
+        for copies in self._copies.values():
+            copies.pop(parameter, None)
 
     def clear(self) -> None:
         for each in (self._stateless, *self._states.values(), *self._copies.values()):

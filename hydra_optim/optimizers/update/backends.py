@@ -42,8 +42,10 @@ def choose_backends(
         has_work: Whether clipping, Lookahead or the average has something for the same pass.
     """
     chosen = [_choose(batch, algorithm, rounding, has_work) for batch in batches]
-    if algorithm.over_all_batches and Backend.CLASS in chosen and len(set(chosen)) > 1:
-        return list(map(_ours, batches))
+    if algorithm.over_all_batches and Backend.CLASS in chosen:
+        # The class takes one norm over all its tensors, so it needs them all, on one device.
+        is_split = len(set(chosen)) > 1 or len({batch.device for batch in batches}) > 1
+        return list(map(_ours, batches)) if is_split else chosen
     return chosen
 
 
