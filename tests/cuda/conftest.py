@@ -27,6 +27,7 @@ def build(gpus, monkeypatch):
     # Fake tensors have no values to compare, so a stand-in passes Triton's check.
     monkeypatch.setattr(self_check, "find_fault", lambda *_: None)
     monkeypatch.setattr(probation, "_verdicts", {})
+    monkeypatch.setattr(probation, "_warned", set())
 
     def build(model, *overrides, **keys):
         return hydra_optim.build_optimizer(model, composed(*overrides) | keys)

@@ -147,7 +147,7 @@ def around_a_class(precision, stage):
         stages = {
             "plain": Budget(0, 0),
             "clipped": Budget(clipped, 2 + 8, waits=2),
-            "lookahead": Budget(2 + 4, 16 + 6, 4),  # a table and a pass, then each weight again
+            "lookahead": Budget(2 + 4, 12 + 8 + 6, 4),  # a lerp, a copy, and each weight again
             "average": Budget(2, 12, 4),
         }
         return stand_ins + stages[stage]

@@ -78,7 +78,8 @@ def test_a_tensor_that_goes_to_the_reference_shows(gpus, build):
     weight = model.head.weight
     model.head.weight = torch.nn.Parameter(weight.new_ones(len(weight), 2 * len(weight))[:, ::2])
     model.head.weight.grad = weight.grad
-    _, second = two_steps(gpus, build(model, "optimizer=adamw"))
+    with pytest.warns(UserWarning, match="Triton cannot take 1 of"):
+        _, second = two_steps(gpus, build(model, "optimizer=adamw"))
     assert "triton adam" in second.names
     assert len(second.operators) > 20
     assert second.moved / size(model) > 100

@@ -470,3 +470,11 @@ def test_no_part_moves_if_a_later_one_refuses():
     model.b.data, model.b.grad = model.b.data.double(), None
     with leaves_unchanged(model, optimizer), pytest.raises(RuntimeError, match="b is now"):
         unit_step(model, optimizer)
+
+
+def test_a_bf16_model_that_an_engine_casts_to_fp32_is_on_torchs_kernel():
+    model, optimizer = build(model=Net().bfloat16())
+    twin, reference = build(model=copy.deepcopy(model.float()))
+    train(model, optimizer, range(3))
+    train(twin, reference, range(3))
+    assert_identical(model, twin)

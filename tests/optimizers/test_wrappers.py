@@ -3,6 +3,7 @@
 import functools
 
 import pytest
+import pytorch_optimizer
 import schedulefree
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -165,6 +166,11 @@ def test_saving_reports_an_error_and_still_gives_the_state():
     _, optimizer = with_an_unused_layer(Picky)
     with pytest.warns(OptimWarning, match=r"distributed\.checkpoint.*Picky.*ValueError: too few"):
         assert len(optimizer.state_dict()["state"]) == 8
+
+
+def test_blank_state_can_be_made_for_a_class_with_entries_of_its_own():
+    _, optimizer = with_an_unused_layer(pytorch_optimizer.SPAM)
+    assert {8, 9} <= optimizer.state_dict()["state"].keys()
 
 
 @pytest.mark.parametrize("target", [torch.optim.LBFGS, torch.optim.SparseAdam])

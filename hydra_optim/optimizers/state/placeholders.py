@@ -72,7 +72,8 @@ def _from_a_twin(
     """Only a step shows which state an unknown class makes, so a copy of it takes one."""
     rounding = rounding_of(optimizer)
     doubles = {weight: _double(weight, state_dtype(weight.dtype, rounding)) for weight in wanted}
-    state: defaultdict[Tensor, Any] = defaultdict(dict)
+    own_entries = {key: value for key, value in optimizer.state.items() if isinstance(key, str)}
+    state: defaultdict[Any, Any] = defaultdict(dict, copy.deepcopy(own_entries))
     for weight, double in doubles.items():
         entry = optimizer.state.get(weight, {})
         state[double] = copy.deepcopy({key: entry[key] for key in entry if key != MASTER})
