@@ -4,6 +4,7 @@ Hydra hands no results to `on_multirun_end`, and skips it once a job has raised.
 a record in the sweep's folder, from whichever process runs it, and `summarised` reads them back.
 """
 
+import gc
 import json
 import shutil
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ from hydra_optim.training.reports.subject import title
 from hydra_optim.training.reports.summary import JobResult, Summary
 from hydra_optim.training.runs.atomic_files import replacing
 from hydra_optim.training.runs.results import read_result
+from hydra_optim.tuning.leftovers import drop_frames
 
 _RECORDS = ".jobs"
 
@@ -59,7 +61,7 @@ def summarised() -> Iterator[None]:
 
 
 class RecordJobs(Callback):
-    """Records each job of a sweep, and keeps one job's failure from ending the others."""
+    """Records and frees each job of a sweep, and keeps one's failure from ending the others."""
 
     def __init__(self) -> None:
         private_api.check("job_errors")
@@ -89,12 +91,14 @@ class RecordJobs(Callback):
             # Not from result.json: a job that was refused its folder leaves another job's there.
             result = {"status": "failed", "error": describe(outcome)}
             show(f"job {config.hydra.job.num} failed: {result['error']}")
+            drop_frames(outcome)
         else:
             result = read_result(Path(config.hydra.runtime.output_dir)) or {"status": "no result"}
         self._record(config, result)
         if result["status"] != "finished":
             job_return.status = JobStatus.COMPLETED
             job_return.return_value = _NoMetric(result["status"])
+        gc.collect()  # or its model, which is in reference cycles, stays beside the next job's
 
     def _record(self, config: DictConfig, result: dict[str, Any]) -> None:
         if self._folder is None:

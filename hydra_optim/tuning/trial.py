@@ -1,12 +1,14 @@
 """One run of a search, and how an objective's answer becomes its outcome."""
 
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from hydra_optim.config.errors import ConfigError, first_line
 from hydra_optim.config.parsing import mistake
+from hydra_optim.tuning.leftovers import collected_afterwards, drop_frames
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,15 @@ class Trial:
     error: str | None = None
 
     def attempt(self, objective: Callable[[], Any]) -> tuple["Trial", Exception | None]:
-        """This trial with its outcome, and what the objective raised."""
+        """This trial with its outcome, and what the objective raised. Its model is freed."""
+        callers_error = sys.exception()
+        with collected_afterwards():
+            trial, error = self._outcome(objective)
+            if error is not None:
+                drop_frames(error, spare=callers_error)
+        return trial, error
+
+    def _outcome(self, objective: Callable[[], Any]) -> tuple["Trial", Exception | None]:
         try:
             score = _as_score(objective())
         except ConfigError as error:
