@@ -260,6 +260,10 @@ FEATURES = {
             f"{_TRAINER}._load_best_model": THEY_READ,
         },
     ),
+    "trainer_resume": Feature(
+        "read a checkpoint's optimizer state on the host, rather than on each rank's GPU",
+        {f"{_TRAINER}._load_optimizer_and_scheduler": THEY_READ},
+    ),
     "trainer_fsdp_best": Feature(
         "load the best checkpoint's evaluation weights under FSDP",
         {f"{_TRAINER}._load_optimizer_and_scheduler": NAME},

@@ -1,6 +1,5 @@
 """The adapter for Lightning."""
 
-import copy
 import functools
 import math
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from hydra_optim.config.parsing import mistake
 from hydra_optim.integrations.run import (
     Run,
     copied,
+    copied_state,
     freeze,
     hand_clipping_to_deepspeed,
     keeps_copies,
@@ -114,7 +114,7 @@ def _on_save_checkpoint(
             checkpoint["state_dict"].update(copied(weights))
     if ours.run and ours.evaluating:
         if "optimizer_states" in checkpoint:  # they share memory with what is about to be swapped
-            checkpoint["optimizer_states"] = copy.deepcopy(checkpoint["optimizer_states"])
+            checkpoint["optimizer_states"] = copied_state(checkpoint["optimizer_states"])
         ours.run.switch(evaluating=True)
     type(module).on_save_checkpoint(module, checkpoint)
 

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict as dcp
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 import hydra_optim
 from hydra_optim.config.errors import ConfigError, OptimWarning, warn
 from hydra_optim.config.schema import OptimConfig
 from hydra_optim.config.validation import read_config
+from hydra_optim.integrations.whole_weights import load_whole_weights
 from hydra_optim.kernels.tensors import local
 from hydra_optim.optimizers.attachment import built_parts, loop_of
 from hydra_optim.optimizers.freezing import came_frozen
@@ -144,8 +146,7 @@ class Run:
 def load_training_weights(root: nn.Module, saved: Mapping[str, Any]) -> None:
     if saved["format"] > FORMAT:
         raise ConfigError(f"This checkpoint has format {saved['format']}. Upgrade hydra_optim.")
-    options = dcp.StateDictOptions(full_state_dict=True, strict=False)
-    dcp.set_model_state_dict(root, dict(saved["weights"]), options=options)
+    load_whole_weights(root, saved["weights"], strict=False)
 
 
 def copied(weights: Mapping[str, Any]) -> dict[str, Any]:
@@ -159,6 +160,20 @@ def copied(weights: Mapping[str, Any]) -> dict[str, Any]:
             copies[key] = tensor.to("cpu", copy=True) if plain else copy.deepcopy(tensor)
         tensors[name] = copies[key]
     return {**weights, **tensors}
+
+
+def copied_state(state: Any) -> Any:
+    """A deep copy whose tensors are on the host, since a device may have room for only one."""
+    if type(state) in (Tensor, DTensor):
+        return state.detach().to("cpu", copy=True)
+    if isinstance(state, dict):
+        entries = copy.copy(state)
+        for key, value in state.items():
+            entries[key] = copied_state(value)
+        return entries
+    if type(state) in (list, tuple):
+        return type(state)(map(copied_state, state))
+    return copy.deepcopy(state)
 
 
 def freeze(model: Model, cfg: object) -> None:

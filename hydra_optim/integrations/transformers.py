@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from transformers.trainer_utils import has_length
 
 from hydra_optim import private_api
@@ -176,6 +177,24 @@ class OptimMixin(transformers.Trainer):
         if (path := Path(resume_from_checkpoint, TRAINING_WEIGHTS)).exists():
             load_training_weights(self.model, torch.load(path, "cpu", weights_only=True))
 
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """With several ranks the Trainer reads the state onto the GPU, where a load copies it."""
+        usual: Any = super()._load_optimizer_and_scheduler
+        files = [Path(checkpoint or "", name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
+        if (
+            checkpoint is None
+            or self.args.world_size == 1
+            or self.args.device.type == "xla"
+            or self._engine_saves_weights
+            or usual.__func__ is not transformers.Trainer._load_optimizer_and_scheduler
+            or not all(file.is_file() for file in files)
+        ):
+            usual(checkpoint)
+            return
+        # Mapped, so that the ranks of a node share one copy in the host's memory.
+        self.optimizer.load_state_dict(torch.load(files[0], "cpu", weights_only=True, mmap=True))
+        self.lr_scheduler.load_state_dict(torch.load(files[1], "cpu", weights_only=True))
+
     def _load_best_model(self) -> None:
         if (run := self._optim_run) and not self._engine_saves_weights:
             run.end()  # so that it sees the load: these are evaluation weights already
@@ -224,6 +243,8 @@ class OptimMixin(transformers.Trainer):
     def _check_private_api(self, run: Run) -> None:
         private_api.check("trainer_steps")
         private_api.check("trainer_restart")
+        if self.args.world_size > 1:
+            private_api.check("trainer_resume")
         if run.scheduler.needs_metric:
             private_api.check("trainer_plateau")
         if run.has_eval_weights:
