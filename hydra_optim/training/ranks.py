@@ -1,6 +1,7 @@
 """The processes of a run: one, or as many as torchrun started."""
 
 import atexit
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -23,6 +24,8 @@ class Ranks:
     rank: int = 0
     count: int = 1
     distributed: bool = False
+    group: dist.ProcessGroup | None = None
+    """None for the default group."""
 
     @classmethod
     def join(cls, device_name: str) -> "Ranks":
@@ -34,17 +37,18 @@ class Ranks:
         if not dist.is_initialized():
             dist.init_process_group(dist.get_default_backend_for_device(device))
             atexit.register(dist.destroy_process_group)
-        return cls(device, dist.get_rank(), dist.get_world_size(), distributed=True)
+        group = _group_for(device.type, dist.group.WORLD)
+        return cls(device, dist.get_rank(), dist.get_world_size(), distributed=True, group=group)
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         if self.distributed:
-            dist.all_reduce(values)
+            dist.all_reduce(values, group=self.group)
         return values
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.count
         if self.distributed:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, group=self.group)
         return values
 
     def first(self, action: Callable[[], T]) -> T:
@@ -57,7 +61,7 @@ class Ranks:
                 outcome = [action()]
             except Exception as error:
                 outcome = [error]
-        dist.broadcast_object_list(outcome)
+        dist.broadcast_object_list(outcome, group=self.group)
         if isinstance(outcome[0], Exception):
             raise outcome[0]
         return cast(T, outcome[0])
@@ -66,6 +70,17 @@ class Ranks:
         """Exit without a word to the other ranks, which may be waiting in any collective."""
         atexit.unregister(dist.destroy_process_group)
         sys.exit(f"Error on rank {self.rank}: {message}")
+
+
+@functools.cache
+def _group_for(device_type: str, world: dist.ProcessGroup) -> dist.ProcessGroup | None:
+    """An earlier job, or the user's script, may have made a default group with only NCCL."""
+    # Not by `get_backend`, which says "undefined" after a bare `init_process_group()`.
+    served = {pair.partition(":")[0] for pair in dist.get_backend_config(world).split(",")}
+    if device_type in served:
+        return None
+    backend = dist.get_default_backend_for_device(device_type)
+    return cast(dist.ProcessGroup, dist.new_group(backend=backend))
 
 
 def _device(name: str, local_rank: int) -> torch.device:

@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dcp
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from hydra_optim.config.parsing import mistake
+from hydra_optim.integrations.whole_weights import share_of
 from hydra_optim.training.ranks import Ranks
 
 # A smaller block is gathered with the root: alone, it would cost more latency than it saves memory.
@@ -24,7 +24,10 @@ def shard(model: nn.Module, ranks: Ranks) -> None:
         if parameter.ndim == 0:
             fix = f"FSDP2 cannot shard the scalar {name}. Give it the shape (1,), or use ddp."
             raise mistake("trainer.strategy", "fsdp", fix)
-    mesh = init_device_mesh(ranks.device.type, (ranks.count,))
+    if ranks.group is None:
+        mesh = init_device_mesh(ranks.device.type, (ranks.count,))
+    else:
+        mesh = DeviceMesh.from_group(ranks.group, ranks.device.type)
     uses = Counter(p for _, p in model.named_parameters(remove_duplicate=False))
     for block in _blocks(model):
         tied = any(uses[parameter] > 1 for parameter in block.parameters())
@@ -48,10 +51,6 @@ def gather_model(model: nn.Module) -> dict[str, Any]:
     """The whole weights on rank 0, and nothing on the others."""
     options = dcp.StateDictOptions(full_state_dict=True, cpu_offload=True)
     return dcp.get_model_state_dict(model, options=options)
-
-
-def scatter_model(model: nn.Module, weights: dict[str, Any]) -> None:
-    dcp.set_model_state_dict(model, weights, options=dcp.StateDictOptions(full_state_dict=True))
 
 
 def gather_optimizer(optimizer: Optimizer, ranks: Ranks) -> dict[str, Any]:
@@ -78,14 +77,8 @@ def scatter_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         for group in optimizer.param_groups
         for name, parameter in zip(group["param_names"], group["params"], strict=True)
     }
-
-    def cut(value: Any, like: DTensor | None) -> Any:
-        if like is None or not isinstance(value, torch.Tensor) or value.shape != like.shape:
-            return value
-        return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
-
     state = {
-        index: {key: cut(value, parameters.get(name)) for key, value in entry.items()}
+        index: {key: share_of(value, parameters.get(name)) for key, value in entry.items()}
         for group in saved["param_groups"]
         for index, name in zip(group["params"], group["param_names"], strict=True)
         if (entry := saved["state"].get(index))

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import hydra_optim
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import mistake
+from hydra_optim.integrations.whole_weights import load_whole_weights
 from hydra_optim.optimizers.frozen_norms import FrozenNorms
 from hydra_optim.optimizers.monitor import GroupsAndRules
 from hydra_optim.planning.optimizer_wrappers import innermost
@@ -62,7 +63,9 @@ class Trainer:
         self._parallel = self.model
         if ranks.distributed and not self.sharded:  # last: DDP must see what the rules froze
             self._parallel = DistributedDataParallel(
-                self.model, find_unused_parameters=settings.find_unused_parameters
+                self.model,
+                process_group=ranks.group,
+                find_unused_parameters=settings.find_unused_parameters,
             )
         self._forward = self._parallel
         if settings.compile:
@@ -136,7 +139,7 @@ class Trainer:
         fix = "Resume with the run's own model and data, or start a new run."
         refuse_misfit(self.model.state_dict(), state["model"], "resume: the checkpoint", fix)
         if self.sharded:
-            sharding.scatter_model(self.model, state["model"])
+            load_whole_weights(self.model, state["model"], strict=True)
             sharding.scatter_optimizer(self.optimizer, state["optimizer"])
         else:
             self.model.load_state_dict(state["model"])
