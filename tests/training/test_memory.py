@@ -1,6 +1,7 @@
 """A job starts with the memory that the first one had, and a resume keeps no checkpoint."""
 
 import contextlib
+import functools
 import gc
 import sys
 import weakref
@@ -61,6 +62,12 @@ def test_a_jobs_model_is_gone_before_the_next(tmp_path, monkeypatch, survivors, 
         sweep(tmp_path, *jobs)
     assert survivors == [0, 0, 0]
     assert ("no_such_layer" in (tmp_path / "0/train.log").read_text()) == fails
+
+
+def test_a_compiled_jobs_model_is_gone_too(tmp_path, monkeypatch, survivors):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    sweep(tmp_path, "seed=0,1", "trainer.compile=true")
+    assert survivors == [0, 0]
 
 
 @pytest.fixture(scope="module")
