@@ -6,6 +6,7 @@ So a crash or a kill loses none. A test that needs an optional package that is m
 import json
 import os
 import re
+import sys
 import traceback
 from collections.abc import Generator
 from pathlib import Path
@@ -44,8 +45,14 @@ def pytest_load_initial_conftests(args: list[str]) -> Generator[None, object, ob
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report() -> Generator[None, Report, Report]:
-    return _skip_if_optional((yield))
+def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, Report, Report]:
+    report = yield
+    if report.failed:  # pytest keeps the half-run module, which would hide the cause from others
+        for name, module in list(sys.modules.items()):
+            is_namesake = name.rpartition(".")[2] == collector.path.stem
+            if is_namesake and getattr(module, "__file__", None) == str(collector.path):
+                del sys.modules[name]
+    return _skip_if_optional(report)
 
 
 @pytest.hookimpl(wrapper=True)

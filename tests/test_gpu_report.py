@@ -81,6 +81,8 @@ def test_failures_crashes_and_missing_extras_are_each_reported(gpu_report, tmp_p
     files = {
         "crash/test_a.py": f"{SAMPLES}\ndef test_crashes():\n    os._exit(9)\n",
         "module/test_b.py": "raise ModuleNotFoundError(\"No module named 'lightning'\")",
+        "module/pytest.ini": "[pytest]\naddopts = --import-mode=importlib\npythonpath = .",
+        "module/test_borrows.py": "from test_b import helper",
         "module/test_c.py": "def broken(",
         "folder/inner/conftest.py": "raise ModuleNotFoundError(\"No module named 'accelerate'\")",
         "folder/inner/test_d.py": SAMPLES,
@@ -99,12 +101,13 @@ def test_failures_crashes_and_missing_extras_are_each_reported(gpu_report, tmp_p
     assert {test: outcome for test, (outcome, _) in outcomes.items()} == {
         **dict.fromkeys(["test_fails", "test_lacks_a_dependency", "test_c.py"], "failed"),
         **dict.fromkeys(["test_lacks_an_extra", "test_b.py", "inner", "given"], "skipped"),
+        "test_borrows.py": "skipped",
         "test_passes": "passed",
         "test_crashes": "unfinished",
     }
     [problem] = report.problems
     assert "crash ended with status 9" in problem
-    assert "assert 1 == 2" in report.text() and "1 skipped: needs lightning" in report.text()
+    assert "assert 1 == 2" in report.text() and "2 skipped: needs lightning" in report.text()
 
 
 def test_a_process_that_hangs_is_ended(gpu_report, tmp_path):
