@@ -4,8 +4,8 @@ import functools
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from types import ModuleType
 
-import pytorch_optimizer
 import timm.optim
 import timm.utils
 import torch
@@ -104,8 +104,8 @@ def lookahead(setting: Setting) -> dict[str, Contender]:
     fused = setting.by_hand(torch.optim.AdamW, fused=True)
     return {
         TIMM: setting.timm("lookahead_adamw", clips=True),
-        "pytorch-optimizer": Contender(
-            lambda: pytorch_optimizer.Lookahead(fused.build(), k=SYNC_EVERY), clips=True
+        **_pytorch_optimizer(
+            lambda it: Contender(lambda: it.Lookahead(fused.build(), k=SYNC_EVERY), clips=True)
         ),
     }
 
@@ -145,7 +145,7 @@ def averaged_lion(setting: Setting) -> dict[str, Contender]:
 def lamb(setting: Setting) -> dict[str, Contender]:
     return {
         TIMM: setting.timm("lamb"),
-        "pytorch-optimizer": setting.by_hand(pytorch_optimizer.Lamb, pre_norm=True),
+        **_pytorch_optimizer(lambda it: setting.by_hand(it.Lamb, pre_norm=True)),
         **_with_our_subclass(setting, setting.apex("FusedLAMB")),
     }
 
@@ -153,9 +153,15 @@ def lamb(setting: Setting) -> dict[str, Contender]:
 def novograd(setting: Setting) -> dict[str, Contender]:
     return {
         TIMM: setting.timm("novograd"),
-        "pytorch-optimizer": setting.by_hand(pytorch_optimizer.NovoGrad),
+        **_pytorch_optimizer(lambda it: setting.by_hand(it.NovoGrad)),
         **_with_our_subclass(setting, setting.apex("FusedNovoGrad", betas=(0.95, 0.98))),
     }
+
+
+def _pytorch_optimizer(contender: Callable[[ModuleType], Contender]) -> dict[str, Contender]:
+    if importlib.util.find_spec("pytorch_optimizer") is None:
+        return {}
+    return {"pytorch-optimizer": contender(importlib.import_module("pytorch_optimizer"))}
 
 
 def _with_our_subclass(setting: Setting, apex: dict[str, Contender]) -> dict[str, Contender]:

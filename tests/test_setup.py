@@ -5,9 +5,11 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 
+from hydra_optim.kernels import cpu
 from hydra_optim.kernels.cpu import LIBRARY
 from tests.helpers import ROOT
 
@@ -82,3 +84,9 @@ def test_macos_gets_no_second_openmp_runtime_from_a_compiler_that_has_one(build)
 def test_windows_installs_without_asking_for_a_compiler(build):
     name, libraries, flags = build("win32")
     assert name.endswith("-py3-none-any.whl") and libraries == flags == []
+
+
+def test_windows_is_not_told_to_install_again(monkeypatch):
+    monkeypatch.setattr(cpu, "sys", SimpleNamespace(platform="win32"))
+    with pytest.raises(OSError, match="do not build on Windows"):
+        cpu._library.__wrapped__()

@@ -120,7 +120,7 @@ def _decide(setting: str, device_type: str, interpreted: bool) -> FastKernels | 
         if importlib.util.find_spec("triton") is None:
             raise ConfigError(
                 f"{VARIABLE}='triton', but Triton is not installed. "
-                f"Run `pip install triton`, or unset {VARIABLE}."
+                f"Install it, which works only on Linux, or unset {VARIABLE}."
             )
         from hydra_optim.kernels.gpu import TritonKernels
 

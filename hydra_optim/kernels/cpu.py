@@ -1,6 +1,7 @@
 """Calls the C kernels in `csrc/`."""
 
 import ctypes
+import sys
 import zlib
 from functools import cache
 from pathlib import Path
@@ -97,6 +98,8 @@ def describe() -> str:
 
 @cache
 def _library() -> ctypes.CDLL:
+    if sys.platform == "win32":  # setup.py does not try, so installing again would not help.
+        raise OSError("The C kernels do not build on Windows. They do under WSL.")
     if not LIBRARY.exists():
         raise OSError(f"The C kernels are not built. {_REINSTALL}")
     # torch has loaded its OpenMP runtime by now, so the library gets that one, and its threads.

@@ -275,8 +275,16 @@ class Container(Optimizer):
         for part in self._parts.values():
             if method := getattr(part, name, None):
                 on_masters = attachment_of(part) and has_masters(part)
-                with StandIns(part) if on_masters else contextlib.nullcontext():
+                # A trainer asks for each micro-batch, and standing in is a pass over the model.
+                moves = on_masters and not _is_in_mode(part, training=name == "train")
+                with StandIns(part) if moves else contextlib.nullcontext():
                     method()
+
+
+def _is_in_mode(part: Optimizer, training: bool) -> bool:
+    """As far as a schedule-free class says so, in its groups or on itself."""
+    own = getattr(part, "train_mode", None)
+    return all(group.get("train_mode", own) == training for group in part.param_groups)
 
 
 def _is_known(part: Optimizer) -> bool:

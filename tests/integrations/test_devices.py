@@ -133,7 +133,17 @@ def test_a_save_during_validation_copies_the_state_to_the_host():
     assert [moment.device.type for moment in saved] == ["cpu"]
 
 
-@pytest.mark.parametrize("cfg", [Recipe(muon=True).cfg("weight_rounding=master")], ids=["muon"])
+@pytest.mark.parametrize(
+    "cfg",
+    [
+        Recipe(muon=True).cfg("weight_rounding=master"),
+        {
+            "optimizer": {"_target_": "schedulefree.AdamWScheduleFree", "lr": 0.02},
+            "weight_rounding": "master",
+        },
+    ],
+    ids=["muon", "schedule-free"],
+)
 def test_no_weight_is_written_between_the_micro_batches_of_a_step(cfg):
     net, versions = Net().bfloat16(), []
     net.register_forward_pre_hook(
