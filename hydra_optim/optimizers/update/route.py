@@ -36,6 +36,7 @@ from hydra_optim.planning.traits import traits_of
 
 OwnStep = Callable[[Closure | None], Any]
 """Calls the class's `step` with this closure, and whatever else the user passed."""
+FitMoments = Callable[[Batch, str, torch.dtype], object]
 
 
 @dataclasses.dataclass
@@ -95,10 +96,11 @@ class Update:
     def check(self) -> None:
         """Raise now whatever the step would refuse."""
         if self.algorithm and self.rounding != "master":  # which converts any state
-            self._choose_and_check(self.algorithm)
+            # A moment that was made here would hide from the step that it is the first.
+            self._choose_and_check(self.algorithm, Batch.fit_moments)
 
     def _choose_and_check(
-        self, algorithm: Algorithm
+        self, algorithm: Algorithm, fit: FitMoments
     ) -> tuple[list[tuple[Batch, Backend]], list[Group]]:
         """Each batch with its back end, and the groups that must go unfused. No weight moves."""
         stacked = self.attachment.stacked if self.attachment else frozenset()
@@ -112,11 +114,11 @@ class Update:
             if backend is Backend.CLASS:
                 unfused += class_step.fit_to_class(batch, algorithm)
             elif backend is not Backend.MATRICES:
-                self._fit_to_kernels(batch, algorithm)
+                self._fit_to_kernels(batch, algorithm, fit)
         return chosen, unfused
 
     def _run_batches(self, algorithm: Algorithm) -> None:
-        chosen, unfused = self._choose_and_check(algorithm)
+        chosen, unfused = self._choose_and_check(algorithm, Batch.moments)
         batches = [batch for batch, _ in chosen]
         for_class = [batch for batch, backend in chosen if backend is Backend.CLASS]
         if len(for_class) == len(batches):  # also with no gradients: a class may count such steps
@@ -142,7 +144,7 @@ class Update:
         """Then the state's dtype is our choice, and follows the weight's."""
         return self.rounding == "master" or bool(self.attachment and self.attachment.rounding_step)
 
-    def _fit_to_kernels(self, batch: Batch, algorithm: Algorithm) -> None:
+    def _fit_to_kernels(self, batch: Batch, algorithm: Algorithm, fit: FitMoments) -> None:
         if not algorithm.takes_sparse:
             batch.refuse_sparse_grads()
         if not batch.has_usual_grads:
@@ -150,7 +152,7 @@ class Update:
         dtype = state_dtype(batch.dtype, self.rounding)
         for key in algorithm.moment_keys(batch.group):
             # However it rounds, a square must not underflow.
-            batch.moments(key, kernels.moment_dtype(dtype) if key == "exp_avg_sq" else dtype)
+            fit(batch, key, kernels.moment_dtype(dtype) if key == "exp_avg_sq" else dtype)
 
     def _step_batch(self, batch: Batch, algorithm: Algorithm, backend: Backend) -> None:
         if backend is Backend.MATRICES:
