@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.checkpoint import state_dict as dcp
 from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, StateDictType
@@ -14,6 +15,8 @@ from hydra_optim.selection.model.wrappers import fsdp1_wrappers, without_wrapper
 
 # These wrappers leave themselves out of a state dict's keys. `torch.compile` does not.
 _UNSAVED_SEGMENTS = re.compile(r"\b_(fsdp|checkpoint)_wrapped_module\.")
+# Every rank has the whole tensor, so none need send it. torch 2.6 has no such option.
+_UNSENT: dict[str, Any] = {"src_data_rank": None} if torch.__version__ >= "2.7" else {}
 
 
 def load_whole_weights(model: nn.Module, weights: Mapping[str, Any], strict: bool) -> None:
@@ -32,7 +35,7 @@ def load_whole_weights(model: nn.Module, weights: Mapping[str, Any], strict: boo
 def share_of(whole: Any, like: object) -> Any:
     """This rank's part of a tensor that is to be cut as `like` is. It waits on the host."""
     if isinstance(like, DTensor) and isinstance(whole, Tensor) and whole.shape == like.shape:
-        return distribute_tensor(whole.detach(), like.device_mesh, like.placements).cpu()
+        return distribute_tensor(whole.detach(), like.device_mesh, like.placements, **_UNSENT).cpu()
     return whole
 
 
