@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,13 @@ def pytest_configure():
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     os.environ["COLUMNS"] = "100"  # plans are cut to it
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """A sweep collects after each job, and would walk all that earlier tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

@@ -279,6 +279,7 @@ def test_a_trainer_that_skips_our_override_warns_those_who_need_it(average, tmp_
         trainer.create_optimizer_and_scheduler(10)
 
 
+@pytest.mark.slow
 def test_training_goes_on_without_the_compilers_guards():
     code = """
 import torch, torch._dynamo

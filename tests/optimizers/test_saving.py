@@ -27,9 +27,8 @@ def test_a_run_goes_back_to_an_earlier_checkpoint(shape, way, tmp_path, mesh):
     check_resume(shape, way, 4, tmp_path, destination_steps=7)
 
 
-@pytest.mark.parametrize(
-    "shapes", [["all"], pytest.param(sorted(SHAPES.keys() - {"all"}), marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("shapes", [["all"], sorted(SHAPES.keys() - {"all"})])
 def test_two_fsdp2_ranks_resume(shapes, tmp_path):
     done = torchrun(2, "-m", "tests.optimizers.saving", str(tmp_path), *shapes)
     assert done.stdout.count("resumed") == 2 * len(shapes) * len(WAYS) * 2

@@ -64,6 +64,7 @@ def test_a_jobs_model_is_gone_before_the_next(tmp_path, monkeypatch, survivors, 
     assert ("no_such_layer" in (tmp_path / "0/train.log").read_text()) == fails
 
 
+@pytest.mark.slow
 def test_a_compiled_jobs_model_is_gone_too(tmp_path, monkeypatch, survivors):
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     sweep(tmp_path, "seed=0,1", "trainer.compile=true")
