@@ -484,8 +484,9 @@ def test_a_bf16_model_that_an_engine_casts_to_fp32_is_on_torchs_kernel():
 def test_the_check_before_a_step_does_not_start_the_momentum(dtype):
     """SGD's first buffer is the gradient itself. Only later steps are dampened."""
     model = nn.Linear(2, 2).to(dtype)
-    cfg = composed("optimizer=momentum", "+optimizer.dampening=0.5", "weight_average.decay=0.5")
-    optimizer = hydra_optim.build_optimizer(model, cfg)
+    sgd = "{_target_:torch.optim.SGD,lr:0.1,momentum:0.9,dampening:0.5}"
+    second = "+group.second.select.name=bias", f"+group.second.optimizer={sgd}"
+    optimizer = hydra_optim.build_optimizer(model, composed(*second, "weight_average.decay=0.5"))
     optimizer.load_state_dict(optimizer.state_dict())
     unit_step(model, optimizer, 1.0)
     assert optimizer.state[model.bias]["momentum_buffer"].tolist() == [1, 1]
