@@ -33,4 +33,5 @@ def all_agree(question: str, vote: bool) -> bool:
         if store.add("votes", int(is_new)) < dist.get_world_size():
             with contextlib.suppress(RuntimeError):  # how every kind of store says that time is up
                 store.wait(["answer"], PATIENCE)
-    return store.compare_set("answer", "", "yes" if vote else "no") == b"yes"
+    answer: bytes = store.compare_set("answer", "", "yes" if vote else "no")
+    return answer == b"yes"
