@@ -77,6 +77,7 @@ def test_the_goals_name_what_the_benchmark_has(gpu_report):
         assert all(f'"{name}"' in source for name in (goal.job, goal.peer, gpu_report.OURS))
 
 
+@pytest.mark.slow
 def test_failures_crashes_and_missing_extras_are_each_reported(gpu_report, tmp_path):
     files = {
         "crash/test_a.py": f"{SAMPLES}\ndef test_crashes():\n    os._exit(9)\n",

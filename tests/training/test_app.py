@@ -19,6 +19,7 @@ def in_tmp_path(tmp_path, monkeypatch, no_curves):
     monkeypatch.delenv("HYDRA_FULL_ERROR", raising=False)
 
 
+@pytest.mark.slow
 def test_the_main_job_learns_the_digits(tmp_path, capsys, monkeypatch):
     monkeypatch.undo()  # nothing is skipped here
     monkeypatch.chdir(tmp_path)

@@ -16,6 +16,7 @@ from tests.training.helpers import skip_slow_parts, torchrun
 from tests.training.toys import NOISY, STATEFUL, TOY, after_step, assert_same_run, interrupt
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.usefixtures("no_curves"),
     pytest.mark.skipif(torch.__version__ < "2.7", reason="its FSDP2 cannot gather again on a CPU"),
 ]

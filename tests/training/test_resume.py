@@ -75,6 +75,7 @@ def test_a_second_ctrl_c_does_not_wait_unless_it_is_an_echo(tmp_path, monkeypatc
     assert signal.getsignal(signal.SIGINT) is handler
 
 
+@pytest.mark.slow
 def test_runs_killed_at_random_moments_resume_bit_for_bit(tmp_path):
     """KILLS=20 in the environment kills twenty."""
     context = multiprocessing.get_context("forkserver")  # imports torch once for all the runs

@@ -34,6 +34,7 @@ class Killed(BaseException):
     """Like a kill, this gives the job no chance to save."""
 
 
+@pytest.mark.slow
 def test_a_sweep_killed_in_job_3_goes_on_in_the_same_folder(tmp_path, monkeypatch):
     steps = []
     take_step = Trainer.step
