@@ -14,14 +14,15 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 import hydra_optim
-from hydra_optim.config.errors import ConfigError, OptimWarning, warn
-from hydra_optim.config.schema import OptimConfig
+from hydra_optim.config.errors import ConfigError, OptimWarning, some, warn
+from hydra_optim.config.schema import GradClip, OptimConfig
 from hydra_optim.config.validation import read_config
 from hydra_optim.integrations.whole_weights import load_whole_weights
 from hydra_optim.kernels.tensors import local
 from hydra_optim.optimizers.attachment import built_parts, loop_of
 from hydra_optim.optimizers.freezing import came_frozen
 from hydra_optim.optimizers.frozen_norms import FrozenNorms
+from hydra_optim.optimizers.groups import parameters
 from hydra_optim.optimizers.part import follow_tensors
 from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.schedules.lr_scheduler import Scheduler
@@ -46,9 +47,12 @@ class Run:
         self.optimizer = hydra_optim.build_optimizer(model, cfg)
         # What the model itself froze may be a momentum teacher, whose statistics must move.
         left_alone = {plan._tensors[name] for name in came_frozen(plan)}
+        # By id, since a trainer may swap the tensors, and the old ones must then be freed.
+        self._planned = {id(t) for t in plan._tensors.values() if t not in left_alone}
         self.norms = FrozenNorms(as_module(model), left_alone)
         schedule_free = any(hasattr(part, "eval") for part in innermost(self.optimizer))
         self._averages = keeps_copies(cfg) or schedule_free
+        self._skips = plan._config.grad_clip != GradClip()
         self._in_place: contextlib.ExitStack | None = None
         self._last_weights: list[Tensor] | None = None
         self._wrapper = self.optimizer
@@ -67,8 +71,13 @@ class Run:
         return self.scheduler
 
     def lrs(self) -> dict[str, float]:
-        groups = (group for group in self.optimizer.param_groups if group["lr"] is not None)
-        return {f"lr/{group['name']}": float(group["lr"]) for group in groups}
+        """What every logged step has: each group's lr, and the count of skipped steps."""
+        groups = enumerate(self.optimizer.param_groups)  # one that was added may have no name
+        lrs = {f"lr/{g.get('name', i)}": float(g["lr"]) for i, g in groups if g["lr"] is not None}
+        return lrs | self.skips()
+
+    def skips(self) -> dict[str, float]:
+        return {"skipped_steps": getattr(self.optimizer, "skipped_steps", 0)} if self._skips else {}
 
     def measure_next(self) -> None:
         """All ranks must ask. Nothing is measured under an engine that steps its own copies."""
@@ -91,6 +100,29 @@ class Run:
         for part in built_parts(self.optimizer):  # refuse now what the first step would
             follow_tensors(part)
         getattr(self.optimizer, "train", lambda: None)()  # a schedule-free one insists
+
+    def check_is_what_trains(self, stepped: object, trainable: Mapping[str, Tensor]) -> None:
+        """Call when training starts, once the trainer has wrapped all that it will.
+
+        Args:
+            stepped: The optimizer as the trainer holds it.
+            trainable: What the trainer would have trained. Frozen parameters do not count.
+        """
+        if not holds(stepped, self.optimizer):
+            *_, other = _with_inner(stepped)
+            raise ConfigError(
+                f"The trainer would step {type(other).__name__} in place of the optimizer that "
+                "the config describes. Remove the setting, callback or method that makes it."
+            )
+        known = self._planned | set(map(id, parameters(self.optimizer)))
+        left_out = [n for n, p in trainable.items() if p.requires_grad and id(p) not in known]
+        if left_out:
+            warn(
+                f"Nothing trains {some(map(without_wrappers, left_out))}: the optimizer was built "
+                "without them. Make them part of the model that the config is used for, before "
+                "training starts. If they should stay as they are, call requires_grad_(False) "
+                "on them."
+            )
 
     def end(self) -> None:
         self.norms.release()
@@ -141,6 +173,22 @@ class Run:
             if options.ignore_frozen_params and not weight.requires_grad:
                 weights.pop(without_wrappers(name), None)  # torch keeps a tied one's second name
         return {"format": FORMAT, "weights": copied(weights)}
+
+
+def holds(wrapper: object, optimizer: Optimizer) -> bool:
+    """Sharing its groups is not enough: an optimizer that was made from them does that too."""
+    return any(layer is optimizer for layer in _with_inner(wrapper))
+
+
+def _with_inner(wrapper: object) -> list[object]:
+    found = [wrapper]
+    for layer in found:
+        for value in getattr(layer, "__dict__", {}).values():
+            values = value.values() if isinstance(value, dict) else [value]
+            for inner in value if isinstance(value, list | tuple) else values:
+                if hasattr(inner, "param_groups") and not any(inner is each for each in found):
+                    found.append(inner)
+    return found
 
 
 def load_training_weights(root: nn.Module, saved: Mapping[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """Loads whole tensors from the host into a model, wherever its own lie and however they are cut."""
 
-import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -11,10 +10,8 @@ from torch.distributed.checkpoint import state_dict as dcp
 from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, StateDictType
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from hydra_optim.selection.model.wrappers import fsdp1_wrappers, without_wrappers
+from hydra_optim.selection.model.wrappers import fsdp1_wrappers, saved_name, without_wrappers
 
-# These wrappers leave themselves out of a state dict's keys. `torch.compile` does not.
-_UNSAVED_SEGMENTS = re.compile(r"\b_(fsdp|checkpoint)_wrapped_module\.")
 # Every rank has the whole tensor, so none need send it. torch 2.6 has no such option.
 _UNSENT: dict[str, Any] = {"src_data_rank": None} if torch.__version__ >= "2.7" else {}
 
@@ -45,7 +42,7 @@ def _load_into_fsdp1(model: nn.Module, weights: Mapping[str, Any], strict: bool)
         *model.named_parameters(remove_duplicate=False),
         *model.named_buffers(remove_duplicate=False),
     )
-    keys = {without_wrappers(name): _UNSAVED_SEGMENTS.sub("", name) for name, _ in tensors}
+    keys = {without_wrappers(name): saved_name(name) for name, _ in tensors}
     renamed = {keys.get(name, name): value for name, value in weights.items()}
     whole = StateDictType.FULL_STATE_DICT, FullStateDictConfig(offload_to_cpu=True)
     with warnings.catch_warnings():

@@ -256,7 +256,7 @@ def test_each_rules_updates_are_logged_at_their_step(tmp_path, passes):
 
     trainer = lightning_trainer(**options)
     trainer.fit(Module(ALL.cfg(), log_updates=False), loader())
-    assert {key.partition("/")[0] for key in trainer.callback_metrics} == {"lr"}
+    assert {key.partition("/")[0] for key in trainer.callback_metrics} == {"lr", "skipped_steps"}
 
 
 def test_the_modules_own_hooks_need_not_call_super():

@@ -27,6 +27,8 @@ _FEATURE_OF_CHILD = {
 _PRIVATE_SEGMENTS = re.compile(
     "|".join(rf"\b{child}\." for child in _WRAPPED_CHILD.values() if child.startswith("_"))
 )
+# These wrappers leave themselves out of a state dict's keys. `torch.compile` does not.
+_UNSAVED_SEGMENTS = re.compile(r"\b_(fsdp|checkpoint)_wrapped_module\.")
 
 
 def check_wrappers_are_known() -> None:
@@ -73,6 +75,11 @@ def flattened_error() -> ConfigError:
 def without_wrappers(name: str) -> str:
     """A name that a model reported about itself, less the segments that only wrappers use."""
     return _PRIVATE_SEGMENTS.sub("", name)
+
+
+def saved_name(name: str) -> str:
+    """A name from a wrapped model's `named_parameters`, as its state dict has it."""
+    return _UNSAVED_SEGMENTS.sub("", name)
 
 
 def bare_name(name: str) -> str:
