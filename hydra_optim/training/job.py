@@ -162,8 +162,9 @@ class Job:
         task = build_task(self.cfg, init.inputs if init else None, limits.only_scores)
         self._inputs = inputs_of(task, self.cfg)
         if init:
-            self._notes.append(f"Weights from {init.file}")
-            if head := init.load_into(task.model, self._inputs.classes, self.cfg):
+            source, head = init.load_into(task.model, self._inputs.classes, self.cfg)
+            self._notes.append(f"Weights from {source}")
+            if head:
                 why = class_changes(init.inputs, self._inputs) or "their number differs"
                 self._notes.append(f"The head is replaced ({head}) for other classes: {why}")
                 if limits.only_scores:

@@ -2,27 +2,24 @@
 
 import json
 import os
-import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from omegaconf import DictConfig, OmegaConf
 from PIL import Image
 from timm.data.config import resolve_data_config
-from timm.models import load_state_dict
 from torch import Tensor, nn
 
 import hydra_optim
-from hydra_optim.config.errors import ConfigError, first_line, some, warn
+from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.training.own_files import importable, search_folders
 from hydra_optim.training.runs.checkpoints import latest_checkpoint
-from hydra_optim.training.runs.checksums import is_intact
 from hydra_optim.training.runs.folder import Inputs, RunFolder
 from hydra_optim.training.runs.results import read_result
 from hydra_optim.training.tasks.build import build_model, outline
+from hydra_optim.training.weights_file import find_weights, read_file
 
 _TIMM_WEIGHTS = "model.safetensors"
 
@@ -58,8 +55,9 @@ def load_model(folder: str | os.PathLike[str]) -> Loaded:
                 "trainer.max_steps=0 and its data, and load the folder of that run."
             )
         model, transform = build_model(OmegaConf.create(record.config), trained.inputs)
-    refuse_misfit(model.state_dict(), trained.weights, trained.origin, "Its code has changed.")
-    model.load_state_dict(trained.weights)
+    weights = find_weights(trained.content, model.state_dict(), trained.origin).tensors
+    refuse_misfit(model.state_dict(), weights, trained.origin, "Its code has changed.")
+    model.load_state_dict(weights)
     inputs = trained.inputs
     return Loaded(model.eval(), transform if inputs.preprocessing else None, inputs.classes)
 
@@ -69,7 +67,7 @@ class Trained:
     origin: str
     """The key and value that named it, for messages."""
     file: Path
-    weights: dict[str, Any]
+    content: Any
     inputs: Inputs
 
     @classmethod
@@ -84,21 +82,30 @@ class Trained:
                 f"{origin}: {file} is neither a run's folder nor a weights file. "
                 "Give the folder that a run printed; in a sweep, that of one job."
             )
-        return cls(origin, file, _read_weights(file, origin, ours=bool(run)), earlier_inputs(text))
+        content = read_file(file, origin, ours=bool(run))
+        if run and file.parent.name == "checkpoints" and "model" in content:
+            content = (content.get("best") or {}).get("weights") or content["model"]
+        return cls(origin, file, content, earlier_inputs(text))
 
-    def load_into(self, model: nn.Module, classes: Sequence[str] | None, cfg: DictConfig) -> str:
-        """Everything must fit but a classifier's head. Returns the names of a head left as new."""
+    def load_into(
+        self, model: nn.Module, classes: Sequence[str] | None, cfg: DictConfig
+    ) -> tuple[str, str]:
+        """Everything must fit but a classifier's head.
+
+        Returns where the weights were, and the names of a head that was left as new.
+        """
         own, known = model.state_dict(), self.inputs.classes
+        place, saved = find_weights(self.content, own, self.origin)
         head: list[str] = []
         relabelled = bool(known and classes and list(known) != list(classes))
-        if not hasattr(model, "tokenize") and (relabelled or _misfits(own, self.weights)):
-            head = [name for name in _head(model, cfg) if name in self.weights]
-            if not (relabelled or any(own[n].shape != self.weights[n].shape for n in head)):
+        if not hasattr(model, "tokenize") and (relabelled or _misfits(own, saved)):
+            head = [name for name in _head(model, cfg) if name in saved]
+            if not (relabelled or any(own[n].shape != saved[n].shape for n in head)):
                 head = []
-        weights = self.weights | {name: own[name] for name in head}
+        weights = saved | {name: own[name] for name in head}
         refuse_misfit(own, weights, self.origin, "Choose the model that these weights are of.")
         model.load_state_dict(weights)
-        return some(head, 4)
+        return f"{self.file}, under {place}" if place else str(self.file), some(head, 4)
 
 
 def earlier_inputs(text: str) -> Inputs:
@@ -161,24 +168,3 @@ def _result_of(run: RunFolder, origin: str) -> Path:
     raise ConfigError(
         f"{origin} has no weights: it saved no checkpoint, or had trainer.keep=scores."
     )
-
-
-def _read_weights(file: Path, origin: str, ours: bool) -> dict[str, Any]:
-    with file.open("rb") as opened:
-        is_archive = opened.read(4) == b"PK\x03\x04" or (ours and file.suffix == ".pt")
-    if is_archive and not is_intact(file):
-        raise ConfigError(f"{origin}: {file} is truncated or damaged. Copy it again.")
-    try:
-        if ours and is_archive:
-            weights = torch.load(file, map_location="cpu", weights_only=True)
-            if file.parent.name == "checkpoints":
-                weights = (weights.get("best") or {}).get("weights") or weights["model"]
-        else:
-            # It knows safetensors, and other trainers' layouts.
-            weights = load_state_dict(str(file), weights_only=True)
-    except Exception as error:  # each reader has its own
-        reason = first_line(error)
-        if isinstance(error.__cause__ or error, pickle.UnpicklingError):
-            reason = "it is not made of tensors and plain data alone"
-        raise ConfigError(f"{origin}: cannot read weights from {file} ({reason}).") from error
-    return dict(weights)

@@ -51,7 +51,8 @@ def _entries_are_intact(path: Path) -> bool:
             # torch takes an entry that is marked as a folder from uninitialised memory.
             if archive.testzip() or any(e.external_attr & _FOLDER_BIT for e in archive.infolist()):
                 return False
-        torch.load(path, map_location="cpu", weights_only=True)
+        with path.open("rb") as file:  # given a path, torch would go by its suffix
+            torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         return True  # whole, and refused for what it holds by whoever loads it
     except (PermissionError, MemoryError):
