@@ -3,7 +3,8 @@
 An app may well carry out a key itself, so each kind is reported only where it cannot have:
 
 - Groups and the optimizer's own clipping are up to whoever builds the optimizer, which is us.
-- A schedule is lost once our scheduler is built without one, as that sets the lr at every step.
+- An lr schedule is lost once our scheduler is built without one, as that sets the lr at every step.
+  Schedules of weight decay and momentum go with the scheduler that ours replaces.
 - A plain limit on the gradients may be for the app's loop, so only the gradients can tell.
 """
 
@@ -18,23 +19,28 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from hydra_optim.config.schema import OptimConfig, Schedule
 
-_SCHEDULES = {
-    "scheduler": "schedule",  # lightning-hydra-template, DeepSpeed
-    "lr_scheduler": "schedule",  # torchtune, torchtitan, fairseq
-    "param_scheduler": "schedule",  # mmengine
-    "lr_config": "schedule",  # mmcv
-    "lr_multiplier": "schedule",  # detectron2's lazy configs
-    "lr_schedule": "schedule",
-    "optim.sched": "schedule",  # NeMo
-    "sched": "schedule.kind",  # timm
-    "lr_scheduler_type": "schedule.kind",  # transformers
-    "SOLVER.LR_SCHEDULER_NAME": "schedule.kind",  # detectron2
-    "warmup_steps": "schedule.warmup",  # transformers
-    "warmup_ratio": "schedule.warmup",
-    "warmup_epochs": "schedule.warmup, as in '5 epochs'",  # timm
-    "warmup_updates": "schedule.warmup",  # fairseq
-    "training.warmup_steps": "schedule.warmup",  # torchtitan
+_SECTIONS = ("optim", "optimization", "solver", "train", "training")
+
+
+def _schedule_of(subject: str) -> str:
+    """All of the name must be known: a `teacher_momentum_schedule` is none of ours."""
+    return (
+        rf"({subject})_(sched|schedules?|schedulers?|policy)"
+        r"(_(type|name|cfg|config|args|kwargs|params))?"
+    )
+
+
+_LR = "lr|learning_rate"
+_LR_SCHEDULES = {
+    rf"({_LR})_(scheduler|schedule)_(type|name)|sched": "schedule.kind",
+    rf"{_schedule_of(f'{_LR}|param')}|schedulers?|lr_config|lr_multiplier": "schedule",
+    _schedule_of(f"(({_LR})_)?warmup|warmup_({_LR})"): "schedule.warmup",
+    rf"(num_|({_LR})_)?warmup_(steps|iters|updates|ratio)": "schedule.warmup",
+    rf"(num_|({_LR})_)?warmup_epochs": "schedule.warmup, as in '5 epochs'",
 }
+_DECAY_SCHEDULES = rf"{_schedule_of('weight_decay|wd')}|(weight_decay|wd)_end|final_wd"
+_MOMENTUM_SCHEDULES = rf"{_schedule_of('momentum|mom|beta1')}|momentum_config|warmup_momentum"
+_AVERAGES = r"(.*_)?(ema|teacher|momentum_encoder|target_encoder)(_.*)?"
 _RULES = (
     "param_group_modifiers",  # SAM2
     "paramwise_cfg",  # mmengine
@@ -60,21 +66,14 @@ _CLIPPING_NODES = (
     "optimizer_config.grad_clip",  # mmcv
     "SOLVER.CLIP_GRADIENTS",  # detectron2
 )
-_CLIPPING_LIMITS = (
-    "max_grad_norm",  # transformers
-    "clip_grad",  # timm
-    "clip_grad_norm",  # torchtune
-    "gradient_clipping",  # DeepSpeed
-    "gradient_clip_val",  # Lightning
-    "gradient_clip",
-    "training.max_norm",  # torchtitan
-    "optimization.clip_norm",  # fairseq
-    "clip_norm",
-)
-_CLIPPING_MODES = ("clip_mode", "gradient_clip_algorithm")
+# Two of the three words, since `clip_range` and `max_norm` are about other things.
+_CLIPPING_WORDS = ("clip(ping)?", "grad(ient)?s?", "norm")
+_CLIPPING_NAME = rf"(({'|'.join(_CLIPPING_WORDS)}|max|global|l2|val|thresh|threshold)(_|$))+"
+_CLIPPING_MODES = r"(grad(ient)?_)?clip_(mode|algorithm|type)"
 
 _ABOUT_LR = re.compile(r"lr\b|\blr|_lr|warm|cosine|plateau|anneal|step|linear|poly|cycl|sqrt")
 _ABOUT_NOISE = re.compile(r"beta_|timesteps|diffus|noise|sigma")
+_MOVING = re.compile(r"cosine|linear|poly|step|exponential|composite|start_value|end_value")
 _OFF = ("", "none", "null", "constant", "fixed", "false", "auto")
 
 
@@ -94,9 +93,8 @@ def lost_in_optimizer(cfg: Mapping[Any, Any], config: OptimConfig) -> Iterator[s
     for key, effect in _FACTORS.items():
         if _number(_peek(cfg, key)) not in (0, 1) and not any(getattr(r, effect) for r in rules):
             yield _ignored(key, f"a rule under group, with {effect}")
-    sam2_options = any(_is_node(_peek(cfg, f"options.{k}")) for k in ("lr", "weight_decay"))
-    if sam2_options and not (rules or has_shape(config.schedule)):
-        yield _ignored("options", "optimizer.lr, schedule, and rules under group")
+    if ours := _lost_of_sam2s_options(cfg, config, bool(rules)):
+        yield _ignored("options", ours)
     for key in () if _clips(config) else _CLIPPING_NODES:
         if isinstance(node := _peek(cfg, key), Mapping) and _is_on(node):
             yield _ignored(key, "grad_clip.norm or grad_clip.value")
@@ -107,23 +105,72 @@ def lost_in_optimizer(cfg: Mapping[Any, Any], config: OptimConfig) -> Iterator[s
                 yield _ignored(stated[0], f"optimizer.{argument}")
 
 
-def lost_in_scheduler(cfg: Mapping[Any, Any]) -> str | None:
-    """The warning for a scheduler that has no schedule, if the config has one by another name."""
-    for key, ours in _SCHEDULES.items():
-        if _is_on(value := _peek(cfg, key)):
-            words = " ".join(_words(value)).lower()
-            # A diffusion model's noise and a cluster's jobs have a `scheduler` too.
-            if key != "scheduler" or (_ABOUT_LR.search(words) and not _ABOUT_NOISE.search(words)):
-                return f"The lr will stay constant: {_ignored(key, ours)}"
-    return None
+def _lost_of_sam2s_options(cfg: Mapping[Any, Any], config: OptimConfig, has_rules: bool) -> str:
+    """Each option is a list of schedulers, for some parameters each. A rule is no schedule."""
+    nodes = {key: _peek(cfg, f"options.{key}") for key in ("lr", "weight_decay")}
+    if any(map(_is_node, nodes.values())) and not (has_rules or has_shape(config.schedule)):
+        return "optimizer.lr, schedule, and rules under group"
+    scheduled = {
+        "schedule": has_shape(config.schedule) or _in_a_rule(cfg, "schedule"),
+        "weight_decay_schedule": _is_stated(cfg, "weight_decay_schedule"),
+    }
+    lost = (
+        ours
+        for ours, node in zip(scheduled, nodes.values(), strict=True)
+        if _is_node(node) and not scheduled[ours]
+        if any(_MOVING.search(word.lower()) for word in _words(node, depth=4))
+    )
+    return " and ".join(lost)
+
+
+def lost_in_scheduler(cfg: Mapping[Any, Any], schedule: object) -> Iterator[str]:
+    """A warning for each value that our scheduler holds still, and another key would move."""
+    for names, ours in () if has_shape(schedule) else _LR_SCHEDULES.items():
+        if key := next((key for key, value in _named(cfg, names) if _is_of_lr(key, value)), None):
+            ours = ours.removesuffix(".kind") if _is_node(_peek(cfg, key)) else ours
+            yield f"The lr will stay constant: {_ignored(key, ours)}"
+            break
+    if not _is_stated(cfg, "weight_decay_schedule"):
+        keys = (key for key, _ in _named(cfg, _DECAY_SCHEDULES))
+        yield from _held_still("weight decay", next(keys, None), "weight_decay_schedule")
+    cycles = isinstance(schedule, Mapping) and "cycl" in str(schedule.get("_target_")).lower()
+    # Self-supervised methods call the decay of their teacher's average a momentum too.
+    if not (cycles or _is_stated(cfg, "option_schedules") or any(_named(cfg, _AVERAGES))):
+        keys = (key for key, value in _named(cfg, _MOMENTUM_SCHEDULES) if not _is_of_average(value))
+        yield from _held_still("momentum", next(keys, None), "option_schedules.momentum")
+
+
+def _held_still(value: str, key: str | None, ours: str) -> Iterator[str]:
+    if key:
+        yield (
+            f"The {value} will stay constant: {_ignored(key, ours)} If your own loop carries it "
+            "out, put a word of your own in front of its name."
+        )
+
+
+def _is_of_lr(key: str, value: object) -> bool:
+    """A diffusion model's noise and a cluster's jobs have a `scheduler` too."""
+    if not re.search(r"(^|\.)schedulers?$", key.lower()):
+        return True
+    words = " ".join(_words(value)).lower()
+    return bool(_ABOUT_LR.search(words) and not _ABOUT_NOISE.search(words))
+
+
+def _is_of_average(value: object) -> bool:
+    words = list(_words(value))
+    shares = [number for number in map(_number, words) if 0 < number <= 1]
+    is_named = any(re.fullmatch(_AVERAGES, _snake_case(word)) for word in words)
+    return is_named or min(shares, default=0) >= 0.99
 
 
 def with_own_clipping(cfg: Mapping[Any, Any], config: OptimConfig) -> OptimConfig:
     """`config`, with a note for the loop checks if the app has a limit on the norm and we don't."""
-    if not _clips(config) and all(str(_peek(cfg, k)) in ("None", "norm") for k in _CLIPPING_MODES):
-        for key in _CLIPPING_LIMITS:
-            if (limit := _number(_peek(cfg, key))) > 0:
-                return ConfigWithOwnClipping(**vars(config), clipping=(key, limit))
+    if _clips(config) or any(mode != "norm" for _, mode in _named(cfg, _CLIPPING_MODES)):
+        return config
+    for key, value in _named(cfg, _CLIPPING_NAME):
+        words = sum(bool(re.search(word, key.lower())) for word in _CLIPPING_WORDS)
+        if (limit := _number(value)) > 0 and (words > 1 or key == "training.max_norm"):
+            return ConfigWithOwnClipping(**vars(config), clipping=(key, limit))
     return config
 
 
@@ -143,6 +190,33 @@ def _ignored(key: str, ours: str) -> str:
 
 def _clips(config: OptimConfig) -> bool:
     return bool(config.grad_clip.norm or config.grad_clip.value)
+
+
+def _is_stated(cfg: Mapping[Any, Any], key: str) -> bool:
+    """Whether the run or a rule has this key of ours, which may be an interpolation."""
+    return bool(cfg.get(key)) or _in_a_rule(cfg, key)
+
+
+def _in_a_rule(cfg: Mapping[Any, Any], key: str) -> bool:
+    rules = cfg.get("group")
+    return isinstance(rules, Mapping) and any(
+        rule.get(key) if isinstance(rule, Mapping) else getattr(rule, key, None)
+        for rule in (_written(rules, name) for name in rules)
+    )
+
+
+def _named(cfg: Mapping[Any, Any], names: str) -> Iterator[tuple[str, Any]]:
+    """The keys that are on and match `names`, at the top or in a section about training."""
+    sections = {f"{key}.": _written(cfg, key) for key in cfg if str(key).lower() in _SECTIONS}
+    for prefix, node in {"": cfg, **sections}.items():
+        for key in node if isinstance(node, Mapping) else ():
+            if re.fullmatch(names, _snake_case(key)) and _is_on(value := _written(node, key)):
+                yield f"{prefix}{key}", value
+
+
+def _snake_case(name: object) -> str:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", str(name)).lower()
+    return words.replace("warm_up", "warmup")
 
 
 def _peek(node: Any, path: str) -> Any:
@@ -186,11 +260,11 @@ def _number(value: object) -> float:
 
 
 def _words(value: Any, depth: int = 2) -> Iterator[str]:
-    """The keys, texts and class names near the top of a node."""
+    """The keys, texts, floats and class names near the top of a node."""
     if isinstance(value, functools.partial):  # what Hydra's instantiate leaves of a node
         value = value.func
-    if isinstance(value, str):
-        yield value
+    if isinstance(value, str | float):
+        yield str(value)
     elif callable(value):
         yield f"{getattr(value, '__module__', '')} {getattr(value, '__name__', '')}"
     elif depth and _is_node(value):

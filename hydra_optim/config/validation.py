@@ -86,9 +86,7 @@ def read_config(cfg: object) -> OptimConfig:
 def read_schedules(cfg: object) -> tuple[Schedule | dict[str, Any] | None, Schedule | None]:
     """The lr schedule (a dict if it has a `_target_`) and the weight-decay schedule."""
     schedule, decay = _schedules(*_pick(cfg, ("schedule", "weight_decay_schedule")).values())
-    if not other_frameworks.has_shape(schedule) and (
-        warning := other_frameworks.lost_in_scheduler(_as_mapping(cfg))
-    ):
+    for warning in other_frameworks.lost_in_scheduler(_as_mapping(cfg), schedule):
         warn(warning)
     return schedule, decay
 

@@ -46,6 +46,10 @@ def build_both(cfg):
         ("sched: cosine\nwarmup_epochs: 5", "schedule.kind"),
         ("SOLVER: {LR_SCHEDULER_NAME: WarmupMultiStepLR}", "schedule.kind"),
         ("warmup_ratio: 0.1\nlr_scheduler_type: constant", "schedule.warmup"),
+        ("lr_warmup_scheduler: {_target_: my.Warmup, steps: 5}", "schedule.warmup"),
+        ("train: {num_warmup_steps: 5}", "schedule.warmup"),
+        ("TRAIN: {LR_SCHEDULER: {NAME: cosine}}", "schedule"),
+        ("learningRateSchedule: cosine", "schedule"),
     ],
 )
 def test_a_schedule_is_lost_only_if_our_scheduler_runs_without_one(text, ours):
@@ -54,6 +58,43 @@ def test_a_schedule_is_lost_only_if_our_scheduler_runs_without_one(text, ours):
     with one_warning(f"stay constant: {text.partition(':')[0]}.* as {ours},"):
         build_scheduler(optimizer, cfg, 10)
     build_both(OmegaConf.merge(cfg, {"schedule": {"kind": "cosine"}}))
+
+
+@pytest.mark.parametrize(
+    ("text", "ours"),
+    [
+        ("momentum_schedule: {kind: cosine, start: 0.85, end: 0.95}", "option_schedules.momentum"),
+        ("momentum_config: {policy: cyclic}", "option_schedules.momentum"),
+        ("train: {warmup_momentum: 0.8}", "option_schedules.momentum"),
+        ("weight_decay_scheduler: {_target_: my.Cosine}", "weight_decay_schedule"),
+        ("wd_schedule: cosine", "weight_decay_schedule"),
+        ("optim: {weight_decay_end: 0.4}", "weight_decay_schedule"),
+    ],
+)
+def test_an_lr_schedule_does_not_make_up_for_another_values(text, ours):
+    with one_warning(f"stay constant: {text.partition(':')[0]}.* as {ours},"):
+        build_both(config(f"{text}\nschedule: {{kind: cosine}}"))
+
+
+RULE = "group: {slow: {select: all, lr_mult: 0.1}}"
+COSINE = "[{scheduler: {_target_: fvcore.common.param_scheduler.CosineParamScheduler}}]"
+FLAT = "[{scheduler: {_target_: fvcore.common.param_scheduler.ConstantParamScheduler, value: 1}}]"
+
+
+@pytest.mark.parametrize(
+    ("text", "ours"),
+    [
+        (f"options: {{lr: {COSINE}, weight_decay: {FLAT}}}\n{RULE}", "schedule"),
+        (
+            f"options: {{weight_decay: {COSINE}}}\nschedule: {{kind: linear}}",
+            "weight_decay_schedule",
+        ),
+        (f"{TEMPLATE}\n{RULE}", "schedule"),
+    ],
+)
+def test_a_rule_does_not_make_up_for_a_schedule(text, ours):
+    with one_warning(f"{text.partition(':')[0]} is not our key.* as {ours},"):
+        build_both(config(text))
 
 
 def test_the_templates_scheduler_after_hydra_has_made_it_a_partial():
@@ -103,6 +144,13 @@ def test_sam2s_block_gets_a_warning_for_each_part():
         "SOLVER: {BIAS_LR_FACTOR: 1.0, CLIP_GRADIENTS: {ENABLED: false, CLIP_VALUE: 1}}",
         "SOLVER: {BIAS_LR_FACTOR: 2}\ngroup: {fast: {select: all, lr_mult: 2}}",
         "gradient_clip: {max_norm: 1}\ngrad_clip: {norm: 1}",
+        "momentum_schedule: {start: 0.996, end: 1.0}\nteacher_momentum_schedule: cosine",
+        "momentum_schedule: cosine\nema: {decay: 0.9}\nscale: 2",
+        "momentum_schedule: ${nope}\nbeta_schedule: linear\nkl_warmup_steps: 5\ntrain: ???",
+        "weight_decay_end: 0.4\nweight_decay_schedule: {kind: cosine, end_ratio: 2}",
+        "momentum_schedule: cosine\noption_schedules: {beta1: {points: [[0, 0.8], [5, 0.9]]}}",
+        f"options: {{lr: {FLAT}}}\n{RULE}",
+        f"options: {{lr: {COSINE}}}\ngroup: {{a: {{select: all, schedule: {{kind: cosine}}}}}}",
     ],
 )
 @pytest.mark.parametrize("wrap", [dict, OmegaConf.create])
@@ -110,7 +158,15 @@ def test_an_apps_own_keys_stay_quiet(text, wrap):
     build_both(config(text, wrap))
 
 
-@pytest.mark.parametrize("text", ["max_grad_norm: 1.0", "training: {max_norm: 1}"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "max_grad_norm: 1.0",
+        "training: {max_norm: 1}",
+        "clip_max_norm: 1",
+        "train: {grad_norm_clip: 1}",
+    ],
+)
 def test_a_plain_limit_warns_once_the_gradients_exceed_it(text):
     model = model_of({"a": [4]})
     optimizer = build_optimizer(model, config(text))
@@ -120,9 +176,12 @@ def test_a_plain_limit_warns_once_the_gradients_exceed_it(text):
             unit_step(model, optimizer, gradient=3.0)
 
 
-def test_a_limit_on_each_element_says_nothing_of_the_norm():
+@pytest.mark.parametrize(
+    "text", ["clip_grad: 1\nclip_mode: value", "clip_grad_value: 1\nclip_range: 0.2\nmax_norm: 1"]
+)
+def test_another_limit_says_nothing_of_the_norm(text):
     model = model_of({"a": [4]})
-    unit_step(model, build_optimizer(model, config("clip_grad: 1\nclip_mode: value")))
+    unit_step(model, build_optimizer(model, config(text)))
 
 
 @pytest.mark.parametrize(
