@@ -1,4 +1,5 @@
-# The library's nine keys, before any preset is chosen. Apps include optim.yaml, not this.
+# The library's keys, before any preset is chosen. Apps include optim.yaml, not this.
+# Null is unset. Keys are listed so that the command line can set them without a `+`.
 optimizer: ???
 
 group:
@@ -19,8 +20,9 @@ grad_clip:
   norm: null
   norm_type: 2
   value: null
+  skip_above_sigma: null
+  max_skips: null
 
-# Null is unset. The keys are listed so that the command line can set them without a `+`.
 schedule:
   kind: null
   warmup: null
@@ -31,13 +33,28 @@ schedule:
   mult_above_min: null
   extend: null
   cycles: null
+  warmup_ramp: null
+  decay_from_start: null
+  every: null
+  cooldown_shape: null
+  own_clock: null
+  points: null
+  between: null
+  function: null
 
 weight_decay_schedule:
   kind: null
   end_ratio: null
+  points: null
+  between: null
+  function: null
+
+option_schedules: null
 
 weight_average:
   decay: null
   warmup: false
+  every: null
+  buffers: null
 
 weight_rounding: auto

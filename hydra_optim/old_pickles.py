@@ -116,7 +116,8 @@ def _rebuild_1(make: Callable[..., Any], args: Any, state: State, attached: list
         optimizer.__setstate__(state)
     if "_planned_groups" in old:
         checks = vars(_loop_of(optimizer).checks)
-        checks |= {key: old[key] for key in ("_planned_groups", "_unbuilt", "_needs_scheduler")}
+        checks |= {key: old[key] for key in ("_unbuilt", "_needs_scheduler")}
+        checks["planned_groups"] = old["_planned_groups"]
         if (stages := _stages_of(optimizer)) is None:
             vars(optimizer).setdefault("skipped_steps", 0)
         else:
@@ -133,6 +134,7 @@ class _LoopChecks:
         loop.__init__()
         checks = vars(loop.checks)
         checks |= {key: state[key] for key in checks.keys() & state.keys() - {"schedule"}}
+        checks["planned_groups"] = state["_planned_groups"]
 
 
 def _loop_of(optimizer: Any) -> Any:
@@ -195,7 +197,7 @@ def _read_wrapper(state: State, stages: Any) -> tuple[State, list[str]]:
 
     inner = state.pop("optimizer")
     attachments = list(_built_parts(inner).values())
-    if not attachments or vars(attachments[0].loop.checks)["_planned_groups"]:
+    if not attachments or attachments[0].loop.planned_groups:
         parts, order = {"default": inner}, []  # a whole optimizer, which the user has wrapped
     elif (inner_stages := _stages_of(inner)) is not None:
         parts, order = vars(inner)["_parts"], list(vars(inner)["_order"])
@@ -228,29 +230,34 @@ def _enclose(parts: State) -> None:
 
 class _Scheduler:
     def __setstate__(self, state: State) -> None:
-        if "course" in state:
-            renamed = {"course": "group_schedules", "_doubts": "_warned", "_checks": "_loop"}
-            state = {renamed.get(key, key): value for key, value in state.items()}
+        """As after `load_state_dict`, except that the groups keep their values."""
+        if course := state.pop("course", None):
+            lr, decay = state["_schedules"]
+            run, step, metrics = course.run, course.step, course.metrics
+            state["_loop"] = state.pop("_checks")
         else:
-            state = _replayed(state)
-        vars(_become(self, "schedules.lr_scheduler:Scheduler")).update(state)
-
-
-def _replayed(state: State) -> State:
-    """Format 1's, as after `load_state_dict`, except that the groups keep their values."""
-    optimizer, schedule, decay = state["optimizer"], state.pop("_schedule"), state.pop("_decay")
-    schedules = state.pop("_node", schedule), decay.schedule if decay else None
-    run = _present("schedules.span:Span")(state.pop("_total_steps"))
-    replayed = _present("schedules.lr_scheduler:schedules_for")(optimizer, *schedules, run)
-    replayed.replay(state.pop("last_epoch"), state.pop("_metrics"))
-    for key in ("_timelines", "_tracks", "_stand_in", "_inner"):
-        state.pop(key, None)
-    return state | {
-        "_schedules": schedules,
-        "group_schedules": replayed,
-        "_warned": list(replayed.warnings()),
-        "_loop": _loop_of(optimizer),
-    }
+            lr, timeline = state.pop("_node", state.pop("_schedule")), state.pop("_decay")
+            decay, step, metrics = (
+                timeline and timeline.schedule,
+                state.pop("last_epoch"),
+                state.pop("_metrics"),
+            )
+            run = _present("schedules.span:Span")(state.pop("_total_steps"))
+            state["_loop"] = _loop_of(state["optimizer"])
+        schedules = _present("config.schedule_validation:RunSchedules")(lr, decay)
+        replayed = _present("schedules.lr_scheduler:schedules_for")(
+            state["optimizer"], schedules, run
+        )
+        replayed.replay(step, metrics)
+        for key in ("_timelines", "_tracks", "_stand_in", "_inner", "_doubts"):
+            state.pop(key, None)
+        vars(_become(self, "schedules.lr_scheduler:Scheduler")).update(
+            state,
+            _schedules=schedules,
+            group_schedules=replayed,
+            _warned=list(replayed.warnings()),
+            _added=_present("schedules.added_groups:AddedGroups")(),
+        )
 
 
 def _moved_to(module: str, *names: str, **renamed: str) -> dict[str, str]:
@@ -270,7 +277,8 @@ _NAMES: dict[str, dict[str, Any]] = {
     "optimizers.lookahead": {"Lookahead": _Container},
     "schedules.foreign": {
         "ForeignScheduler": _Scheduler,
-        **_moved_to("schedules.torch_schedules", "_StandIn", ForeignCourse="TorchSchedules"),
+        "ForeignCourse": _Record,
+        **_moved_to("schedules.torch_schedules", "_StandIn"),
     },
     "schedules.scheduler": {"Scheduler": _Scheduler, "_Track": _Record},
     # Format 1.
@@ -312,7 +320,7 @@ _NAMES: dict[str, dict[str, Any]] = {
         **_moved_to("optimizers.stages.lookahead", "SlowWeights"),
     },
     "optimizers.zero": {"Rounds": _Record},
-    "schedules.course": _moved_to("schedules.group_schedules", "_Track", Course="GroupSchedules"),
+    "schedules.course": {"_Track": _Record, "Course": _Record},
     "selection.models": _moved_to("selection.model.models", "Collection", "WeakModel"),
     "training.runs.trained": _moved_to("training.trained", "Loaded", "load_model"),
 }

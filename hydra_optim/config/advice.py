@@ -4,6 +4,7 @@ import dataclasses
 
 from hydra_optim.config.errors import suggest
 from hydra_optim.config.schema import (
+    Curve,
     GradClip,
     LookaheadConfig,
     Rule,
@@ -13,6 +14,7 @@ from hydra_optim.config.schema import (
 )
 
 DECIMAL_POINT = "Write decimals with a point, as in 0.001, and thousands with no mark."
+NOT_POINTS = "expected pairs of a duration and a value, such as [[0, 0.85], [400, 0.95]]."
 _OPTIMIZER_OPTIONS = ("betas", "eps", "momentum", "nesterov", "maximize", "amsgrad")
 
 
@@ -62,6 +64,7 @@ def not_a_mapping(cls: type, value: object) -> str:
     examples: dict[type, str] = {
         Rule: "{select: {role: vision}, lr_mult: 0.1}",
         Schedule: f"{{kind: {value if word else 'cosine'}}}",
+        Curve: "{points: [[0, 0.85], [400, 0.95]]} or {function: my_module.ramp}",
         LookaheadConfig: "{k: 6}",
         WeightAverage: f"{{decay: {value if type(value) is float else 0.999}}}",
         GradClip: f"{{norm: {value if type(value) in (int, float) else 1}}}",

@@ -17,6 +17,7 @@ _OTHER_TOOLS_NAMES = {
     "not": "exclude",
     "type": "kind",
     "name": "kind",
+    **dict.fromkeys(("warmup_steps", "warmup_ratio", "warmup_epochs", "warmup_iters"), "warmup"),
     "eta_min": "min_lr",
     "factor": "gamma",
     "max_epochs": "epochs",

@@ -16,12 +16,21 @@ import typing
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar, Union, cast
 
-from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf import MISSING, DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from hydra_optim.config import advice
 from hydra_optim.config.errors import ConfigError, suggest
-from hydra_optim.config.schema import MAX_NESTING, MAX_REPEATED, BareIndex, Duration, Selector
+from hydra_optim.config.schema import (
+    MAX_NESTING,
+    MAX_REPEATED,
+    WHOLE_RUN,
+    BareIndex,
+    Curve,
+    Duration,
+    GivenFunction,
+    Selector,
+)
 
 T = TypeVar("T")
 
@@ -39,7 +48,7 @@ def mistake(key: str, value: object, fix: str) -> ConfigError:
 
 
 def parse(cls: type[T], value: object, key: str) -> T:
-    """Check `value` against the dataclass `cls`. `key` is its address, for messages."""
+    """Check `value` against a dataclass, or a dict of them. `key` is its address, for messages."""
     return cast(T, _convert(cls, plain(value, key), key, {}))
 
 
@@ -147,6 +156,13 @@ def _join(key: str, name: object) -> str:
 
 def _convert(hint: Any, value: Any, key: str, checks: Mapping[str, Any]) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if checks.get("points"):
+        return _points(value, key)
+    if checks.get("function"):
+        return _function(value, key)
+    if checks.get("or_curve"):
+        is_curve = isinstance(value, dict | list) or callable(value)
+        return _curve(value, key) if is_curve else number(value, key, checks)
     if hint is Any:
         return value
     if origin in (Union, types.UnionType):
@@ -169,6 +185,8 @@ def _convert(hint: Any, value: Any, key: str, checks: Mapping[str, Any]) -> Any:
         }
     if hint is Selector:
         return _selector(value, key)
+    if hint is Curve:
+        return _curve(value, key)
     if dataclasses.is_dataclass(hint):
         return _dataclass(hint, value, key)
     return _scalar(hint, value, key, checks)
@@ -185,7 +203,7 @@ def _scalar(hint: type, value: Any, key: str, checks: Mapping[str, Any]) -> Any:
         return value if isinstance(value, int) else int(result)
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise mistake(key, value, advice.not_text(value))
-    if "choices" in checks and value not in checks["choices"]:
+    if "choices" in checks and (value := str(value).replace(" ", "")) not in checks["choices"]:
         raise mistake(key, value, suggest(value, checks["choices"]))
     return str(value)
 
@@ -200,7 +218,7 @@ def _dataclass(cls: Any, given: object, key: str) -> Any:
             raise mistake(_join(key, name), item, f"unknown key. {fix}")
     for name, field in fields.items():
         required = field.default is field.default_factory is dataclasses.MISSING
-        if required and given.get(name) is None:
+        if (required or field.default == MISSING) and given.get(name) is None:
             stated = {other: item for other, item in given.items() if item is not None}
             raise mistake(key, stated, f"{name!r} is required. Set {_join(key, name)}.")
     return cls(
@@ -224,6 +242,34 @@ def _selector(value: object, key: str) -> Selector:
         given = value["blocks"] if isinstance(value["blocks"], list) else [value["blocks"]]
         selector.blocks = [BareIndex(b) if isinstance(b, int) else str(b) for b in given]
     return selector
+
+
+def _curve(value: object, key: str) -> Curve:
+    if isinstance(value, dict) and value.get("kind") == "curve":  # as a schedule would have it
+        value = {name: item for name, item in value.items() if name != "kind"}
+    curve: Curve = _dataclass(Curve, {"function": value} if callable(value) else value, key)
+    return curve
+
+
+def _points(value: object, key: str) -> list[list[Any]]:
+    if not (isinstance(value, list) and value):
+        raise mistake(key, value, advice.NOT_POINTS)
+    points = []
+    for index, pair in enumerate(value):
+        if not (isinstance(pair, list) and len(pair) == 2):
+            raise mistake(f"{key}.{index}", pair, advice.NOT_POINTS)
+        when = _duration(pair[0], f"{key}.{index}.0")
+        when = WHOLE_RUN if isinstance(when, float) and when == 1 else when or 0
+        points.append([when, number(pair[1], f"{key}.{index}.1")])
+    return points
+
+
+def _function(value: object, key: str) -> str | GivenFunction:
+    if callable(value):
+        return GivenFunction(value, key)
+    if not isinstance(value, str):
+        raise mistake(key, value, "expected a function's dotted path, such as my_module.ramp.")
+    return value
 
 
 def _refuse_decimal_comma(mapping: dict[str, Any], key: str) -> None:

@@ -6,9 +6,13 @@ Hydra. What it cannot express (bounds, choices) is in each field's metadata, for
 
 from __future__ import annotations
 
+import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
+
+from omegaconf import MISSING
 
 MAX_RULES = 1000
 MAX_NESTING = 32
@@ -18,13 +22,26 @@ MAX_REPEATED = 100_000
 Duration = int | float | str
 """A number of steps (`500`), a share of the run (`0.05`, `"5%"`), or epochs (`"5 epochs"`)."""
 
+WHOLE_RUN = "100%"
+"""Stays text in a curve's points, which are read more than once: 1.0 would be refused."""
+
 TIMED_KEYS = ("schedule", "freeze_until", "freeze_from")
-"""The keys of a rule that only a scheduler can carry out."""
+"""The keys of a rule that move its lr. Only a scheduler can carry them out."""
+
+CURVE_KEYS = ("weight_decay_schedule", "option_schedules")
+"""The keys of a rule, and of the run, by which a scheduler moves other values."""
 
 DECAYING_KINDS = ("linear", "cosine", "poly", "wsd")
 """Those that reach their floor as the run ends."""
 
-SCHEDULE_KINDS = ("constant", *DECAYING_KINDS, "inverse_sqrt", "multistep", "plateau", "stages")
+SCHEDULE_KINDS = (
+    *("constant", *DECAYING_KINDS, "inverse_sqrt", "multistep", "plateau", "stages", "curve"),
+)
+
+WARMUP_RAMPS = {"t/w": (0, 0), "(t+1)/w": (1, 0), "(t+1)/(w+1)": (1, 1), "t/(w-1)": (0, -1)}
+"""What each adds to `t` and to `w`."""
+
+_BETWEEN = ("linear", "cosine", "step")
 
 
 def _option(default: Any = None, **checks: Any) -> Any:
@@ -67,6 +84,18 @@ class Selector:
 
 
 @dataclass
+class Curve:
+    """A value for each step, by points or by a function."""
+
+    points: list[Any] | None = _option(points=True)
+    """Pairs of a duration and a value, in order. The first and the last value hold."""
+    between: str = _option("linear", choices=_BETWEEN)
+    """How the value goes from one point to the next."""
+    function: Any = _option(function=True)
+    """Instead of points: `function(step, total_steps)`, or its dotted path."""
+
+
+@dataclass
 class Stage:
     """One part of a `stages` schedule.
 
@@ -76,9 +105,9 @@ class Stage:
     >>> schedule = Schedule("stages", stages=stages)
     """
 
-    steps: Duration
-    """Its length."""
-    schedule: Schedule
+    steps: Duration | None = None
+    """Its length. Without one, the last stage takes the rest of the run."""
+    schedule: Schedule = MISSING
     """Its shape, which starts from the peak again."""
 
 
@@ -95,8 +124,8 @@ class Schedule:
     """The shape after warm-up."""
     warmup: Duration = 0
     """The length of the rise from the start to the peak."""
-    warmup_method: str = _option("linear", choices=("linear", "constant"))
-    """`constant` holds the start until warm-up ends."""
+    warmup_method: str = _option("linear", choices=("linear", "constant", "follow"))
+    """`constant` holds the start. `follow` rises at every step, to the shape's present value."""
     start_ratio: float | None = _option(min=0)
     """The start as a share of the peak. Unset, warm-up starts at the floor."""
     end_ratio: float | None = _option(min=0)
@@ -112,7 +141,7 @@ class Schedule:
     power: float | None = _option(above=0)
     """`poly`: the exponent. Unset, 1."""
     cooldown: Duration | None = None
-    """`wsd`: the length of the final linear fall."""
+    """`wsd`: the length of the final fall."""
     milestones: list[Duration] | None = None
     """`multistep`: when the value drops."""
     gamma: float | None = _option(above=0)
@@ -125,6 +154,22 @@ class Schedule:
     """`stages`: schedules that run one after another."""
     timescale: Duration | None = None
     """`inverse_sqrt`: the value halves in three times this. Unset, the warm-up, or else 10,000."""
+    warmup_ramp: str = _option("t/w", choices=tuple(WARMUP_RAMPS))
+    """How much of the rise is done after `t` steps of a warm-up of `w`."""
+    decay_from_start: bool = False
+    """The decay counts from step 0, and so runs under the warm-up."""
+    every: Duration | None = None
+    """The step is rounded down to a multiple of this, such as `"1 epoch"`."""
+    cooldown_shape: str = _option("linear", choices=("linear", "cosine", "one_minus_sqrt"))
+    """`wsd`: the shape of the final fall."""
+    own_clock: bool = False
+    """The loop steps the scheduler when it likes, and all durations count those calls."""
+    points: list[Any] | None = _option(points=True)
+    """`curve`: pairs of a duration and a share of the peak, in order."""
+    between: str = _option("linear", choices=_BETWEEN)
+    """`curve`: how the share goes from one point to the next."""
+    function: Any = _option(function=True)
+    """`curve`, instead of points: `function(step, total_steps)`, or its dotted path."""
 
 
 @dataclass
@@ -170,6 +215,14 @@ class Rule:
     """The rule may match nothing, and warns of nothing."""
     stacks: list[list[str]] | None = None
     """For `layer_decay`: module paths in the order of depth. An inner list runs side by side."""
+    weight_decay_schedule: Schedule | None = None
+    """Replaces the run's for these parameters; the last rule wins."""
+    option_schedules: dict[str, Curve] | None = None
+    """Curves for options of the optimizer, such as `momentum`; for each, the last rule wins."""
+    independent_decay: bool | None = None
+    """The weight decay is the share that a weight loses in a step at its peak lr."""
+    grad_clip: GradClip | None = None
+    """Clips these parameters together, before the run's clipping; all matching rules apply."""
 
 
 @dataclass
@@ -198,12 +251,26 @@ class GradClip:
     >>> grad_clip = GradClip(norm=1.0)
     """
 
-    norm: float | None = _option(above=0)
-    """The largest total norm."""
+    norm: float | None = _option(above=0, infinite=True)
+    """The largest total norm. With `inf`, steps are only skipped, and never clipped."""
     norm_type: float = _option(2.0, above=0, infinite=True)
     """The order of that norm; `inf` for the largest element."""
     value: float | None = _option(above=0)
     """The largest size of any one element; applied after `norm`, if both are set."""
+    skip_above_sigma: float | None = _option(above=0)
+    """Skips a step whose norm lies this many deviations above those of the last 128 steps."""
+    max_skips: int | None = _option(min=1)
+    """After this many skipped steps in a row, an error is raised."""
+
+    @property
+    def is_on(self) -> bool:
+        """Whether the norm is taken, to clip or to skip."""
+        return any((self.norm, self.value, self.skip_above_sigma, self.max_skips))
+
+    @property
+    def limits(self) -> bool:
+        """Whether gradients are really clipped."""
+        return self.value is not None or self.norm not in (None, math.inf)
 
 
 @dataclass
@@ -215,15 +282,19 @@ class WeightAverage:
     >>> weight_average = WeightAverage(decay=0.999, warmup=True)
     """
 
-    decay: float | None = _option(min=0, below=1)
-    """How much of the average each step keeps, such as 0.999. Unset, there is no average."""
+    decay: Any = _option(min=0, below=1, or_curve=True)
+    """How much of the average each move keeps: a number or a curve. Unset, there is no average."""
     warmup: bool = False
     """At step n the decay is at most (1 + n) / (10 + n), so that the first weights fade sooner."""
+    every: int = _option(1, min=1)
+    """The average moves at each n-th step."""
+    buffers: bool = True
+    """Norm layers' running statistics are averaged too."""
 
 
 @dataclass
 class OptimConfig:
-    """The nine keys that the library reads.
+    """The keys that the library reads.
 
     Its arguments are the fields below. A wrong one raises `ConfigError` when the config is read.
 
@@ -252,10 +323,34 @@ class OptimConfig:
     """An average of the weights, off by default."""
     weight_rounding: str = _option("auto", choices=("auto", "stochastic", "master", "nearest"))
     """How small updates reach bf16 and fp16 weights."""
+    option_schedules: dict[str, Curve] = field(default_factory=dict)
+    """Curves for options of the optimizer, such as `momentum`."""
+
+    @property
+    def clips(self) -> bool:
+        """Whether the run or one of its rules clips gradients."""
+        return self.grad_clip.limits or any(rule.grad_clip for rule in self.group.values())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Lightning pickles it into checkpoints, and an older one lacks the newer keys.
         vars(self).update(vars(OptimConfig(None)) | state)
+
+
+class GivenFunction:
+    """A curve's function that came as an object. What is stored has only its key."""
+
+    def __init__(self, call: Callable[..., Any], key: str) -> None:
+        self.call: Callable[..., Any] = call.call if isinstance(call, GivenFunction) else call
+        self.key = key
+
+    def __call__(self, step: float, total_steps: float | None) -> Any:
+        return self.call(step, total_steps)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, GivenFunction) and self.call == other.call
+
+    def __repr__(self) -> str:
+        return f"<{self.key}>"
 
 
 class BareIndex(str):
@@ -283,7 +378,9 @@ def stated(value: Any) -> Any:
     """A config as plain data without its defaults, so that a new field changes nothing stored."""
     if isinstance(value, list):
         return [stated(item) for item in value]
+    if isinstance(value, dict):
+        return {name: stated(item) for name, item in value.items()}
     if not is_dataclass(value):
-        return value
+        return repr(value) if isinstance(value, GivenFunction) else value
     given = (f.name for f in fields(value) if getattr(value, f.name) != f.default)
     return {name: stated(getattr(value, name)) for name in given}

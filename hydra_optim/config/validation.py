@@ -10,34 +10,32 @@ from typing import Any
 from hydra_optim.config import other_frameworks
 from hydra_optim.config.errors import ConfigError, warn
 from hydra_optim.config.parsing import child, mistake, parse, plain
+from hydra_optim.config.schedule_validation import (
+    RunSchedules,
+    check_curves,
+    check_rules_schedules,
+    functions_in,
+    read_decay_schedule,
+    read_lr_schedule,
+    take_presets_momentum,
+)
 from hydra_optim.config.schema import (
-    DECAYING_KINDS,
+    CURVE_KEYS,
     MAX_RULES,
+    Curve,
+    GivenFunction,
     GradClip,
     LookaheadConfig,
     OptimConfig,
     Rule,
-    Schedule,
     Selector,
+    WeightAverage,
     block_slice,
+    stated,
 )
 
 LOOKAHEAD_MARK = "_lookahead_"
 """The key by which an `optimizer=lookahead_NAME` preset carries its k."""
-
-_KINDS_THAT_READ = {
-    "power": ("poly",),
-    "cooldown": ("wsd",),
-    "timescale": ("inverse_sqrt",),
-    "milestones": ("multistep",),
-    "gamma": ("multistep", "plateau"),
-    "mode": ("plateau",),
-    "patience": ("plateau",),
-    "stages": ("stages",),
-    "extend": DECAYING_KINDS,
-    "cycles": (*DECAYING_KINDS, "constant", "multistep", "stages"),
-}
-_KEY_REQUIRED_BY = {"wsd": "cooldown", "multistep": "milestones", "stages": "stages"}
 
 
 def read_config(cfg: object) -> OptimConfig:
@@ -58,9 +56,12 @@ def read_config(cfg: object) -> OptimConfig:
     _refuse_bare_sections(raw)
     if isinstance(raw["optimizer"], dict) and raw["lookahead"] is None:
         raw["lookahead"] = {"k": raw["optimizer"].get(LOOKAHEAD_MARK)}
-    schedule, decay_schedule = _schedules(raw.pop("schedule"), raw.pop("weight_decay_schedule"))
+    take_presets_momentum(raw)
+    decay_schedule = read_decay_schedule(raw.pop("weight_decay_schedule"))
+    schedule = read_lr_schedule(raw.pop("schedule"))
     config = parse(OptimConfig, raw, "")
     config.schedule, config.weight_decay_schedule = schedule, decay_schedule
+    check_curves(config)
     config.optimizer = _optimizer_node(config.optimizer, "optimizer")
     for key, entries in (("group", config.group), ("roles", config.roles)):
         if len(entries) > MAX_RULES:
@@ -74,21 +75,35 @@ def read_config(cfg: object) -> OptimConfig:
         _check_selector(selector, f"roles.{name}")
     if config.lookahead.k is None and config.lookahead != LookaheadConfig():
         warn("lookahead has settings, but it is off until lookahead.k is set, such as to 6.")
-    if config.grad_clip.norm is None and config.grad_clip.norm_type != GradClip.norm_type:
+    clip = config.grad_clip
+    if not (clip.norm or clip.skip_above_sigma) and clip.norm_type != GradClip.norm_type:
         warn("grad_clip.norm_type has no effect until grad_clip.norm is set.")
-    if config.weight_average.decay is None and config.weight_average.warmup:
-        warn("weight_average.warmup has no effect until weight_average.decay is set.")
+    for name in stated(config.weight_average) if config.weight_average.decay is None else ():
+        warn(f"weight_average.{name} has no effect until weight_average.decay is set.")
     for warning in other_frameworks.lost_in_optimizer(_as_mapping(cfg), config):
         warn(warning)
     return other_frameworks.with_own_clipping(_as_mapping(cfg), config)
 
 
-def read_schedules(cfg: object) -> tuple[Schedule | dict[str, Any] | None, Schedule | None]:
-    """The lr schedule (a dict if it has a `_target_`) and the weight-decay schedule."""
-    schedule, decay = _schedules(*_pick(cfg, ("schedule", "weight_decay_schedule")).values())
-    for warning in other_frameworks.lost_in_scheduler(_as_mapping(cfg), schedule):
+def read_schedules(cfg: object) -> RunSchedules:
+    """All that a scheduler takes from a config, which need not name an optimizer."""
+    raw = _pick(cfg, ("schedule", *CURVE_KEYS, "weight_average"))
+    take_presets_momentum(raw)
+    average = parse(WeightAverage, raw["weight_average"] or {}, "weight_average")
+    config = OptimConfig(None, weight_average=average)
+    config.schedule = read_lr_schedule(raw["schedule"])
+    config.weight_decay_schedule = read_decay_schedule(raw["weight_decay_schedule"])
+    curves = raw["option_schedules"] or {}
+    config.option_schedules = parse(dict[str, Curve], curves, "option_schedules")
+    check_curves(config)
+    for warning in other_frameworks.lost_in_scheduler(_as_mapping(cfg), config.schedule):
         warn(warning)
-    return schedule, decay
+    return RunSchedules.of(config)
+
+
+def read_rules_functions(cfg: object) -> dict[str, GivenFunction]:
+    """A group can carry only the key of a function that its rule was given as an object."""
+    return functions_in(parse(dict[str, Rule], _pick(cfg, ["group"])["group"] or {}, "group"))
 
 
 def _as_mapping(cfg: object) -> Mapping[Any, Any]:
@@ -179,8 +194,18 @@ def _check_rule(rule: Rule, name: str) -> None:
         if name == "default":
             raise ConfigError(f"{key}: 'default' is the main optimizer's name. Rename the rule.")
         rule.optimizer = _optimizer_node(rule.optimizer, f"{key}.optimizer")
-    if rule.schedule is not None:
-        _check_schedule(rule.schedule, f"{key}.schedule")
+    if rule.grad_clip is not None:
+        _check_rules_clipping(rule.grad_clip, f"{key}.grad_clip")
+    check_rules_schedules(rule, key)
+
+
+def _check_rules_clipping(clip: GradClip, key: str) -> None:
+    for name in ("skip_above_sigma", "max_skips"):
+        if (value := getattr(clip, name)) is not None:
+            fix = f"a step is skipped for the whole model. Write it as the run's grad_clip.{name}."
+            raise mistake(f"{key}.{name}", value, fix)
+    if not clip.limits:
+        raise mistake(key, stated(clip), "clips nothing. Give it a finite norm, or a value.")
 
 
 def _check_stacks(stacks: list[list[str]], rule: Rule, key: str) -> None:
@@ -212,65 +237,3 @@ def _check_selector(selector: Selector | None, key: str) -> None:
     for index, option in enumerate(selector.any or ()):
         _check_selector(option, f"{key}.any.{index}")
     _check_selector(selector.exclude, f"{key}.exclude")
-
-
-def _schedules(lr: Any, decay: Any) -> tuple[Schedule | dict[str, Any] | None, Schedule | None]:
-    decay_schedule = _schedule(decay, "weight_decay_schedule")
-    if decay_schedule is not None:
-        _check_decay_schedule(decay_schedule, "weight_decay_schedule")
-    if not (isinstance(lr, dict) and lr.get("_target_") is not None):
-        return _schedule(lr, "schedule"), decay_schedule
-    # The constant preset is the blank that a `_target_` is added to.
-    if (kind := lr.get("kind")) not in (None, "constant"):
-        raise mistake("schedule.kind", kind, "cannot go with a _target_. Choose schedule=constant.")
-    node = {name: value for name, value in lr.items() if value is not None and name != "kind"}
-    return node, decay_schedule
-
-
-def _schedule(node: Any, key: str) -> Schedule | None:
-    if node is None or (isinstance(node, dict) and all(value is None for value in node.values())):
-        return None
-    schedule = parse(Schedule, node, key)
-    _check_schedule(schedule, key)
-    return schedule
-
-
-def _check_schedule(schedule: Schedule, key: str) -> None:
-    kind = schedule.kind
-    for name, value in vars(schedule).items():
-        if name == "kind" or value == getattr(Schedule, name):
-            continue
-        if kind == "stages" and name not in ("stages", "cycles"):
-            raise mistake(f"{key}.{name}", value, "set it in each stage's own schedule.")
-        if kind not in (kinds := _KINDS_THAT_READ.get(name, (kind,))):
-            fix = f"has no effect on kind {kind!r}, only on {', '.join(kinds)}. Set it to null."
-            raise mistake(f"{key}.{name}", value, fix)
-    if (required := _KEY_REQUIRED_BY.get(kind)) and not getattr(schedule, required):
-        raise mistake(f"{key}.kind", kind, f"needs {key}.{required}.")
-    if schedule.end_ratio is not None and schedule.min_lr is not None:
-        raise ConfigError(
-            f"{key} has two floors, end_ratio={schedule.end_ratio} and min_lr={schedule.min_lr}. "
-            "Set one to null."
-        )
-    if schedule.mult_above_min and schedule.min_lr is None:
-        raise mistake(f"{key}.mult_above_min", True, f"needs {key}.min_lr.")
-    if kind == "plateau" and (schedule.gamma or 0) >= 1:
-        raise mistake(f"{key}.gamma", schedule.gamma, "must be below 1.")
-    if schedule.timescale == 0:
-        raise mistake(f"{key}.timescale", 0, "must be above 0.")
-    for index, stage in enumerate(schedule.stages or ()):
-        address = f"{key}.stages.{index}"
-        if stage.steps == 0:
-            raise mistake(f"{address}.steps", 0, "must be above 0.")
-        _check_schedule(stage.schedule, f"{address}.schedule")
-
-
-def _check_decay_schedule(schedule: Schedule, key: str) -> None:
-    if schedule.min_lr is not None:
-        raise mistake(f"{key}.min_lr", schedule.min_lr, "is for learning rates. Use end_ratio.")
-    if schedule.kind in (*DECAYING_KINDS, "inverse_sqrt") and schedule.end_ratio is None:
-        raise mistake(
-            f"{key}.kind", schedule.kind, f"needs {key}.end_ratio: 10 takes a decay of 0.04 to 0.4."
-        )
-    for index, stage in enumerate(schedule.stages or ()):
-        _check_decay_schedule(stage.schedule, f"{key}.stages.{index}.schedule")

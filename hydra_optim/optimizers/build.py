@@ -115,7 +115,7 @@ def _has_masters(plan: Plan) -> bool:
 def _check_company(part: Optimizer, name: str, plan: Plan, contained: bool) -> None:
     """Refuse a class that cannot work with what else the config asks for."""
     config, target, fix = plan._config, plan._targets[name], None
-    clips = config.grad_clip.norm or config.grad_clip.value
+    clips = config.clips or config.grad_clip.is_on
     timed = any(group.freeze_until or group.freeze_from is not None for group in plan.groups)
     if traits_of(part).needs_closure and (clips or len(plan._targets) > 1):
         fix = "evaluates the model itself, so it cannot go with grad_clip or other optimizers."

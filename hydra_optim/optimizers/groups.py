@@ -21,6 +21,8 @@ StateDict = dict[str, Any]
 Closure = Callable[[], Any]
 
 SCHEDULED_STEP = "scheduled_step"
+AVERAGE_DECAY = "average_decay"
+"""In every group, from the scheduler, if `weight_average.decay` is a curve."""
 SLOW_WEIGHT, AVERAGE, MASTER = "lookahead_slow", "weight_average", "master_weight"
 COUNTER_OF = {SLOW_WEIGHT: "lookahead_step", AVERAGE: "average_step", MASTER: "master_step"}
 """Each copy of the weights in a parameter's state, and the group's key that counts its steps."""

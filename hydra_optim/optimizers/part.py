@@ -208,11 +208,16 @@ def _add_param_group(optimizer: Optimizer, param_group: Group) -> None:
     known = names_in_model(attachment.loop.model)
     names = [known.get(p, f"{label}.{i}") for i, p in enumerate(param_group["params"])]
     param_group.setdefault("param_names", names)
+    has_own_lr = "lr" in param_group
     type(optimizer).add_param_group(optimizer, param_group)
     describe(optimizer.param_groups[-1], optimizer, attachment.common)
     attachment.names |= names_in(optimizer.param_groups[-1])
     if master_weights.has_masters(optimizer):
         master_weights.count_steps(optimizer, more=0)
+    if scheduler := attachment.loop.link.scheduler:
+        if not has_own_lr:  # the optimizer's default is a peak
+            param_group.setdefault("initial_lr", param_group.get("lr"))
+        scheduler.restore()
 
 
 def _reduce(optimizer: Optimizer, protocol: int) -> tuple[Any, ...]:

@@ -40,6 +40,11 @@ class TrainingLoop:
         if self.link.scheduler:
             self.checks.has_scheduler()
 
+    @property
+    def planned_groups(self) -> int:
+        """Any further groups were added by hand. 0 for an optimizer that we did not build."""
+        return self.checks.planned_groups
+
     def scheduler_built(self, scheduler: Scheduling, groups: list[Group]) -> None:
         self.link.scheduler_built(scheduler, groups)
         self.checks.has_scheduler()

@@ -40,6 +40,17 @@ def audit_roles(config: OptimConfig) -> list[str]:
     ]
 
 
+def audit_options(config: OptimConfig) -> list[str]:
+    """A warning for each fixed option of a rule that a curve would overwrite."""
+    return [
+        f"group.{name}.options.{option} has no effect, because option_schedules.{option} sets it. "
+        f"Write it as group.{name}.option_schedules.{option}: {{points: [[0, {value}]]}}."
+        for name, rule in config.group.items()
+        for option, value in (rule.options or {}).items()
+        if option in config.option_schedules and option not in (rule.option_schedules or ())
+    ]
+
+
 def roles_in(selector: Selector | None) -> Iterator[str]:
     if selector is not None:
         yield from selector.role or ()
@@ -63,7 +74,7 @@ def _warning_about(name: str, rules: Mapping[str, Rule], outcomes: list[Outcome]
         )
     assigned = assignments(rule)
     lasting = (rule.lr_mult, rule.weight_decay_mult, rule.lr_mult_from_model, rule.layer_decay)
-    if all(effect is None for effect in (*lasting, rule.optimizer)):
+    if all(effect is None for effect in (*lasting, rule.optimizer, rule.grad_clip)):
         winners = [
             outcome.winners.get(setting) or outcome.winners["freeze"]
             for outcome in trained

@@ -30,7 +30,7 @@ def planned_settings(
     groups: Sequence[GroupPlan], targets: Mapping[str, Target]
 ) -> dict[str, Settings]:
     settings: dict[str, Settings] = {}
-    samples = {name: _sample(target) for name, target in targets.items()}
+    samples = {name: sample_of(target) for name, target in targets.items()}
     for group in groups:
         sample = samples[group.optimizer]
         values = _settings(sample.param_groups[0] | group.as_param_group(), sample)
@@ -139,7 +139,7 @@ def _held_arguments(optimizer: Optimizer) -> Settings:
     return found | getattr(optimizer, "whole_optimizer_settings", {})
 
 
-def _sample(target: Target) -> Optimizer:
+def sample_of(target: Target) -> Optimizer:
     """An instance, since only that shows a factory's class and what a class makes of arguments."""
     device = "cuda" if target.path.startswith("apex.") and torch.cuda.is_available() else "cpu"
     weight = torch.nn.Parameter(torch.zeros(2, 2, device=device))

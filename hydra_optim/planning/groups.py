@@ -1,12 +1,14 @@
 """Merges parameters with equal settings into named groups."""
 
 import dataclasses
+import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hydra_optim.config.schema import Duration, OptimConfig, Schedule, stated
+from hydra_optim.config.schema import Curve, Duration, GradClip, OptimConfig, Schedule, stated
+from hydra_optim.planning.planned import TEXT_KEYS
 from hydra_optim.planning.rules import MAIN, Hit, Outcome
 
 _MOST_ALTERNATIVES = 4
@@ -63,9 +65,14 @@ class GroupPlan:
     freeze_from: Duration | None
     rules: list[str]
     param_names: list[str]
+    weight_decay_schedule: Schedule | None = None
+    option_schedules: dict[str, Curve] | None = None
+    grad_clips: dict[str, GradClip] | None = None
+    """The clipping of each rule that has one, in the config's order."""
 
     def as_param_group(self) -> dict[str, Any]:
         """The group as an optimizer takes it, but for the tensors."""
+        settings = {key: getattr(self, key) for key in TEXT_KEYS}
         return {
             "name": self.name,
             "param_names": list(self.param_names),
@@ -81,6 +88,7 @@ class GroupPlan:
                 "schedule": stated(self.schedule),
                 "freeze_until": self.freeze_until,
                 "freeze_from": self.freeze_from,
+                **{key: json.dumps(stated(value)) for key, value in settings.items() if value},
             },
         }
 
@@ -120,6 +128,7 @@ def group_parameters(parameters: Iterable[ParameterPlan], config: OptimConfig) -
                 freeze_from=first.freeze_from,
                 rules=sorted(rules, key=rank.__getitem__),
                 param_names=[parameter.name for parameter in group],
+                **{key: getattr(first, key) for key in TEXT_KEYS},
             )
         )
     return groups
@@ -144,6 +153,7 @@ def _merge_key(parameter: ParameterPlan, config: OptimConfig) -> str:
             outcome.schedule,
             outcome.freeze_until,
             outcome.freeze_from,
+            [getattr(outcome, key) for key in TEXT_KEYS],
         )
     )
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, nearest
-from hydra_optim.config.schema import OptimConfig
+from hydra_optim.config.newer_keys import without_newer_defaults
+from hydra_optim.config.schema import OptimConfig, stated
 from hydra_optim.planning import curve_diff, diff
 from hydra_optim.planning.explain import explanation
 from hydra_optim.planning.groups import GroupPlan, ParameterPlan
@@ -155,8 +156,8 @@ class Plan(Mapping[str, ParameterPlan]):
                 for name, target in self._targets.items()
             },
             "lookahead": vars(self._config.lookahead),
-            "grad_clip": vars(self._config.grad_clip),
-            "groups": [dataclasses.asdict(group) for group in self.groups],
+            "grad_clip": without_newer_defaults(vars(self._config.grad_clip)),
+            "groups": [_as_data(group) for group in self.groups],
             "parameters": {
                 name: {field: getattr(parameter, field) for field in fields}
                 | {"group": group_of.get(name)}
@@ -164,9 +165,18 @@ class Plan(Mapping[str, ParameterPlan]):
             },
         }
         if self._config.weight_average.decay is not None:
-            data["weight_average"] = vars(self._config.weight_average)
+            data["weight_average"] = without_newer_defaults(
+                stated(vars(self._config.weight_average))
+            )
+        if self._config.option_schedules:
+            data["option_schedules"] = stated(self._config.option_schedules)
         if self._config.weight_rounding != "auto":
             data["weight_rounding"] = self._config.weight_rounding
         # JSON has no infinity, which `norm_type` can be, and no objects, which arguments can be.
         plain: dict[str, Any] = json.loads(json.dumps(data, default=repr), parse_constant=str)
         return plain
+
+
+def _as_data(group: GroupPlan) -> dict[str, Any]:
+    data: dict[str, Any] = without_newer_defaults(dataclasses.asdict(group))
+    return data | {"options": group.options}  # these are the class's, whatever their names

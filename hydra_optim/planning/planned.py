@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from hydra_optim.config.schema import TIMED_KEYS, Duration
+from hydra_optim.config.schema import CURVE_KEYS, TIMED_KEYS, Duration
 
 FORMAT = 1
 KEY = "planned"
+
+TEXT_KEYS = (*CURVE_KEYS, "grad_clips")
+"""Stored as JSON text, and only if set: a distributed load fails on a key that a file lacks."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,12 @@ class Planned:
     algorithm: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
     """The optimizer's other settings for this group, such as `betas`."""
+    weight_decay_schedule: str | None = None
+    """The rule's own."""
+    option_schedules: str | None = None
+    """The rules' curves, by option."""
+    grad_clips: str | None = None
+    """The `grad_clip` of each rule that has one, by the rule's name."""
 
     @classmethod
     def of(cls, group: Mapping[str, Any]) -> "Planned | None":
@@ -45,12 +54,17 @@ class Planned:
 
     @property
     def timed(self) -> list[str]:
-        """Those of its settings that only a scheduler can carry out."""
+        """Those of its rules' settings that move the lr."""
         return [key for key in TIMED_KEYS if getattr(self, key) is not None]
+
+    @property
+    def names_a_given_function(self) -> bool:
+        return "<group." in f"{self.schedule}{self.weight_decay_schedule}{self.option_schedules}"
 
     def as_entry(self, **changes: Any) -> dict[str, Any]:
         """To update a group with."""
-        return {KEY: copy.deepcopy(vars(dataclasses.replace(self, **changes)))}
+        data = vars(dataclasses.replace(self, **changes))
+        return {KEY: copy.deepcopy({k: v for k, v in data.items() if v or k not in TEXT_KEYS})}
 
 
 _FIELDS = [each.name for each in dataclasses.fields(Planned)]

@@ -7,7 +7,7 @@ from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import OptimConfig, Rule, Selector
 from hydra_optim.config.validation import read_config
-from hydra_optim.planning.audit import audit_roles, audit_rules, roles_in
+from hydra_optim.planning.audit import audit_options, audit_roles, audit_rules, roles_in
 from hydra_optim.planning.groups import ParameterPlan, group_parameters
 from hydra_optim.planning.plan import Plan
 from hydra_optim.planning.rules import MAIN, Hit, Outcome, stack
@@ -56,7 +56,8 @@ def resolve(model: Model, cfg: object) -> Plan:
     groups = group_parameters(parameters, config)
     if not groups:
         _refuse_nothing_to_train(parameters, config)
-    for warning in warnings + audit_roles(config) + audit_rules(config.group, outcomes.values()):
+    warnings += audit_roles(config) + audit_options(config)
+    for warning in warnings + audit_rules(config.group, outcomes.values()):
         warn(warning)
     used = {group.optimizer for group in groups}
     return Plan(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.config.schema import Duration, Rule, Schedule
+from hydra_optim.config.schema import TIMED_KEYS, Curve, Duration, GradClip, Rule, Schedule
 from hydra_optim.planning.targets import Target
 
 MAIN = "default"
@@ -60,6 +60,10 @@ class Outcome:
     schedule: Schedule | None = None
     freeze_until: Duration | None = None
     freeze_from: Duration | None = None
+    weight_decay_schedule: Schedule | None = None
+    option_schedules: dict[str, Curve] | None = None
+    grad_clips: dict[str, GradClip] | None = None
+    """By rule, in the config's order."""
 
     @property
     def rules(self) -> list[str]:
@@ -68,9 +72,18 @@ class Outcome:
 
 def assignments(rule: Rule) -> dict[str, Any]:
     """The settings that `rule` assigns, as opposed to those that it multiplies."""
-    names = ("lr", "weight_decay", "freeze", "freeze_until", "freeze_from", "schedule")
+    names = (
+        "lr",
+        "weight_decay",
+        "freeze",
+        *TIMED_KEYS,
+        "weight_decay_schedule",
+        "independent_decay",
+    )
     values = {name: getattr(rule, name) for name in names}
-    values |= {f"options.{name}": value for name, value in (rule.options or {}).items()}
+    for section in ("options", "option_schedules"):
+        entries = getattr(rule, section) or {}
+        values |= {f"{section}.{name}": value for name, value in entries.items()}
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -90,7 +103,7 @@ def stack(
                 values.pop(timed, None)
                 winners.pop(timed, None)
         assigned = assignments(rules[hit.rule])
-        values |= assigned
+        values = {key: value for key, value in values.items() if key not in assigned} | assigned
         winners |= dict.fromkeys(assigned, hit.rule)
     if values.get("freeze", came_frozen):
         return Outcome(hits, winners, frozen=True)
@@ -113,14 +126,15 @@ def stack(
         if (factor := rules[hit.rule].weight_decay_mult) is not None
     ]
     weight_decay = product("weight_decay", 0.0, decay_factors)
+    if values.get("independent_decay") and weight_decay.value:
+        factor = _independent_of_lr(winners["independent_decay"], lr, weight_decay.value, target)
+        weight_decay = product("weight_decay", 0.0, [*decay_factors, factor])
     _check_usable(name, lr, weight_decay, target)
     options = {
-        setting.removeprefix("options."): target.option(
-            setting.removeprefix("options."), value, f"group.{winners[setting]}.{setting}"
-        )
-        for setting, value in values.items()
-        if setting.startswith("options.")
+        key: target.option(key, value, f"group.{winners[f'options.{key}']}.options.{key}")
+        for key, value in _section(values, "options").items()
     }
+    clips = {hit.rule: clip for hit in hits if (clip := rules[hit.rule].grad_clip)}
     return Outcome(
         hits,
         winners,
@@ -133,7 +147,31 @@ def stack(
         schedule=values.get("schedule"),
         freeze_until=values.get("freeze_until") or None,
         freeze_from=values.get("freeze_from"),
+        weight_decay_schedule=values.get("weight_decay_schedule"),
+        option_schedules=_section(values, "option_schedules") or None,
+        grad_clips=clips or None,
     )
+
+
+def _section(values: Mapping[str, Any], name: str) -> dict[str, Any]:
+    keys = (key for key in values if key.startswith(f"{name}."))
+    return {key.removeprefix(f"{name}."): values[key] for key in keys}
+
+
+def _independent_of_lr(rule: str, lr: Product, share: float, target: Target) -> Factor:
+    """A decoupled class takes lr × decay of a weight in each step."""
+    key = f"group.{rule}.independent_decay=true"
+    if lr.value is None or not target.decouples_decay:
+        raise ConfigError(
+            f"{key}: the decay of {target.name} is not decoupled, so a step does not take "
+            "lr × decay of each weight. Remove the key, or use a class such as AdamW."
+        )
+    if share >= 1:
+        raise ConfigError(
+            f"{key} makes weight_decay={share:g} the share that a weight loses in one step. "
+            "Give lr × decay instead, such as 1e-4."
+        )
+    return Factor(1 / lr.value if lr.value else 0.0, rule, "independent_decay, 1 / lr")
 
 
 def _optimizer_name(name: str, hits: tuple[Hit, ...], rules: Mapping[str, Rule]) -> str:

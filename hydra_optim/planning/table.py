@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from rich.cells import cell_len
 
 from hydra_optim.config.errors import some
-from hydra_optim.config.schema import Duration, OptimConfig
+from hydra_optim.config.schedule_validation import named
+from hydra_optim.config.schema import Curve, GradClip, OptimConfig
 from hydra_optim.planning.fitting import labelled_list, shared_prefix, shortened
 from hydra_optim.planning.groups import GroupPlan, ParameterPlan
 from hydra_optim.planning.rules import Outcome
@@ -134,10 +135,14 @@ def table(
     parts = [" + ".join(target.name for target in targets.values())]
     if config.lookahead.k is not None:
         parts.append(f"Lookahead k={config.lookahead.k}")
-    clip = config.grad_clip
-    parts += [f"clip {k}={v:g}" for k, v in (("norm", clip.norm), ("value", clip.value)) if v]
-    if config.weight_average.decay is not None:
-        parts.append(f"average decay={config.weight_average.decay:g}")
+    parts += _clipping(config.grad_clip)
+    if sigma := config.grad_clip.skip_above_sigma:
+        parts.append(f"skip above {sigma:g} sigma")
+    parts += [f"{name.strip('_')} {_outline(c)}" for name, c in config.option_schedules.items()]
+    if (decay := config.weight_average.decay) is not None:
+        shown = f" {_outline(decay)}" if isinstance(decay, Curve) else f"={decay:g}"
+        every = config.weight_average.every
+        parts.append(f"average decay{shown}" + (f" every {every} steps" if every > 1 else ""))
     if config.weight_rounding != "auto":
         parts.append(f"{config.weight_rounding} rounding")
     total = size(list(parameters))
@@ -155,16 +160,28 @@ def extras(settings: GroupPlan | Outcome, winners: Mapping[str, str] | None = No
     if settings.schedule is not None:
         found["schedule"] = f"{settings.schedule.kind} schedule"
     if settings.freeze_until is not None:
-        found["freeze_until"] = f"frozen until {_moment(settings.freeze_until)}"
+        found["freeze_until"] = f"frozen until {named(settings.freeze_until)}"
     if settings.freeze_from is not None:
-        found["freeze_from"] = f"frozen from {_moment(settings.freeze_from)}"
-    return [f"{text} (group.{winners[key]})" if winners else text for key, text in found.items()]
+        found["freeze_from"] = f"frozen from {named(settings.freeze_from)}"
+    if settings.weight_decay_schedule is not None:
+        found["weight_decay_schedule"] = f"{settings.weight_decay_schedule.kind} decay schedule"
+    for name, curve in (settings.option_schedules or {}).items():
+        found[f"option_schedules.{name}"] = f"{name} {_outline(curve)}"
+    texts = [(text, winners[key] if winners else None) for key, text in found.items()]
+    for rule, clip in (settings.grad_clips or {}).items():
+        texts += [(text, None if winners is None else rule) for text in _clipping(clip)]
+    return [f"{text} (group.{rule})" if rule else text for text, rule in texts]
 
 
-def _moment(duration: Duration) -> str:
-    if isinstance(duration, float):
-        return f"{duration * 100:g}%"
-    return f"step {duration}" if isinstance(duration, int) else duration
+def _clipping(clip: GradClip) -> list[str]:
+    return [f"clip {k}={v:g}" for k, v in (("norm", clip.norm), ("value", clip.value)) if v]
+
+
+def _outline(curve: Curve) -> str:
+    if curve.points is None:
+        return f"by {curve.function}" if isinstance(curve.function, str) else "by a function"
+    values = [f"{value:g}" for _, value in curve.points]
+    return " to ".join(values if len(values) <= 3 else [values[0], "…", values[-1]])
 
 
 def brief(value: float | None) -> str:

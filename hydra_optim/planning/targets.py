@@ -46,6 +46,11 @@ class Target:
     def traits(self) -> Traits:
         return traits_of(self.factory)
 
+    @property
+    def decouples_decay(self) -> bool:
+        """Whether a step takes lr × decay of each weight, whatever its gradient is."""
+        return self.name == "AdamW" or bool(self.arguments.get("decoupled_weight_decay"))
+
     def takes(self, argument: str) -> bool:
         return argument in self.signature or argument in self.arguments
 

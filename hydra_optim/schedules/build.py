@@ -1,16 +1,13 @@
 """Builds the scheduler that a config describes."""
 
-import math
-
 from torch.optim import Optimizer
 
 from hydra_optim import private_api
-from hydra_optim.config.parsing import mistake, number
-from hydra_optim.config.validation import read_schedules
+from hydra_optim.config.parsing import mistake
+from hydra_optim.config.validation import read_rules_functions, read_schedules
+from hydra_optim.planning.planned import Planned
 from hydra_optim.schedules.lr_scheduler import Scheduler
-from hydra_optim.schedules.span import Span
-
-_UNKNOWN = (None, -1, math.inf)  # trainers give the last two for a run or a loader with no end
+from hydra_optim.schedules.span import read_span
 
 
 def build_scheduler(
@@ -23,7 +20,7 @@ def build_scheduler(
 
     Args:
         optimizer: What `build_optimizer` gave.
-        cfg: A config, of which `schedule` and `weight_decay_schedule` are read.
+        cfg: A config, of which the schedules and curves are read.
         total_steps: The run's length in optimizer steps; None, -1 or inf if it has none. Shares
             of the run need it, and so do kinds that decay to its end, such as `cosine`.
         steps_per_epoch: Optimizer steps in an epoch, for durations such as "5 epochs".
@@ -40,13 +37,10 @@ def build_scheduler(
     """
     if not isinstance(optimizer, Optimizer):
         raise mistake("optimizer", optimizer, "expected the optimizer that build_optimizer gave.")
-    schedule, decay_schedule = read_schedules(cfg)
-    length, epoch = math.inf, None
-    if total_steps not in _UNKNOWN:
-        if not (length := number(total_steps, "total_steps", {"min": 1})).is_integer():
-            raise mistake("total_steps", total_steps, "expected a whole number of optimizer steps.")
-        length = int(length)
-    if steps_per_epoch not in _UNKNOWN:
-        epoch = number(steps_per_epoch, "steps_per_epoch", {"above": 0})
+    schedules, run = read_schedules(cfg), read_span(total_steps, steps_per_epoch)
+    plans = [Planned.of(group) or Planned() for group in optimizer.param_groups]
+    functions = (
+        read_rules_functions(cfg) if any(plan.names_a_given_function for plan in plans) else {}
+    )
     private_api.check("accelerate_scheduler")
-    return Scheduler(optimizer, schedule, decay_schedule, Span(length, epoch))
+    return Scheduler(optimizer, schedules._replace(functions=functions), run)

@@ -1,65 +1,53 @@
 """The values that a config gives an optimizer's groups, step by step."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
-from hydra_optim.config.errors import ConfigError
-from hydra_optim.config.parsing import mistake, parse
-from hydra_optim.config.schema import Schedule
+from hydra_optim.config.schedule_validation import RunSchedules
+from hydra_optim.optimizers.attachment import loop_of
 from hydra_optim.optimizers.checks.schedule import FEED_PLATEAU
-from hydra_optim.optimizers.groups import SCHEDULED_STEP
-from hydra_optim.planning.planned import Planned
+from hydra_optim.optimizers.groups import SCHEDULED_STEP, Group
 from hydra_optim.schedules import shapes
 from hydra_optim.schedules.span import Span
-from hydra_optim.schedules.timeline import Timeline, check_fits, parts, short_run_warnings
+from hydra_optim.schedules.timeline import Timeline, parts, short_run_warnings
+from hydra_optim.schedules.tracks import CONSTANT, LR, WEIGHT_DECAY, Slot, Tracks
 
-CONSTANT = Schedule("constant")
+Values = dict[Slot, float]
+"""For one group."""
+
 _LONGEST_LR_SEARCH = 500
-
-
-@dataclass
-class _Track:
-    """What the scheduler knows of one group."""
-
-    peak: float | None
-    multiplier: float
-    weight_decay: float
-    timeline: str
-    trains: tuple[int, float] | None
-    """The span of steps outside its timed freezes, if it has any."""
+_PEAK_KEYS = {LR: "initial_lr", WEIGHT_DECAY: "initial_weight_decay"}
 
 
 class GroupSchedules:
     """A position on the schedules of all groups. Only `apply` changes the optimizer."""
 
-    def __init__(
-        self, optimizer: Optimizer, schedule: Schedule, decay_schedule: Schedule | None, run: Span
-    ) -> None:
+    def __init__(self, optimizer: Optimizer, schedules: RunSchedules, run: Span) -> None:
         self.optimizer, self.run = optimizer, run
         self.step = 0
         self.metrics: list[tuple[int, float]] = []
-        self._schedule = schedule
-        self._timelines: dict[str, Timeline] = {}
-        self._decay = None
-        if decay_schedule is not None:
-            check_fits(decay_schedule, run, "weight_decay_schedule")
-            self._decay = Timeline("weight_decay_schedule", decay_schedule, 0, run)
-        self._tracks = [self._track(group) for group in optimizer.param_groups]
-        self.keys = ["lr", "weight_decay"] if self._decay else ["lr"]
-        """Those of the groups' values that it sets."""
+        self.own_clock = bool(getattr(schedules.lr, "own_clock", False))
+        self._maker = Tracks(optimizer, schedules, run)
+        self._maker.refuse_unknown_options()
+        self._tracks = list(map(self._maker.of, optimizer.param_groups))
+        self.first_added = loop_of(optimizer).planned_groups or len(self._tracks)
+        """Groups from this one on were added by hand, and keep their own peaks."""
         self._end, self._end_key = self._find_end()
         self._restart()
         self._expect_metric()
 
     @property
+    def keys(self) -> list[str]:
+        """Those of the groups' values that it sets."""
+        return list({slot.key: None for track in self._tracks for slot in track.settings})
+
+    @property
     def metric_modes(self) -> set[str]:
         """The `mode` of every plateau in play."""
-        schedules = (part for line in self._all_timelines() for part in parts(line.schedule))
+        schedules = (part for line in self._maker.timelines for part in parts(line.schedule))
         return {schedule.mode or "min" for schedule in schedules if schedule.kind == "plateau"}
 
     @property
@@ -75,21 +63,67 @@ class GroupSchedules:
         self.advance(steps - self.step)
         self._expect_metric()
 
+    def advance(self, steps: int = 1) -> None:
+        self.step += steps
+
+    def observe(self, metric: float) -> None:
+        self.metrics.append((self.step, metric))
+        for timeline in self._maker.timelines:
+            timeline.observe(metric, self.step)
+
+    def values(self) -> list[Values]:
+        """Each group's, at this step. A timed freeze has made its lr 0."""
+        self._follow_added_groups()
+        moments = {line: line.at(self.step) for line in self._maker.timelines}
+        found = []
+        for track in self._tracks:
+            values = {}
+            for slot, (line, peak, multiplier) in track.settings.items():
+                if peak is not None:
+                    moment, drop = moments[line]
+                    values[slot] = shapes.value(moment, peak, multiplier, drop)
+            if track.trains and LR in values and track.is_frozen_at(self.step):
+                values[LR] = 0.0
+            found.append(values)
+        return found
+
+    def apply(self) -> None:
+        """A curve that fails changes nothing."""
+        rows = zip(self.values(), self.optimizer.param_groups, self._tracks, strict=True)
+        for values, group, track in rows:
+            group[SCHEDULED_STEP] = self.step
+            if track.trains is not None:
+                group["frozen"] = track.is_frozen_at(self.step)
+            for slot, value in values.items():
+                if slot in _PEAK_KEYS:
+                    group[_PEAK_KEYS[slot]] = track.settings[slot].peak
+                # That is timm's layer decay, in an optimizer that it built.
+                slot.write(group, value * group.get("lr_scale", 1) if slot == LR else value)
+
+    def new_groups(self) -> list[Group]:
+        return self.optimizer.param_groups[len(self._tracks) :]
+
+    def peak_that_gives(self, group: Group) -> float | None:
+        """For a new group: the peak with which it goes on from its present lr, if there is one."""
+        setting, lr = self._maker.of(group).settings[LR], float(group["lr"])
+        moment, drop = setting.timeline.at(self.step)
+        return shapes.peak_for(moment, lr, drop)
+
     def moving_keys(self) -> list[str]:
         """Those of the groups' values that change in the course of the run."""
-        moves = {
-            "lr": any(line.schedule != CONSTANT for line in self._timelines.values()),
-            "weight_decay": self._decay is not None,
-            "frozen": any(track.trains for track in self._tracks),
-        }
-        return [key for key in moves if moves[key]]
+        is_flat = all(track.settings[LR].timeline.schedule == CONSTANT for track in self._tracks)
+        keys = [key for key in self.keys if key != "lr" or not is_flat]
+        return keys + ["frozen"] * any(track.trains for track in self._tracks)
+
+    def counts_steps(self) -> bool:
+        """Whether the step matters, and not only the metrics."""
+        schedules = (line.schedule for line in self._maker.timelines)
+        moving = any(s.kind not in ("constant", "plateau") or s.warmup for s in schedules)
+        return moving or any(track.trains for track in self._tracks)
 
     def may_rest(self) -> bool:
         """Whether further steps would change nothing, as for a plateau that only takes metrics."""
-        schedules = [line.schedule for line in self._all_timelines()]
-        moving = any(s.kind not in ("constant", "plateau") or s.warmup for s in schedules)
-        timeless = not moving and not any(track.trains for track in self._tracks)
-        return self.step >= self.run.length or (timeless and bool(self.metric_modes))
+        return self.step >= self.run.length or (bool(self.metric_modes) and not self.counts_steps())
 
     def overdue(self, step: int) -> str | None:
         """What should have happened before the optimizer had `step` steps behind it."""
@@ -97,9 +131,10 @@ class GroupSchedules:
             return f"The plateau schedule has had no metric in {step} steps. {FEED_PLATEAU}"
         # Staying on a floor for a while may be meant; standing still is not.
         if step > self._end and (step > 2 * self._end or self._has_stalled()):
+            unit = "calls of scheduler.step()" if self.own_clock else "optimizer steps"
             return (
                 f"The run is at step {step}, but its schedule was laid out for {self._end} steps "
-                f"by {self._end_key}. Set that for the whole run, counted in optimizer steps."
+                f"by {self._end_key}. Set that for the whole run, counted in {unit}."
             )
         return None
 
@@ -117,23 +152,34 @@ class GroupSchedules:
 
     def warnings(self) -> Iterator[str]:
         """Settings that will not do what they seem to."""
-        for line in self._all_timelines():
+        for line in self._maker.timelines:
             yield from short_run_warnings(line.schedule, line.span, line.key)
-        for identity, line in self._timelines.items():
-            peaks = [track.peak or 0 for track in self._tracks if track.timeline == identity]
-            if (floor := line.schedule.min_lr) and floor >= max(peaks):
+            if (floor := line.schedule.min_lr) and floor >= self._highest_peak(line):
                 yield f"{line.key}.min_lr={floor:g} is not below any lr, so nothing will decay."
         steps = "its" if self.run.endless else self.run.length
         for group, track in zip(self.optimizer.param_groups, self._tracks, strict=True):
             if track.trains and track.trains[0] >= min(track.trains[1], self.run.length):
                 yield f"Group {group['name']!r} is frozen for all {steps} steps."
 
+    def _highest_peak(self, line: Timeline) -> float:
+        return max(t.peak or 0 for t in self._tracks if t.settings[LR].timeline is line)
+
+    def _follow_added_groups(self) -> None:
+        """No config states their peaks, so those stand in the groups, for a load to replace."""
+        groups = self.optimizer.param_groups
+        self._tracks += map(self._maker.of, groups[len(self._tracks) :])
+        added = zip(groups[self.first_added :], self._tracks[self.first_added :], strict=False)
+        for group, track in added:
+            for slot, key in _PEAK_KEYS.items():
+                if slot in track.settings and group.get(key) is not None:
+                    track.settings[slot] = track.settings[slot]._replace(peak=float(group[key]))
+
     def _shaped_keys(self) -> list[str]:
-        return [line.key for line in self._all_timelines() if line.schedule != CONSTANT]
+        return [line.key for line in self._maker.timelines if line.schedule != CONSTANT]
 
     def _find_end(self) -> tuple[float, str]:
         # A rule's schedule that ends at its freeze_from leaves nothing running.
-        lines = [t for t in self._all_timelines() if t.start + t.span.length >= self.run.length]
+        lines = [t for t in self._maker.timelines if t.start + t.span.length >= self.run.length]
         end, key = min(((line.end(), line.key) for line in lines), default=(math.inf, ""))
         return end, f"{key}.stages" if self.run.endless else "total_steps"
 
@@ -144,7 +190,7 @@ class GroupSchedules:
         )
 
     def _waits_for_metrics(self) -> list[tuple[float, float]]:
-        return [wait for line in self._all_timelines() for wait in line.waits_for_metrics()]
+        return [wait for line in self._maker.timelines for wait in line.waits_for_metrics()]
 
     def _expect_metric(self) -> None:
         start, wait = min(self._waits_for_metrics(), default=(math.inf, 0))
@@ -153,94 +199,5 @@ class GroupSchedules:
 
     def _restart(self) -> None:
         self.step, self.metrics = 0, []
-        for timeline in self._all_timelines():
+        for timeline in self._maker.timelines:
             timeline.plateaus.clear()
-
-    def advance(self, steps: int = 1) -> None:
-        self.step += steps
-
-    def observe(self, metric: float) -> None:
-        self.metrics.append((self.step, metric))
-        for timeline in self._all_timelines():
-            timeline.observe(metric, self.step)
-
-    def _all_timelines(self) -> list[Timeline]:
-        return [*self._timelines.values(), *([self._decay] if self._decay else [])]
-
-    def apply(self) -> None:
-        groups = self.optimizer.param_groups
-        self._tracks += [self._track(group) for group in groups[len(self._tracks) :]]
-        self._set_lrs(groups)
-        for group in groups:
-            group[SCHEDULED_STEP] = self.step
-        if self._decay is not None:
-            moment, drop = self._decay.at(self.step)
-            for group, track in zip(groups, self._tracks, strict=True):
-                group["initial_weight_decay"] = track.weight_decay
-                group["weight_decay"] = shapes.value(moment, track.weight_decay, drop=drop)
-
-    def _set_lrs(self, groups: list[dict[str, Any]]) -> None:
-        step = self.step
-        moments = {key: timeline.at(step) for key, timeline in self._timelines.items()}
-        for group, track in zip(groups, self._tracks, strict=True):
-            if track.trains is not None:
-                group["frozen"] = not track.trains[0] <= step < track.trains[1]
-            if track.peak is None:
-                continue
-            moment, drop = moments[track.timeline]
-            frozen = track.trains is not None and group["frozen"]
-            lr = 0.0 if frozen else shapes.value(moment, track.peak, track.multiplier, drop)
-            set_lr(group, lr, track.peak)
-
-    def _track(self, group: Mapping[str, Any]) -> _Track:
-        planned = Planned.of(group) or Planned(
-            lr=group.get("initial_lr", group["lr"]),
-            weight_decay=group.get("initial_weight_decay", group.get("weight_decay", 0.0)),
-        )
-        name, run = group.get("name"), self.run
-        until, since = planned.freeze_until, planned.freeze_from
-        start = 0 if until is None else math.ceil(run.measure(until, f"group.{name}.freeze_until"))
-        end = (
-            math.inf
-            if since is None
-            else math.ceil(run.measure(since, f"group.{name}.freeze_from"))
-        )
-        if until is not None and start >= end:
-            raise ConfigError(
-                f"Group {name!r} has freeze_until={until} and freeze_from={since}, so it would "
-                f"thaw at step {start} and never train. Use freeze: true, or move one of them."
-            )
-        if planned.schedule:
-            key = f"group.{name}.schedule"
-            schedule = parse(Schedule, planned.schedule, key)
-            steps = max(1, min(end, run.length) - start)
-            timeline = Timeline(key, schedule, start, run.part(steps))
-        else:
-            key = "schedule"
-            timeline = Timeline(key, self._schedule, 0, run)
-        check_fits(timeline.schedule, timeline.span, key)
-        multiplier = planned.lr_mult
-        if multiplier is None and any(part.mult_above_min for part in parts(timeline.schedule)):
-            fix = f"group {name!r} mixes multipliers. Give build_optimizer this schedule too."
-            raise mistake(f"{key}.mult_above_min", True, fix)
-        if planned.lr is None and timeline.schedule != CONSTANT:
-            fix = "with lr=null the optimizer sets its own. Set an lr, or use schedule=constant."
-            raise mistake(f"{key}.kind", timeline.schedule.kind, fix)
-        identity = repr(timeline)
-        self._timelines.setdefault(identity, timeline)
-        return _Track(
-            peak=None if planned.lr is None else float(planned.lr),
-            multiplier=1.0 if multiplier is None else multiplier,
-            weight_decay=planned.weight_decay,
-            timeline=identity,
-            trains=None if until is None and since is None else (start, end),
-        )
-
-
-def set_lr(group: dict[str, Any], lr: float, peak: float) -> None:
-    group["initial_lr"] = peak
-    lr *= group.get("lr_scale", 1)  # timm's layer decay, in an optimizer that it built
-    if isinstance(group["lr"], Tensor):  # captured graphs read it in place
-        group["lr"].fill_(lr)
-    else:
-        group["lr"] = lr

@@ -1,6 +1,6 @@
 """The scheduler that `build_scheduler` returns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -9,39 +9,34 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from hydra_optim.config.errors import ConfigError, warn
 from hydra_optim.config.parsing import mistake
-from hydra_optim.config.schema import OptimConfig, Schedule
+from hydra_optim.config.schedule_validation import RunSchedules
+from hydra_optim.config.schema import OptimConfig
 from hydra_optim.optimizers.attachment import loop_of
 from hydra_optim.optimizers.checks.schedule import FEED_PLATEAU, ScheduleWatch
 from hydra_optim.optimizers.scheduler_link import is_handed_over
-from hydra_optim.schedules.group_schedules import CONSTANT, GroupSchedules
-from hydra_optim.schedules.span import Span
+from hydra_optim.schedules.added_groups import AddedGroups
+from hydra_optim.schedules.group_schedules import GroupSchedules
+from hydra_optim.schedules.span import Span, read_span
 from hydra_optim.schedules.torch_schedules import TorchSchedules
+from hydra_optim.schedules.tracks import LR
 
 FORMAT = 1
 
 
 class Scheduler(LRScheduler):
-    """Sets each group's lr, weight decay and `frozen` flag from the number of steps done.
+    """Sets each group's lr, its other scheduled values and its `frozen` flag from the step.
 
     Its state is that number and the metrics seen, so a load gives the right values whether it
     comes before or after the optimizer's, and under a changed config.
     """
 
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        schedule: Schedule | dict[str, Any] | None,
-        decay_schedule: Schedule | None,
-        run: Span,
-    ) -> None:
+    def __init__(self, optimizer: Optimizer, schedules: RunSchedules, run: Span) -> None:
         # LRScheduler.__init__ would take peaks from the groups, where a load may have lowered them.
         self.optimizer = optimizer
         self._step_count = 1  # accelerate counts in this
-        self._schedules = schedule, decay_schedule
-        self.group_schedules = schedules_for(optimizer, *self._schedules, run)
-        self._warned = list(self.group_schedules.warnings())
-        for warning in self._warned:
-            warn(warning)
+        self._warned: list[str] = []
+        self._added = AddedGroups()
+        self._take_up(schedules, schedules_for(optimizer, schedules, run))
         self._loop = loop_of(optimizer)
         self._loop.scheduler_built(self, optimizer.param_groups)
         self.restore()
@@ -69,19 +64,26 @@ class Scheduler(LRScheduler):
         return bool(self.metric_modes)
 
     @property
+    def own_clock(self) -> bool:
+        """Whether the user's loop steps it when it likes, and a trainer must leave it alone."""
+        return self.group_schedules.own_clock
+
+    @property
     def base_lrs(self) -> list[Any]:  # type: ignore[override]
         return self.group_schedules.peaks
 
     def step(self, metric: float | Tensor | None = None) -> None:
         """Advance by one step; or, given a metric, tell it to plateau and do not advance."""
+        schedules = self.group_schedules
+        self._added.take_in(schedules)
         if metric is None:
-            self.group_schedules.advance()
+            schedules.advance()
             self._loop.scheduler_stepped(self)
-            over = self.last_epoch == self.group_schedules.run.length + 1
-            if over and self.needs_metric and not self.group_schedules.metrics:
+            over = self.last_epoch == schedules.run.length + 1
+            if over and self.needs_metric and not schedules.metrics:
                 self._watch.warn_once(f"The plateau schedule was given no metric. {FEED_PLATEAU}")
         elif self.needs_metric:
-            self.group_schedules.observe(float(metric))
+            schedules.observe(float(metric))
         else:
             raise mistake(
                 "scheduler.step(metric)",
@@ -89,6 +91,7 @@ class Scheduler(LRScheduler):
                 "only a plateau schedule takes a metric. Call step() with no argument.",
             )
         self._apply()
+        self._added.watch(schedules)
 
     def get_lr(self) -> list[Any]:
         return self.get_last_lr()
@@ -109,28 +112,78 @@ class Scheduler(LRScheduler):
         if not isinstance(steps := state_dict.get("last_epoch"), int):
             raise ConfigError("This is not a scheduler's state dict: it has no last_epoch.")
         metrics = [(int(step), float(metric)) for step, metric in state_dict.get("metrics", ())]
-        self.group_schedules.replay(steps, metrics)
+        self.group_schedules = self._replayed(self._schedules, steps, metrics)
         self.restore()
 
     def restore(self) -> None:
-        """Set this step's values after a load, unless another scheduler had taken over."""
+        """Set this step's values after a load or a new group, unless another has taken over."""
         if not is_handed_over(self.optimizer.param_groups):
+            self._added.take_in(self.group_schedules)
             self._apply()
 
     def follow(self, config: OptimConfig) -> None:
         """Go on from this step with the optimizer's new groups. An error changes nothing."""
-        schedules = config.schedule, config.weight_decay_schedule
-        if config.schedule is None:
-            schedules = self._schedules[0], config.weight_decay_schedule or self._schedules[1]
-        group_schedules = schedules_for(self.optimizer, *schedules, self.group_schedules.run)
-        group_schedules.replay(self.group_schedules.step, self.group_schedules.metrics)
+        schedules, old = RunSchedules.of(config), self._schedules
+        if config.schedule is None:  # the scheduler may have been built from a config of its own
+            decay, options = (
+                schedules.weight_decay or old.weight_decay,
+                schedules.options or old.options,
+            )
+            schedules = schedules._replace(lr=old.lr, weight_decay=decay, options=options)
+        self._take_up(schedules, self._replayed(schedules, self.last_epoch))
+        self._added = AddedGroups()
+        self._loop.link.forget()
+        self._apply()
+
+    def set_length(
+        self,
+        total_steps: float | None,
+        steps_per_epoch: float | None,
+        epochs_done: float | None = None,
+    ) -> None:
+        """Lay the schedules out for the run as it now is, and keep the step. For the adapters.
+
+        `epochs_done` says how many epochs the steps so far have made.
+        """
+        run, step = read_span(total_steps, steps_per_epoch), self.last_epoch
+        if epochs_done and step and abs(epochs_done * (run.steps_per_epoch or 0) - step) >= 1:
+            run = run._replace(earlier=(step, epochs_done))
+        if run != self.group_schedules.run:
+            self._take_up(self._schedules, self._replayed(self._schedules, step, run=run))
+            self._loop.checks.jumps.length_changed(self.optimizer.param_groups)
+            self.restore()
+
+    def lrs_at(self, step: int) -> list[list[float | None]]:
+        """The groups' lrs at another step: before that step's metrics, and after each."""
+        metrics = self.group_schedules.metrics
+        replayed = self._replayed(self._schedules, step, [m for m in metrics if m[0] < step])
+        found = [replayed.values()]
+        for metric in (metric for when, metric in metrics if when == step):
+            replayed.observe(metric)
+            found.append(replayed.values())
+        return [[values.get(LR) for values in groups] for groups in found]
+
+    def _replayed(
+        self,
+        schedules: RunSchedules,
+        step: int,
+        metrics: Sequence[tuple[int, float]] | None = None,
+        run: Span | None = None,
+    ) -> GroupSchedules:
+        """New ones, so that an error changes nothing."""
+        old = self.group_schedules
+        new = schedules_for(self.optimizer, schedules, run or old.run)
+        new.replay(step, old.metrics if metrics is None else metrics)
+        new.values()
+        return new
+
+    def _take_up(self, schedules: RunSchedules, group_schedules: GroupSchedules) -> None:
+        group_schedules.values()  # a function's first value may be its mistake
         for warning in group_schedules.warnings():
             if warning not in self._warned:
                 self._warned.append(warning)
                 warn(warning)
         self._schedules, self.group_schedules = schedules, group_schedules
-        self._loop.link.forget()
-        self._apply()
 
     def _apply(self) -> None:
         link = self._loop.link
@@ -141,12 +194,6 @@ class Scheduler(LRScheduler):
             self._watch.report_overwritten(edits)
 
 
-def schedules_for(
-    optimizer: Optimizer,
-    schedule: Schedule | dict[str, Any] | None,
-    decay_schedule: Schedule | None,
-    run: Span,
-) -> GroupSchedules:
-    if isinstance(schedule, dict):
-        return TorchSchedules(optimizer, schedule, decay_schedule, run)
-    return GroupSchedules(optimizer, schedule or CONSTANT, decay_schedule, run)
+def schedules_for(optimizer: Optimizer, schedules: RunSchedules, run: Span) -> GroupSchedules:
+    cls = TorchSchedules if isinstance(schedules.lr, dict) else GroupSchedules
+    return cls(optimizer, schedules, run)

@@ -3,7 +3,8 @@
 import math
 from typing import NamedTuple
 
-from hydra_optim.config.schema import Schedule
+from hydra_optim.config.schema import WARMUP_RAMPS, Schedule
+from hydra_optim.schedules import curves
 from hydra_optim.schedules.span import Span
 
 
@@ -17,7 +18,7 @@ class Moment(NamedTuple):
     warmth: float | None
     """How much of the rise from start to peak is done; None after warm-up."""
     height: float
-    """After warm-up: 1 at the peak, 0 at the floor."""
+    """1 at the peak, 0 at the floor. A warm-up rises to it."""
     drop: float
     """The product of the milestones' factors so far."""
 
@@ -26,9 +27,13 @@ def locate(schedule: Schedule, step: float, span: Span) -> Moment:
     """The moment after `step` steps of `span`."""
     warmup = span.steps(schedule.warmup) / schedule.cycles
     ended, cycle = step >= span.length and schedule.kind != "inverse_sqrt", 0
+    exact = step
+    if schedule.every is not None and not ended:
+        step = span.round_down(step, schedule.every)
     if schedule.cycles > 1:
         span = span.cycle(schedule.cycles)
         cycle = schedule.cycles - 1 if ended else int(step // span.length)
+        exact -= cycle * span.length
         step = span.length if ended else step % span.length
     if schedule.stages:
         moment = _locate_in_stages(schedule, step, span)
@@ -37,27 +42,36 @@ def locate(schedule: Schedule, step: float, span: Span) -> Moment:
     milestones = (round(span.steps(milestone)) for milestone in schedule.milestones or ())
     reached = sum(min(step, span.length) >= milestone for milestone in milestones)
     drop = (schedule.gamma or 0.1) ** reached
-    if step < warmup and not ended:
-        warmth = step / warmup if schedule.warmup_method == "linear" else 0.0
-        return Moment(schedule, (cycle,), warmth, 1.0, drop)
-    done = math.inf if ended else step - warmup
-    return Moment(schedule, (cycle,), None, _height(schedule, done, warmup, span), drop)
+    follows = schedule.warmup_method == "follow"
+    warmth = None if ended else _warmth(schedule, exact if follows else step, warmup)
+    if schedule.kind == "curve":
+        height = curves.value_at(schedule, step, span)
+    elif warmth is None or follows:
+        height = _height(schedule, math.inf if ended else step, warmup, span)
+    else:
+        height = 1.0
+    return Moment(schedule, (cycle,), warmth, height, drop)
 
 
 def _locate_in_stages(schedule: Schedule, step: float, span: Span) -> Moment:
-    assert schedule.stages
-    for index, stage in enumerate(schedule.stages):
-        steps = span.steps(stage.steps)
-        if step < steps or index == len(schedule.stages) - 1:
-            break
-        step = round(step - steps, 9)
-    moment = locate(stage.schedule, step, span.part(steps))
-    return moment._replace(period=(index, *moment.period))
+    begun = [stage for stage in span.stages(schedule.stages or ()) if stage[1] <= step]
+    inner, start, part = begun[-1]
+    moment = locate(inner, round(step - start, 9), part)
+    return moment._replace(period=(len(begun) - 1, *moment.period))
 
 
-def _height(schedule: Schedule, done: float, warmup: float, span: Span) -> float:
-    """`done` counts the steps since warm-up."""
-    decay = span.length - warmup + span.steps(schedule.extend)
+def _warmth(schedule: Schedule, step: float, warmup: float) -> float | None:
+    if step >= warmup:
+        return None
+    if schedule.warmup_method == "constant":
+        return 0.0
+    ahead, longer = WARMUP_RAMPS[schedule.warmup_ramp]
+    return (step + ahead) / (warmup + longer) if step + ahead < warmup + longer else 1.0
+
+
+def _height(schedule: Schedule, step: float, warmup: float, span: Span) -> float:
+    start = 0 if schedule.decay_from_start else warmup
+    done, decay = max(0, step - start), span.length - start + span.last_steps(schedule.extend)
     progress = done / decay if done < decay else 1.0
     match schedule.kind:
         case "linear":
@@ -67,12 +81,20 @@ def _height(schedule: Schedule, done: float, warmup: float, span: Span) -> float
         case "poly":
             return float((1 - progress) ** (schedule.power or 1.0))
         case "wsd":
-            cooldown = span.steps(schedule.cooldown or 0)
-            return min(1.0, (1 - progress) * decay / cooldown) if cooldown > 0 else 1 - progress
+            cooldown = span.last_steps(schedule.cooldown or 0)
+            left = min(1.0, (1 - progress) * decay / cooldown) if cooldown > 0 else 1 - progress
+            return _cooling(schedule.cooldown_shape, left)
         case "inverse_sqrt":  # Vaswani et al. 2017, eq. 3; the last default is transformers'
             timescale = span.steps(schedule.timescale or 0) or warmup or 10_000
             return math.sqrt(timescale / (timescale + done))
     return 1.0
+
+
+def _cooling(shape: str, left: float) -> float:
+    """`left` is the share of the cooldown that is still to come."""
+    if shape == "cosine":
+        return (1 - math.cos(math.pi * left)) / 2
+    return 1 - math.sqrt(1 - left) if shape == "one_minus_sqrt" else left
 
 
 def value(moment: Moment, peak: float, multiplier: float = 1.0, drop: float = 1.0) -> float:
@@ -88,8 +110,22 @@ def value(moment: Moment, peak: float, multiplier: float = 1.0, drop: float = 1.
     drop *= moment.drop
     if moment.warmth is not None:
         start = floor if schedule.start_ratio is None else schedule.start_ratio * peak
-        return (start + (peak - start) * moment.warmth) * drop
+        goal = peak if moment.height == 1 else floor + (peak - floor) * moment.height
+        return (start + (goal - start) * moment.warmth) * drop
     if moment.height == 1:
         # A floor above the peak, as a rising weight decay has, is a ceiling.
         return min(peak * drop, floor) if floor > peak else max(peak * drop, floor)
     return floor + (peak - floor) * moment.height
+
+
+def peak_for(moment: Moment, lr: float, drop: float) -> float | None:
+    """The peak at which a group has this lr now. None if the schedule has no such peak."""
+    if math.isclose(value(moment, lr, drop=drop), lr):
+        return lr
+    # Far above any floor, the value is a straight line in the peak.
+    far = 1e9 * lr
+    slope = (value(moment, 2 * far, drop=drop) - value(moment, far, drop=drop)) / far
+    if slope < 1e-9:
+        return None
+    peak = lr / slope
+    return peak - (value(moment, peak, drop=drop) - lr) / slope

@@ -1,10 +1,11 @@
 """A stretch of a run, against which durations are measured."""
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from hydra_optim.config.parsing import mistake
-from hydra_optim.config.schema import Duration
+from hydra_optim.config.parsing import mistake, number
+from hydra_optim.config.schema import WHOLE_RUN, Duration, Schedule, Stage
 
 
 class Span(NamedTuple):
@@ -13,27 +14,56 @@ class Span(NamedTuple):
     length: float
     """In steps; infinite if the run has no set length."""
     steps_per_epoch: float | None = None
+    earlier: tuple[float, float] = (0, 0)
+    """The steps at its start that were taken at another batch size, and the epochs they made."""
 
     @property
     def endless(self) -> bool:
         return self.length == math.inf
 
     def steps(self, duration: Duration) -> float:
-        """A parsed duration in steps. An int counts steps, a float is a share, text is epochs."""
+        """A parsed duration, in steps from the start: whole steps, a share, or text for epochs."""
+        if duration == WHOLE_RUN:
+            return self.length
         if isinstance(duration, str):
-            assert self.steps_per_epoch is not None
-            return round(float(duration.split()[0]) * self.steps_per_epoch, 9)
+            return self._step_of(float(duration.split()[0]))
         if isinstance(duration, int) or not duration:
             return duration
         # Rounding removes binary noise: 0.07 * 100 is a little over 7.
         return round(duration * self.length, 9)
 
+    def last_steps(self, duration: Duration) -> float:
+        """As `steps`, for a duration that is counted from the end."""
+        return Span(self.length, self.steps_per_epoch).steps(duration)
+
+    def round_down(self, step: float, every: Duration) -> float:
+        if not isinstance(every, str):
+            return round(_multiple_below(step, self.steps(every)), 9)
+        return self._step_of(_multiple_below(self._epoch_of(step), float(every.split()[0])))
+
+    def _step_of(self, epoch: float) -> float:
+        assert self.steps_per_epoch is not None
+        steps, epochs = self.earlier
+        if epoch < epochs:
+            return round(epoch * steps / epochs, 9)
+        return round(steps + (epoch - epochs) * self.steps_per_epoch, 9)
+
+    def _epoch_of(self, step: float) -> float:
+        assert self.steps_per_epoch is not None
+        steps, epochs = self.earlier
+        return (
+            step * epochs / steps
+            if step < steps
+            else epochs + (step - steps) / self.steps_per_epoch
+        )
+
     def measure(self, duration: Duration, key: str) -> float:
         """As `steps`, with an error that names `key` if the span does not know enough."""
-        if isinstance(duration, str) and self.steps_per_epoch is None:
+        is_share = duration == WHOLE_RUN or isinstance(duration, float)
+        if isinstance(duration, str) and not is_share and self.steps_per_epoch is None:
             fix = "give build_scheduler the steps_per_epoch, or write this in steps."
             raise mistake(key, duration, fix)
-        if isinstance(duration, float) and duration:
+        if is_share and duration:
             self.require_length(key, duration, "write this in steps or epochs")
         return self.steps(duration)
 
@@ -42,8 +72,38 @@ class Span(NamedTuple):
             fix = f"needs the run's length. Give build_scheduler total_steps, or {otherwise}."
             raise mistake(key, value, fix)
 
-    def part(self, length: float) -> "Span":
-        return Span(length, self.steps_per_epoch)
+    def part(self, length: float, start: float = 0) -> "Span":
+        steps, epochs = self.earlier
+        earlier = (steps - start, epochs * (steps - start) / steps) if start < steps else (0, 0)
+        return Span(length, self.steps_per_epoch, earlier)
 
     def cycle(self, cycles: int) -> "Span":
-        return self.part(max(1, math.ceil(self.length / cycles))) if cycles > 1 else self
+        if cycles == 1:
+            return self
+        return Span(max(1, math.ceil(self.length / cycles)), self.steps_per_epoch)
+
+    def stages(self, stages: Sequence[Stage]) -> Iterator[tuple[Schedule, float, "Span"]]:
+        """Each stage's schedule, with its first step and its span."""
+        start: float = 0
+        for stage in stages:
+            counted_in = self.part(self.length, start)
+            steps = self.length - start if stage.steps is None else counted_in.steps(stage.steps)
+            yield stage.schedule, start, self.part(steps, start)
+            start = round(start + steps, 9)
+
+
+def _multiple_below(amount: float, size: float) -> float:
+    return math.floor(round(amount / size, 9)) * size
+
+
+def read_span(total_steps: float | None, steps_per_epoch: float | None) -> Span:
+    """A whole run, from the numbers that a user or a trainer gave."""
+    unknown = (None, -1, math.inf)  # trainers give the last two for a run or a loader with no end
+    length, epoch = math.inf, None
+    if total_steps not in unknown:
+        if not (length := number(total_steps, "total_steps", {"min": 1})).is_integer():
+            raise mistake("total_steps", total_steps, "expected a whole number of optimizer steps.")
+        length = int(length)
+    if steps_per_epoch not in unknown:
+        epoch = number(steps_per_epoch, "steps_per_epoch", {"above": 0})
+    return Span(length, epoch)

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import DECAYING_KINDS, Schedule
-from hydra_optim.schedules import shapes
+from hydra_optim.schedules import curves, shapes
 from hydra_optim.schedules.plateau import Plateau, wait_for_metric
 from hydra_optim.schedules.span import Span
 
 
-@dataclass
+@dataclass(eq=False)
 class Timeline:
     """Shared by all groups that follow one schedule over one span, so it is evaluated once."""
 
@@ -37,7 +37,8 @@ class Timeline:
         """The step at which a decay is complete; infinite for shapes that have no end."""
         schedule, length = self.schedule, self.span.length
         if self.span.endless and schedule.stages:
-            length = math.ceil(sum(self.span.steps(stage.steps) for stage in schedule.stages))
+            length = _end_of_stages(schedule, self.span)
+            length = math.ceil(length) if length < math.inf else length
         *_, last = parts(schedule)
         return self.start + length if last.kind in DECAYING_KINDS else math.inf
 
@@ -50,12 +51,16 @@ def _waits_for_metrics(
     schedule: Schedule, span: Span, start: float
 ) -> Iterator[tuple[float, float]]:
     span = span.cycle(schedule.cycles)
-    for stage in schedule.stages or ():
-        yield from _waits_for_metrics(stage.schedule, span.part(span.steps(stage.steps)), start)
-        start += span.steps(stage.steps)
+    for inner, first, part in span.stages(schedule.stages or ()):
+        yield from _waits_for_metrics(inner, part, start + first)
     if schedule.kind == "plateau":
         warmup = span.steps(schedule.warmup)
         yield start + warmup, wait_for_metric(span.part(span.length - warmup), schedule.patience)
+
+
+def _end_of_stages(schedule: Schedule, span: Span) -> float:
+    *_, (_, start, last) = span.stages(schedule.stages or ())
+    return start + last.length
 
 
 def parts(schedule: Schedule) -> Iterator[Schedule]:
@@ -72,22 +77,26 @@ def check_fits(schedule: Schedule, span: Span, key: str) -> None:
     if schedule.cycles > 1:
         span.require_length(f"{key}.cycles", schedule.cycles, "list the cycles as stages")
     warmup = span.measure(schedule.warmup, f"{key}.warmup") / schedule.cycles
+    span.measure(schedule.every or 0, f"{key}.every")
     span = span.cycle(schedule.cycles)
+    curves.check_points_fit(schedule, span, key)
     span.measure(schedule.extend, f"{key}.extend")
     span.measure(schedule.timescale or 0, f"{key}.timescale")
     for milestone in schedule.milestones or ():
         span.measure(milestone, f"{key}.milestones")
     length = span.length
-    if schedule.cooldown and warmup + span.measure(schedule.cooldown, f"{key}.cooldown") > length:
+    span.measure(schedule.cooldown or 0, f"{key}.cooldown")
+    if schedule.cooldown and warmup + span.last_steps(schedule.cooldown) > length:
         fix = f"with a warm-up of {warmup:g} it does not fit in {length:g} steps. Shorten one."
         raise mistake(f"{key}.cooldown", schedule.cooldown, fix)
-    stages = list(enumerate(schedule.stages or ()))
-    steps = [span.measure(stage.steps, f"{key}.stages.{index}.steps") for index, stage in stages]
-    if steps and sum(steps[:-1]) >= length:
+    for index, stage in enumerate(schedule.stages or ()):
+        span.measure(stage.steps or 0, f"{key}.stages.{index}.steps")
+    stages = list(span.stages(schedule.stages or ()))
+    if stages and stages[-1][1] >= length:
         fix = f"the last stage would never start in a run of {length:g} steps. Shorten the stages."
-        raise mistake(f"{key}.stages", steps, fix)
-    for index, stage in stages:
-        check_fits(stage.schedule, span.part(steps[index]), f"{key}.stages.{index}.schedule")
+        raise mistake(f"{key}.stages", [max(0, part.length) for *_, part in stages], fix)
+    for index, (inner, _, part) in enumerate(stages):
+        check_fits(inner, part, f"{key}.stages.{index}.schedule")
 
 
 def short_run_warnings(schedule: Schedule, span: Span, key: str) -> Iterator[str]:
@@ -97,9 +106,11 @@ def short_run_warnings(schedule: Schedule, span: Span, key: str) -> Iterator[str
     length, cycle = span.length, span.cycle(schedule.cycles)
     if span.steps(schedule.warmup) > length:
         yield f"{key}.warmup={schedule.warmup} outlasts its {length} steps: no peak is reached."
+    if schedule.every and span.steps(schedule.every) > length:
+        yield f"{key}.every={schedule.every} outlasts its {length} steps: its value never moves."
     if schedule.cycles > length:
         yield f"{key}.cycles={schedule.cycles} is more than its {length} steps."
-    if schedule.stages and sum(cycle.steps(s.steps) for s in schedule.stages) <= cycle.length - 1:
+    if schedule.stages and _end_of_stages(schedule, cycle) <= cycle.length - 1:
         yield f"{key}.stages end before its {cycle.length} steps do; their last value will hold."
     if late := [m for m in schedule.milestones or () if span.steps(m) > length]:
         yield f"{key}.milestones has {late}, beyond its {length} steps. Plain numbers count steps."

@@ -10,13 +10,16 @@ from torch.optim import Optimizer, lr_scheduler
 
 from hydra_optim.config.errors import ConfigError, some
 from hydra_optim.config.hydra_versions import instantiate
-from hydra_optim.config.parsing import mistake, number
+from hydra_optim.config.parsing import mistake, number, parse
+from hydra_optim.config.schedule_validation import RunSchedules
 from hydra_optim.config.schema import Schedule
+from hydra_optim.optimizers.groups import Group
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.targets import Target, locate, signature_of
-from hydra_optim.schedules.group_schedules import CONSTANT, GroupSchedules, set_lr
+from hydra_optim.schedules.group_schedules import GroupSchedules, Values
 from hydra_optim.schedules.plateau import wait_for_metric
 from hydra_optim.schedules.span import Span
+from hydra_optim.schedules.tracks import LR, Slot
 
 _MOMENTUM_KEYS = ("momentum", "betas")
 _FLOORS = ("eta_min", "min_lr", "lr_end")  # the last two are also transformers'
@@ -30,26 +33,31 @@ class TorchSchedules(GroupSchedules):
     go wrong whenever a load changed that behind their back.
     """
 
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        node: dict[str, Any],
-        decay_schedule: Schedule | None,
-        run: Span,
-    ) -> None:
+    def __init__(self, optimizer: Optimizer, schedules: RunSchedules, run: Span) -> None:
+        node = schedules.lr
+        assert isinstance(node, dict)
         for group in optimizer.param_groups:
             for key in (Planned.of(group) or Planned()).timed:
                 fix = f"cannot follow the {key} of group {group['name']!r}. Use a schedule kind."
                 raise mistake("schedule._target_", node["_target_"], fix)
-        self._node = node
-        super().__init__(optimizer, CONSTANT, decay_schedule, run)
-        self.keys += _MOMENTUM_KEYS if any(map(self._cycles, self._stand_in.param_groups)) else ()
+        self._node, clock = _without_clock(node)
+        self._every = run.measure(clock.every or 1, "schedule.every")
+        self._every_as_written = clock.every or 1
+        self._twin_peaks: list[float] = []
+        super().__init__(optimizer, schedules, run)
+        self.own_clock = clock.own_clock
+        self._refuse_second_momentum()
         if not self._takes_metrics():
             self._end, self._end_key = run.length, "total_steps"
         if name := _OWN_LENGTHS.get(type(self._inner)):
             own = number(getattr(self._inner, name), f"schedule.{name}", {"infinite": True})
-            if own < self._end:
+            if (own := own * self._every) < self._end:
                 self._end, self._end_key = math.ceil(max(own, 0)), f"schedule.{name}"
+
+    @property
+    def keys(self) -> list[str]:
+        cycles = any(map(self._cycles, self._stand_in.param_groups))
+        return list(dict.fromkeys([*super().keys, *(_MOMENTUM_KEYS if cycles else ())]))
 
     @property
     def metric_modes(self) -> set[str]:
@@ -59,8 +67,8 @@ class TorchSchedules(GroupSchedules):
     def moving_keys(self) -> list[str]:
         return self.keys
 
-    def may_rest(self) -> bool:
-        return super().may_rest() and (self._takes_metrics() or self.step >= self.run.length)
+    def counts_steps(self) -> bool:
+        return super().counts_steps() or not self._takes_metrics()
 
     def _shaped_keys(self) -> list[str]:
         return ["schedule", *super()._shaped_keys()]
@@ -83,6 +91,14 @@ class TorchSchedules(GroupSchedules):
     def _cycles(self, twin: dict[str, Any]) -> bool:
         return "max_momentum" in twin or getattr(self._inner, "cycle_momentum", False)
 
+    def _refuse_second_momentum(self) -> None:
+        for track, twin in zip(self._tracks, self._stand_in.param_groups, strict=True):
+            for slot in track.settings.keys() & _momentum_of(twin) if self._cycles(twin) else ():
+                raise ConfigError(
+                    f"{track.settings[slot].timeline.key} and {type(self._inner).__name__} both "
+                    "set the momentum. Remove the curve, or set schedule.cycle_momentum=false."
+                )
+
     def _takes_metrics(self) -> bool:
         return isinstance(self._inner, lr_scheduler.ReduceLROnPlateau)
 
@@ -90,20 +106,21 @@ class TorchSchedules(GroupSchedules):
         super()._restart()
         if None in self.peaks:
             raise ConfigError("schedule._target_ needs an lr to schedule. Set optimizer.lr.")
-        groups = []
-        for group, peak in zip(self.optimizer.param_groups, self.peaks, strict=False):
+        groups, self._twin_peaks = [], self._twin_peaks or self.peaks
+        for group, peak in zip(self.optimizer.param_groups, self._twin_peaks, strict=False):
             planned = group | (Planned.of(group) or Planned()).options
             momentum = {key: planned[key] for key in _MOMENTUM_KEYS if key in planned}
             groups.append({"params": [torch.empty(0)], "lr": peak, **momentum})
         shared = {key: None for key in _MOMENTUM_KEYS if key in self.optimizer.defaults}
         self._stand_in = _StandIn(groups, shared)
-        self._inner: Any = _build(self._node, "schedule", self._stand_in, self.run)
+        self._inner: Any = _build(self._node, "schedule", self._stand_in, self._calls())
         self._stand_in.step()  # torch warns of a scheduler that steps first
 
     def advance(self, steps: int = 1) -> None:
         for _ in range(steps):
             super().advance()
-            if self.step <= self.run.length and not self._takes_metrics():
+            is_due = self._period(self.step) > self._period(self.step - 1)
+            if is_due and self.step <= self.run.length and not self._takes_metrics():
                 self._inner.step()
 
     def observe(self, metric: float) -> None:
@@ -111,12 +128,51 @@ class TorchSchedules(GroupSchedules):
         if self._takes_metrics():
             self._inner.step(metric)
 
-    def _set_lrs(self, groups: list[dict[str, Any]]) -> None:
-        # Groups added later keep their lr, as they do under most torch schedulers.
-        for group, twin, peak in zip(groups, self._stand_in.param_groups, self.peaks, strict=False):
-            set_lr(group, twin["lr"], peak)
+    def values(self) -> list[Values]:
+        found = super().values()
+        for index, (values, group) in enumerate(
+            zip(found, self.optimizer.param_groups, strict=True)
+        ):
+            twin, its_peak = self._twin_of(index)
+            peak = values[LR]
+            values[LR] = twin["lr"] if peak == its_peak else twin["lr"] * peak / (its_peak or 1)
             if self._cycles(twin):
-                group.update({key: twin[key] for key in _MOMENTUM_KEYS if key in twin})
+                values |= {
+                    slot: slot.read(twin) for slot in _momentum_of(twin) if slot.key in group
+                }
+        return found
+
+    def peak_that_gives(self, group: Group) -> float | None:
+        twin, its_peak = self._twin_of(len(self._twin_peaks))
+        return float(group["lr"]) * its_peak / twin["lr"] if twin["lr"] else None
+
+    def _twin_of(self, index: int) -> tuple[Group, float]:
+        """A group that was added later moves with the one whose lr is highest."""
+        if index >= len(self._twin_peaks):
+            index = self._twin_peaks.index(max(self._twin_peaks))
+        return self._stand_in.param_groups[index], self._twin_peaks[index]
+
+    def _period(self, step: int) -> float:
+        return self.run.round_down(step, self._every_as_written)
+
+    def _calls(self) -> Span:
+        """The run, counted in the steps of the torch scheduler."""
+        length, epoch, _ = self.run
+        calls = length if self.run.endless else math.ceil(round(length / self._every, 9))
+        return Span(calls, epoch and epoch / self._every)
+
+
+def _without_clock(node: dict[str, Any]) -> tuple[dict[str, Any], Schedule]:
+    """`every` and `own_clock` are ours, unless the class has such an argument."""
+    factory = locate(node["_target_"], "schedule._target_", lr_scheduler, lr_scheduler.LRScheduler)
+    ours = node.keys() & {"every", "own_clock"} - signature_of(factory)[0].keys()
+    clock = parse(Schedule, {"kind": "constant"} | {key: node[key] for key in ours}, "schedule")
+    return {key: value for key, value in node.items() if key not in ours}, clock
+
+
+def _momentum_of(twin: Group) -> list[Slot]:
+    """What torch's cyclic schedulers may move."""
+    return [slot for slot in (Slot("momentum"), Slot("betas", 0)) if slot.key in twin]
 
 
 class _StandIn(Optimizer):

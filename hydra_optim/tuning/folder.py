@@ -16,6 +16,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from hydra_optim.config.errors import ConfigError, first_line, some
+from hydra_optim.config.newer_keys import is_newer_default
 from hydra_optim.tuning.addresses import dotted, leaves
 from hydra_optim.tuning.search import Search
 from hydra_optim.tuning.space import Axis, Space
@@ -43,9 +44,11 @@ class SearchFolder:
         except Timeout:
             raise ConfigError(f"Another process is searching in {self.folder}.") from None
         try:
-            config = {dotted(key): _stable_text(value) for key, value in leaves(cfg)}
+            values = {dotted(key): value for key, value in leaves(cfg)}
+            config = {key: _stable_text(value) for key, value in values.items()}
             if self.exists:
-                self._refuse_another(search, config)
+                defaults = {key for key in values if is_newer_default(key, values[key])}
+                self._refuse_another(search, config, defaults)
             elif any(self.folder.glob("trials/*")):
                 raise ConfigError(
                     f"{self.folder} has trials but no search.json. Use another folder."
@@ -83,11 +86,12 @@ class SearchFolder:
         shutil.rmtree(self.folder / "trials")
         (self.folder / "search.json").unlink()
 
-    def _refuse_another(self, search: Search, config: dict[str, str]) -> None:
+    def _refuse_another(self, search: Search, config: dict[str, str], defaults: set[str]) -> None:
         earlier = self.load()
         with _reading(self.folder / "search.json") as header:
             old = header["config"] | {"the mode": earlier.mode, "the keys": earlier.space.start}
         new = config | {"the mode": search.mode, "the keys": search.space.start}
+        new = {key: value for key, value in new.items() if key in old or key not in defaults}
         changed = [key for key in old | new if old.get(key) != new.get(key)]
         if changes := [f"{key}: {old.get(key)} -> {new.get(key)}" for key in changed]:
             raise ConfigError(

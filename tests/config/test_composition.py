@@ -14,6 +14,7 @@ from hydra_optim.config.validation import read_config
 from tests.helpers import ADAMW, Net, presets
 
 KEYS = [
+    "option_schedules",
     "weight_average",
     "weight_rounding",
     "optimizer",
@@ -41,7 +42,7 @@ def app(folder, files, *overrides):
         return hydra.compose("config", list(overrides))
 
 
-def test_the_nine_keys():
+def test_the_keys():
     assert sorted(compose()) == sorted(KEYS)
 
 

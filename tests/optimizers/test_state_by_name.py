@@ -186,6 +186,7 @@ def test_an_unfused_checkpoint_leaves_the_optimizer_fused():
         {"schedule": {"kind": "linear"}},
         {"schedule": {"_target_": "torch.optim.lr_scheduler.OneCycleLR", "max_lr": 1}},
         {"weight_decay_schedule": {"kind": "linear", "end_ratio": 10}},
+        {"option_schedules": {"beta2": {"points": [[0, 0.5], [10, 0.6]]}}},
     ],
 )
 def test_values_that_an_old_schedule_set_do_not_outlive_it(old):
@@ -193,8 +194,9 @@ def test_values_that_an_old_schedule_set_do_not_outlive_it(old):
     optimizer = hydra_optim.build_optimizer(model, new | old)
     train(model, optimizer, range(3), hydra_optim.build_scheduler(optimizer, old, 10))
     resumed = hydra_optim.build_optimizer(model, new)
-    with pytest.warns(OptimWarning, match="schedule from"):
+    with pytest.warns(OptimWarning, match="schedules? (from|was)"):
         resumed.load_state_dict(optimizer.state_dict())
+        resumed.step()
     [group] = resumed.param_groups
     assert (group["lr"], group["weight_decay"], group["betas"]) == (0.1, 0.04, (0.9, 0.999))
 

@@ -109,8 +109,9 @@ def test_a_metric_for_another_kind_is_refused():
 def test_ratios_hold_at_every_step_without_a_shared_floor():
     for seed in range(80):
         rng = random.Random(seed)
-        kind = presets("schedule")[seed % 9]
-        schedule = dict(compose(f"schedule={kind}").schedule) if seed < 9 else None
+        kind = presets("schedule")[seed % 10]
+        is_preset = seed < 10 or kind == "one_cycle"
+        schedule = dict(compose(f"schedule={kind}").schedule) if is_preset else None
         if schedule is None:
             own = {"wsd": {"cooldown": 2}, "multistep": {"milestones": [0.3, 0.6]}}
             inner = {
@@ -298,7 +299,7 @@ def test_the_preview_needs_only_the_plan():
     cfg = {"optimizer": UNIT, "schedule": {"kind": "linear"}, "group": rule_for_b(freeze_from=2)}
     plan = resolve(model_of({"a": [1], "b": [1]}), cfg)
     expected = {"default": [1, 0.75, 0.5, 0.25], "b": [1, 0.75, 0, 0]}
-    assert preview_schedule(plan, cfg, 4) == ([0, 1, 2, 3], expected)
+    assert preview_schedule(plan, cfg, 4) == ([0, 1, 2, 3], {"lr": expected})
 
 
 def test_a_longer_run_follows_its_scheduler_and_a_forgotten_one_warns():
@@ -311,7 +312,8 @@ def test_a_longer_run_follows_its_scheduler_and_a_forgotten_one_warns():
     scheduler.load_state_dict(old_scheduler.state_dict())
     optimizer.load_state_dict(old.state_dict())
     assert scheduler.get_last_lr() == [0.75, 0.75]
-    unit_step(model, optimizer)
+    with pytest.warns(OptimWarning, match="from 0 to 0.75, because the length"):
+        unit_step(model, optimizer)
 
     _, optimizer, scheduler = built(16, model, **cfg)
     optimizer.load_state_dict(old.state_dict())

@@ -7,8 +7,9 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.config.other_frameworks import ConfigWithOwnClipping, has_shape
-from hydra_optim.config.schema import TIMED_KEYS, OptimConfig
+from hydra_optim.config.schema import CURVE_KEYS, TIMED_KEYS, Curve, OptimConfig
 from hydra_optim.kernels.tensors import local
+from hydra_optim.optimizers.checks.jumps import JumpWatch
 from hydra_optim.optimizers.checks.parameters import (
     STEPS_BETWEEN_LOOKS,
     ParameterWatch,
@@ -21,6 +22,7 @@ from hydra_optim.optimizers.sharding import Sharding
 from hydra_optim.planning.planned import Planned
 
 _BUILD_IT = "Call hydra_optim.build_scheduler(optimizer, cfg, total_steps=...)"
+_AVERAGE = "weight_average.decay"
 _STEPS_TO_MEASURE = frozenset((0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 512))
 
 
@@ -36,19 +38,23 @@ class LoopChecks:
     def read(self, config: OptimConfig, groups: int) -> None:
         """Take up a config, and the number of groups in its plan."""
         self._parameters = ParameterWatch()
-        self._planned_groups = groups
+        self.planned_groups = groups
+        self.jumps = JumpWatch()
         self._unbuilt = _stated(
             schedule=has_shape(config.schedule),
             weight_decay_schedule=config.weight_decay_schedule,
+            option_schedules=config.option_schedules,
         )
         self._needs_scheduler = [
             f"group.{name}.{key}"
             for name, rule in config.group.items()
-            for key in TIMED_KEYS
+            for key in (*TIMED_KEYS, *CURVE_KEYS)
             if getattr(rule, key) is not None
         ]
+        if isinstance(config.weight_average.decay, Curve):
+            self._needs_scheduler.append(_AVERAGE)
         self._container_only = _stated(
-            grad_clip=config.grad_clip.norm or config.grad_clip.value, lookahead=config.lookahead.k
+            grad_clip=config.clips or config.grad_clip.is_on, lookahead=config.lookahead.k
         )
         self._own_clipping = config.clipping if isinstance(config, ConfigWithOwnClipping) else None
 
@@ -72,14 +78,15 @@ class LoopChecks:
             self._check_scheduler_exists(optimizer)
         if self._own_clipping and self._steps in _STEPS_TO_MEASURE:
             self._check_clipped(optimizer, *self._own_clipping)
-        self.schedule.before_step(optimizer)
+        jumps, self.jumps = self.jumps, JumpWatch()
+        self.schedule.before_step(optimizer, jumps)
 
     def after_step(self, optimizer: Optimizer, sharding: Sharding) -> None:
         looks = self._steps % STEPS_BETWEEN_LOOKS == 0
         wants_model = sharding.steps_the_model and (looks or not self._started)
         if wants_model and (model := sharding.model()) is not None:
             if not self._started:
-                refuse_replaced(model, optimizer.param_groups[: self._planned_groups])
+                refuse_replaced(model, optimizer.param_groups[: self.planned_groups])
             if looks:
                 self._parameters.look(model, optimizer)
         self._started = True
@@ -91,8 +98,10 @@ class LoopChecks:
         self.schedule.loaded(optimizer)
 
     def _check_scheduler_exists(self, optimizer: Optimizer) -> None:
-        plans = filter(None, map(Planned.of, optimizer.param_groups))
-        if self._needs_scheduler and any(planned.timed for planned in plans):
+        plans = list(filter(None, map(Planned.of, optimizer.param_groups)))
+        keys = (*TIMED_KEYS, *CURVE_KEYS)
+        reaches_a_group = any(getattr(plan, key) is not None for plan in plans for key in keys)
+        if self._needs_scheduler and (reaches_a_group or _AVERAGE in self._needs_scheduler):
             raise ConfigError(
                 f"{some(self._needs_scheduler)} needs a scheduler, and none was built. {_BUILD_IT}."
             )

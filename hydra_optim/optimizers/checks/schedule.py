@@ -5,6 +5,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import some, warn
+from hydra_optim.optimizers.checks.jumps import JumpWatch
 from hydra_optim.optimizers.groups import SCHEDULED_STEP
 from hydra_optim.optimizers.scheduler_link import Edit, SchedulerLink, differ
 
@@ -37,7 +38,7 @@ class ScheduleWatch:
 
     def scheduler_stepped(self) -> None:
         self._scheduler_steps += 1
-        if self._rested > 1 and self._link.is_handed_over:
+        if self._has_own_clock() or (self._rested > 1 and self._link.is_handed_over):
             self._scheduler_steps = self._steps
         elif self._steps - self._scheduler_steps >= _MOST_LAG:
             self._warn_of_drift()
@@ -47,18 +48,22 @@ class ScheduleWatch:
         self._steps = self._scheduler_steps = 0
         self._loaded_at = optimizer.param_groups[0].get(SCHEDULED_STEP)
 
-    def before_step(self, optimizer: Optimizer) -> None:
-        if self._steps:
-            return
+    def before_step(self, optimizer: Optimizer, jumps: JumpWatch) -> None:
+        fault = None if self._steps else self._unloaded_scheduler(optimizer)
+        if fault := fault or jumps.jump(optimizer.param_groups, self._link.scheduler):
+            warn(fault)
+
+    def _unloaded_scheduler(self, optimizer: Optimizer) -> str | None:
         # Its steps before now fast-forwarded it, or went with those that GradScaler skipped.
         early, self._scheduler_steps, self._rested = self._scheduler_steps, 0, 0
         now, then = optimizer.param_groups[0].get(SCHEDULED_STEP), self._loaded_at
         self._loaded_at = None
-        if now is not None and then is not None and not -1 <= now - then <= early + 1:
-            warn(
-                f"The optimizer was saved at step {then} of its schedule, and the scheduler is at "
-                f"step {now}. To resume, load the scheduler's state too."
-            )
+        if now is None or then is None or -1 <= now - then <= early + 1:
+            return None
+        return (
+            f"The optimizer was saved at step {then} of its schedule, and the scheduler is at "
+            f"step {now}. To resume, load the scheduler's state too."
+        )
 
     def after_step(self, optimizer: Optimizer) -> None:
         rested = self._rested
@@ -67,6 +72,8 @@ class ScheduleWatch:
         if not self._link.had_scheduler or (rested and self._has_successor(optimizer)):
             return
         scheduler, lag = self._link.scheduler, self._steps - self._scheduler_steps
+        if self._has_own_clock():
+            lag = rested = 0
         # A scheduler runs ahead by the steps that GradScaler skips: a burst at first, then few.
         ahead = -lag > 19 + self._steps / 10
         if ahead or (lag > _MOST_LAG and not (scheduler and scheduler.group_schedules.may_rest())):
@@ -92,6 +99,10 @@ class ScheduleWatch:
         if "loop" not in self._warned:
             self._warned.add("loop")
             warn(message)
+
+    def _has_own_clock(self) -> bool:
+        scheduler = self._link.scheduler
+        return scheduler is not None and scheduler.group_schedules.own_clock
 
     def _warn_of_drift(self) -> None:
         plateau = (scheduler := self._link.scheduler) and scheduler.group_schedules.metric_modes

@@ -3,20 +3,36 @@
 import math
 from typing import Any
 
-from hydra_optim.optimizers.groups import AVERAGE, COUNTER_OF, MASTER, SLOW_WEIGHT, Group
+from hydra_optim.optimizers.groups import (
+    AVERAGE,
+    AVERAGE_DECAY,
+    COUNTER_OF,
+    MASTER,
+    SLOW_WEIGHT,
+    Group,
+)
 from hydra_optim.optimizers.state.format import UNSTARTED, Saved
 from hydra_optim.planning.diff import changed_settings
-from hydra_optim.planning.planned import Planned
+from hydra_optim.planning.planned import TEXT_KEYS, Planned
 from hydra_optim.planning.targets import BACKEND_KEYS
 
-_NEVER_CARRIED = {"params", "param_names", "param_shapes", "name", "planned", UNSTARTED}
+_NEVER_CARRIED = {
+    "params",
+    "param_names",
+    "param_shapes",
+    "name",
+    "planned",
+    UNSTARTED,
+    AVERAGE_DECAY,
+}
 _SCHEDULED = ("lr", "betas", "momentum")  # torch's cyclic schedulers move all three
+_LR_SCHEDULES = ("schedule", "the run's schedule")
 _DERIVED_FROM = {
     "lr": ("lr", "initial_lr", "max_lr", "min_lr"),
     "weight_decay": ("weight_decay", "initial_weight_decay"),
     "weight_decay_schedule": ("weight_decay", "initial_weight_decay"),
-    "schedule": _SCHEDULED,
-    "the run's schedule": _SCHEDULED,
+    "the rule's weight_decay_schedule": ("weight_decay", "initial_weight_decay"),
+    **dict.fromkeys(_LR_SCHEDULES, _SCHEDULED),
     "freeze_until": ("lr", "frozen"),
     "freeze_from": ("lr", "frozen"),
 }
@@ -44,7 +60,9 @@ def describe_changes(group: Group, source: Saved, is_half: bool) -> list[str]:
     if "lr" not in saved:
         return ["Changed group"]
     now, then = _configured(group), _configured(saved)
-    changes = [f"Changed {k} from {then[k]} to {now[k]}" for k in _changed_keys(group, saved)]
+    # A new schedule is worth a warning only if the lr jumps, which the next step finds out.
+    keys = (key for key in _changed_keys(group, saved) if key not in _LR_SCHEDULES)
+    changes = [f"Changed {key} from {then[key]} to {now[key]}" for key in keys]
     for key, label in _SWITCHES.items():
         concerned = key != MASTER or is_half or MASTER in source.state
         if concerned and (on := COUNTER_OF[key] in group) != (COUNTER_OF[key] in saved):
@@ -70,6 +88,8 @@ def saved_values(group: Group, donor: Group | None, config_wins: bool) -> Group:
     kept = {*_NEVER_CARRIED, *BACKEND_KEYS, *COUNTER_OF.values()}
     for key in _changed_keys(group, donor) if config_wins else ():
         kept.update(_DERIVED_FROM.get(key, (key,)))
+        if key.endswith("option_schedules"):
+            kept.update((Planned.of(group) or Planned()).options)
     for key in (key for key in donor if key not in kept):
         # A full distributed load turns tuples into lists.
         listed = isinstance(group.get(key), tuple) and isinstance(donor[key], list)
@@ -83,7 +103,9 @@ def _configured(group: Group) -> dict[str, Any]:
         return {**group, "lr": group.get("initial_lr", group.get("lr"))}
     run = {"the run's schedule" if k == "schedule" else k: v for k, v in planned.run.items()}
     own = ("algorithm", "lr", "weight_decay", "schedule", "freeze_until", "freeze_from")
-    return {**{key: getattr(planned, key) for key in own}, **planned.options, **run}
+    settings = {key: getattr(planned, key) for key in own}
+    settings |= {f"the rule's {key}": getattr(planned, key) for key in TEXT_KEYS}
+    return {"option_schedules": None, **settings, **planned.options, **run}
 
 
 def _changed_keys(group: Group, saved: Group) -> list[str]:

@@ -30,6 +30,8 @@ def run_settings(config: OptimConfig) -> dict[str, str | None]:
     settings = {key: stated(getattr(config, key)) for key in keys}
     if config.weight_average.decay is not None:  # a new key would stop older checkpoints loading
         settings["weight_average"] = stated(config.weight_average)
+    if config.option_schedules:
+        settings["option_schedules"] = stated(config.option_schedules)
     if settings["schedule"] == {"kind": "constant"}:
         settings["schedule"] = None
     return {

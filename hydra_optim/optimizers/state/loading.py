@@ -2,9 +2,10 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.kernels.rounding import HALF
-from hydra_optim.optimizers.attachment import Attachment, built_parts
+from hydra_optim.optimizers.attachment import Attachment, built_parts, loop_of
 from hydra_optim.optimizers.groups import (
     MASTER,
     MOMENT_KEYS,
@@ -50,6 +51,9 @@ _ADOPT = (
 class Aligned(dict[str, Any]):
     """A state dict that is known to fit its optimizer, position by position."""
 
+    sources: Sequence[tuple[int, Group]] = ()
+    """The index of a group, with each group that its state comes from."""
+
 
 def load(
     optimizer: Optimizer,
@@ -64,7 +68,7 @@ def load(
     for hook in pre_hooks.values():
         state_dict = copy.copy(state_dict)
         state_dict = hook(optimizer, state_dict) or state_dict
-    if not isinstance(state_dict, Aligned):
+    if is_checkpoint := not isinstance(state_dict, Aligned):
         state_dict, changes = _align(optimizer, state_dict, sharding)
         if changes:
             warn(f"The optimizer state comes from another plan. {changes}")
@@ -72,8 +76,18 @@ def load(
         vars(optimizer).update({name: OrderedDict() for name in tables})
         load_aligned(state_dict)
         vars(optimizer).update(tables)
+    if sources := getattr(state_dict, "sources", ()):
+        steps = functools.partial(_steps_taken, state_dict)
+        jumps = loop_of(optimizer).checks.jumps
+        jumps.expect(optimizer.param_groups, sources, steps, new_peaks_are_known=is_checkpoint)
     for hook in post_hooks.values():
         hook(optimizer)
+
+
+def _steps_taken(state_dict: StateDict) -> int | None:
+    entries = (entry for entry in state_dict["state"].values() if isinstance(entry, Mapping))
+    counts = (each.get("step") for each in (*entries, *state_dict["param_groups"]))
+    return max((int(count) for count in counts if count is not None), default=None)
 
 
 @contextlib.contextmanager
@@ -109,11 +123,16 @@ def _align(optimizer: Optimizer, state_dict: Any, sharding: Sharding) -> tuple[A
         for weight, source in zip(group["params"], members, strict=True)
         if source
     }
-    regrouped = regroup(
-        optimizer.param_groups, sources, lambda group, donor: saved_values(group, donor, by_name)
-    )
+    # No config states the settings of a group that was added by hand, so the checkpoint's apply.
+    planned = loop_of(optimizer).planned_groups or len(groups)
+    added = set(map(id, optimizer.param_groups[planned:]))
 
-    changes = _changes(groups, sources, set(regrouped.restarted), by_name, sharding)
+    def carry(group: Group, donor: Group | None) -> Group:
+        return saved_values(group, donor, config_wins=by_name and id(group) not in added)
+
+    regrouped = regroup(optimizer.param_groups, sources, carry)
+    restarted = set(regrouped.restarted)
+    changes = _changes(groups, sources, restarted, by_name, sharding, planned)
     for group, saved_group in zip(groups, state_dict["param_groups"], strict=False):
         if not by_name and (change := other_lr(group, saved_group)):
             changes[change].append(repr(group["name"]))
@@ -125,6 +144,7 @@ def _align(optimizer: Optimizer, state_dict: Any, sharding: Sharding) -> tuple[A
     ids = {index for group in state_dict["param_groups"] for index in group["params"]}
     own_entries = {key: value for key, value in state_dict["state"].items() if key not in ids}
     aligned = Aligned(state_dict, **as_aligned(optimizer, regrouped, own_entries, sharding))
+    aligned.sources = regrouped.sources if not report or by_name else ()
     return aligned, report + (_ADOPT if report and not by_name else "")
 
 
@@ -145,11 +165,12 @@ def _changes(
     restarted: set[Tensor],
     by_name: bool,
     sharding: Sharding,
+    planned_groups: int,
 ) -> dict[str, list[str]]:
     """The names under each change. Raises a ConfigError for state that cannot be theirs."""
     changes = defaultdict(list)
-    for group in groups:
-        weights = group["params"]
+    for position, group in enumerate(groups):
+        weights, is_planned = group["params"], by_name and position < planned_groups
         names = group.get("param_names") or [f"tensor {index}" for index in range(len(weights))]
         for name, weight in zip(names, weights, strict=True):
             if (source := sources.get(weight)) is None:
@@ -158,7 +179,7 @@ def _changes(
             check_shape(name, weight, source, sharding)
             if weight not in restarted:
                 is_half = weight.dtype in HALF
-                for change in describe_changes(group, source, is_half) if by_name else ():
+                for change in describe_changes(group, source, is_half) if is_planned else ():
                     changes[change].append(name)
             elif by_name:
                 changes["Changed optimizer, so state starts again"].append(name)
@@ -180,7 +201,9 @@ def as_aligned(
                 state[index] = _copied(regrouped.entries[weight], weight, live.get(weight, {}))
         rounded = {ROUNDING_STEP: rounding_step} if rounding_step else {}
         groups.append(group | {"params": ids} | rounded)
-    return Aligned(state=state, param_groups=groups)
+    aligned = Aligned(state=state, param_groups=groups)
+    aligned.sources = regrouped.sources
+    return aligned
 
 
 def _copied(saved: Entry, weight: Tensor, live: Mapping[str, Any]) -> Entry:

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hydra_optim.optimizers.groups import COUNTER_OF, SCHEDULED_STEP, Entry, Group
+from hydra_optim.optimizers.groups import AVERAGE_DECAY, COUNTER_OF, SCHEDULED_STEP, Entry, Group
 from hydra_optim.optimizers.state.config_changes import state_carries
 from hydra_optim.optimizers.state.format import GENERATOR, Saved
 from hydra_optim.planning.planned import Planned
@@ -26,7 +26,7 @@ BY_HAND = "by_hand"
 
 _SETTINGS = {"lr", "weight_decay", "betas", "momentum", "decoupled_weight_decay", *BACKEND_KEYS}
 _NOT_THE_CLASSES = {
-    *("step", "frozen", BY_HAND, SCHEDULED_STEP, *COUNTER_OF.values()),  # ours
+    *("step", "frozen", BY_HAND, SCHEDULED_STEP, AVERAGE_DECAY, *COUNTER_OF.values()),  # ours
     *("lr_scale", "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum"),  # schedulers'
 }
 
@@ -40,12 +40,15 @@ class Regrouped:
     """New dicts, which hold the sources' very tensors."""
     restarted: list[Tensor] = field(default_factory=list)
     """Those whose state cannot go on under their new optimizer. They keep only their copies."""
+    sources: list[tuple[int, Group]] = field(default_factory=list)
+    """The index of a group, with each earlier group in which some of its members have trained."""
 
 
 def regroup(groups: Sequence[Group], sources: Mapping[Tensor, Saved], carry: Carry) -> Regrouped:
     result = Regrouped()
     earlier = list({id(source.group): source.group for source in sources.values()}.values())
-    for group in groups:
+    has_trained = any(source.state for source in sources.values())
+    for index, group in enumerate(groups):
         donors = []
         for weight in filter(sources.__contains__, group["params"]):
             source = sources[weight]
@@ -59,6 +62,9 @@ def regroup(groups: Sequence[Group], sources: Mapping[Tensor, Saved], carry: Car
                 if (COUNTER_OF[key] in group if key in COUNTER_OF else carries)
             }:
                 result.entries[weight] = entry
+        for each in {id(donor.group): donor.group for donor in donors}.values():
+            if has_trained or each.get(SCHEDULED_STEP):
+                result.sources.append((index, each))
         # A group has one step count; where members differ, that of the furthest is the safest.
         donor = max((each.group for each in donors), key=_step_count, default=None)
         counts = {

@@ -7,7 +7,7 @@ from omegaconf import DictConfig
 import hydra_optim
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import plain
-from hydra_optim.schedules.preview import preview_schedule
+from hydra_optim.schedules.preview import Preview, preview_schedule
 from hydra_optim.training.console import show
 from hydra_optim.training.data import read_source
 from hydra_optim.training.reports.plots import plot_schedule
@@ -26,16 +26,15 @@ def dry_run(cfg: DictConfig, settings: Settings, folder: Path) -> None:
     if settings.dry_run and limits.only_scores:
         show(f"{plan}\nWith trainer.max_steps=0, nothing would be trained.")
     elif settings.dry_run:
-        steps, lrs = _preview(plan, cfg, limits)
-        plot_schedule(lrs, steps, folder / "schedule.png", Subject.of(plain(cfg, "")))
-        show(f"{plan}\nEach group's lr over the run: {folder / 'schedule.png'}")
+        steps, values = _preview(plan, cfg, limits)
+        path, drawn = folder / "schedule.png", ", ".join(values)
+        plot_schedule(values.pop("lr"), steps, path, Subject.of(plain(cfg, "")), values)
+        show(f"{plan}\nEach group's {drawn} over the run: {path}")
     if explanation is not None:
         show(explanation)
 
 
-def _preview(
-    plan: hydra_optim.Plan, cfg: DictConfig, limits: TrainerSettings
-) -> tuple[list[int], dict[str, list[float]]]:
+def _preview(plan: hydra_optim.Plan, cfg: DictConfig, limits: TrainerSettings) -> Preview:
     """The data is loaded only if something is given in epochs."""
     if not limits.epochs:
         try:

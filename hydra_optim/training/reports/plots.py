@@ -68,16 +68,33 @@ def plot_curves(
 
 
 def plot_schedule(
-    lrs: dict[str, list[float]], steps: list[int], path: Path, subject: Subject | None = None
+    lrs: dict[str, list[float]],
+    steps: list[int],
+    path: Path,
+    subject: Subject | None = None,
+    others: dict[str, dict[str, list[float]]] | None = None,
 ) -> None:
-    """Each group's lr, twice: a linear axis shows the shape and a log axis the ratios."""
-    styles, layers = _group_styles(lrs), by_depth(lrs)
+    """Each group's lr, twice: a linear axis shows the shape and a log axis the ratios.
+
+    Each of the `others`, such as the momentum, gets a panel below them.
+    """
+    others = others or {}
+    groups = dict.fromkeys(name for each in (lrs, *others.values()) for name in each)
+    styles, layers, rows = _group_styles(groups), by_depth(groups), 1 + math.ceil(len(others) / 2)
     tops = {name: each[min(each)] for name, each in layers.items()}
-    curves: dict[str, Curve] = {name: (steps, lrs[tops.get(name, name)]) for name in styles}
-    lines = [(curves[name], styles[name]) for name in styles]
-    with figure(path, 12, 4.3 + _legend_height(styles)) as drawing:
+
+    def lines_of(values: dict[str, list[float]]) -> list[tuple[Curve, dict[str, Any]]]:
+        drawn = (name for name in styles if tops.get(name, name) in values)
+        return [((steps, values[tops.get(name, name)]), styles[name]) for name in drawn]
+
+    lines = lines_of(lrs)
+    with figure(path, 12, 1.3 + 3 * rows + _legend_height(styles)) as drawing:
         drawing.suptitle(title([subject or Subject()]), fontsize=10)
-        shape, ratios = drawing.subplots(1, 2)
+        shape, ratios, *below = (
+            drawing.add_subplot(rows, 2, n + 1) for n in range(2 + len(others))
+        )
+        for axes, (key, values) in zip(below, others.items(), strict=True):
+            draw(axes, label(key.replace("_", " "), 40), lines_of(values))
         draw(shape, "learning rate" + ", top layer" * bool(layers), lines)
         if layers:
             _against_depth(ratios, "peak learning rate", dict(lrs), styles, max)

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from hydra.utils import to_absolute_path
 
 from hydra_optim.config.errors import ConfigError, some
+from hydra_optim.config.newer_keys import is_newer_default
 from hydra_optim.training.errors import RunError, describe
 from hydra_optim.training.runs.atomic_files import replacing
 from hydra_optim.training.runs.results import read_result, write_result
@@ -210,4 +211,4 @@ def _flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in config.items():
         is_section = isinstance(value, dict)
         flat |= _flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
-    return flat
+    return {key: value for key, value in flat.items() if not is_newer_default(key, value)}

@@ -1,0 +1,143 @@
+"""Notices an lr that does not go on from where it was: after a load, `adopt` or a new length."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from hydra_optim.optimizers.groups import SCHEDULED_STEP, Group
+from hydra_optim.optimizers.scheduler_link import Scheduling, is_handed_over
+from hydra_optim.planning.planned import Planned
+
+_TOLERANCE = 0.02
+
+
+class Earlier(NamedTuple):
+    """The lr that some of a group's parameters had."""
+
+    index: int
+    lr: float
+    schedule: str | None
+    """Our schedule that gave it, as text. None if it was set in another way."""
+
+
+class JumpWatch:
+    """It judges at the next step, since the loads that make a resume come in any order."""
+
+    def __init__(self) -> None:
+        self._earlier: list[Earlier] = []
+        self._step: int | None = None
+        self._lrs_then: list[float | None] = []
+
+    def expect(
+        self,
+        groups: list[Group],
+        sources: Iterable[tuple[int, Group]],
+        steps_taken: Callable[[], int | None],
+        new_peaks_are_known: bool,
+    ) -> None:
+        """`sources` pairs the index of a group with each group that its state has come from.
+
+        A load has warned of a new peak already, and then only the schedule's share of it counts.
+        """
+        self._earlier, self._step, self._lrs_then = [], None, _lrs(groups)
+        for index, source in sources:
+            lr, step = source.get("lr"), source.get(SCHEDULED_STEP)
+            now, then = _peak(groups[index]), _peak(source)
+            if lr is None or is_handed_over([source]) or step == 0:
+                continue
+            if new_peaks_are_known and now != then:
+                if not (now and then):
+                    continue
+                lr = lr * now / then
+            schedule = None if step is None else _schedule_of(source)
+            self._earlier.append(Earlier(index, float(lr), schedule))
+            self._step = step
+        if self._earlier and self._step is None:
+            self._step = steps_taken()
+
+    def length_changed(self, groups: list[Group]) -> None:
+        if not self._earlier:
+            self.expect(groups, enumerate(groups), lambda: None, False)
+
+    def jump(self, groups: list[Group], scheduler: Scheduling | None) -> str | None:
+        """The warning, if there is cause for one."""
+        if not self._earlier or is_handed_over(groups) or len(groups) < len(self._lrs_then):
+            return None
+        lrs = _lrs(groups)
+        if not scheduler and lrs[: len(self._lrs_then)] != self._lrs_then:
+            return None  # the loop sets them itself
+        moved = [each for each in self._earlier if not _is_near(each, lrs)]
+        is_ours = self._earlier[0].schedule is not None
+        if scheduler and not is_ours and (behind := self._behind(scheduler, moved, lrs)):
+            return behind
+        if scheduler and moved:
+            # The lr may have been that of the step before, or a metric may have come since.
+            step = self._step if is_ours else scheduler.group_schedules.step - 1
+            for others in scheduler.lrs_at(max(0, step or 0)):
+                moved = [each for each in moved if not _is_near(each, others)]
+        if not moved:
+            return None
+        first, group = moved[0], groups[moved[0].index]
+        at = "" if self._step is None else f" at step {self._step}"
+        jump = f"The lr of group {group.get('name')!r} jumps{at} {_from_to(first, lrs)}"
+        return f"{jump}, {_cause(first, group, scheduler)}"
+
+    def _behind(
+        self, scheduler: Scheduling, moved: list[Earlier], lrs: Sequence[float | None]
+    ) -> str | None:
+        schedules, taken = scheduler.group_schedules, self._step
+        if not taken or schedules.own_clock or not schedules.counts_steps():
+            return None
+        if schedules.step >= 0.9 * taken - 1:
+            return None
+        jump = f", so the lr jumps {_from_to(moved[0], lrs)}" if moved else ""
+        return (
+            f"The optimizer's state is from step {taken}, but the scheduler is at step "
+            f"{schedules.step}{jump}. Ours counts optimizer steps, not epochs. To go on from "
+            f'there, call scheduler.load_state_dict({{"last_epoch": {taken}}}).'
+        )
+
+
+def _cause(earlier: Earlier, group: Group, scheduler: Scheduling | None) -> str:
+    if earlier.schedule is None:
+        has_steps = scheduler and scheduler.group_schedules.counts_steps()
+        fix = ' To set the step, call scheduler.load_state_dict({"last_epoch": STEPS}).'
+        return (
+            "because the plan does not go on from the lr of the steps taken so far. Check that "
+            "optimizer.lr, the rules and the schedule are those of the old run."
+        ) + (fix if has_steps else "")
+    if (now := _schedule_of(group)) != earlier.schedule:
+        return (
+            f"because its schedule was {earlier.schedule} and is now {now}. To go on unbroken, "
+            "change only what lies ahead, such as the cooldown of schedule=wsd."
+        )
+    return (
+        "because the length of the run or of an epoch has changed, and the schedule is laid out "
+        "anew for it. To go on unbroken, keep that length, or use a schedule that does not depend "
+        "on it so far, such as wsd with its warmup and cooldown in steps."
+    )
+
+
+def _from_to(earlier: Earlier, lrs: Sequence[float | None]) -> str:
+    return f"from {earlier.lr:.4g} to {lrs[earlier.index]:.4g}"
+
+
+def _is_near(earlier: Earlier, lrs: Sequence[float | None]) -> bool:
+    lr = lrs[earlier.index]
+    return lr is None or math.isclose(lr, earlier.lr, rel_tol=_TOLERANCE, abs_tol=1e-15)
+
+
+def _lrs(groups: list[Group]) -> list[float | None]:
+    return [None if group.get("lr") is None else float(group["lr"]) for group in groups]
+
+
+def _schedule_of(group: Group) -> str:
+    planned = Planned.of(group) or Planned()
+    text = json.dumps(planned.schedule) if planned.schedule else planned.run.get("schedule")
+    return (text or "constant").replace('"', "")
+
+
+def _peak(group: Group) -> float | None:
+    peak: float | None = group.get("initial_lr", (Planned.of(group) or Planned()).lr)
+    return peak
