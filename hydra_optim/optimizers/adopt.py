@@ -10,7 +10,7 @@ from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.optimizers.attachment import loop_of, require_built
 from hydra_optim.optimizers.groups import COUNTER_OF, SLOW_WEIGHT, Group, names_of, parameters
 from hydra_optim.optimizers.part import follow_tensors
-from hydra_optim.optimizers.stages.stages import stages_of
+from hydra_optim.optimizers.stages.stages import Stages, stages_of
 from hydra_optim.optimizers.state.apex_checkpoints import ALGORITHMS, to_torch_format
 from hydra_optim.optimizers.state.format import Saved, read_saved, saved_generator
 from hydra_optim.optimizers.state.loading import as_aligned
@@ -67,6 +67,14 @@ def adopt(optimizer: Optimizer, old_optimizer: Optimizer | Sequence[Optimizer]) 
         check_shape(names[tensor], tensor, sources[tensor], sharding)
     _warn_of_gaps(ours, names, sources)
     ours.load_state_dict(as_aligned(ours, regrouped, own_entries(ours, old_parts), sharding))
+    for stages in _stages_in([ours]).values():
+        for old, old_stages in _stages_in(olds).items():
+            stages.continue_from(old_stages, old)
+
+
+def _stages_in(optimizers: Sequence[Optimizer]) -> dict[Optimizer, Stages]:
+    found = ((layer, stages_of(layer)) for each in optimizers for layer in layers(each))
+    return {layer: stages for layer, stages in found if stages is not None}
 
 
 def _read(old: Optimizer) -> Iterator[tuple[Tensor, Saved]]:

@@ -50,7 +50,7 @@ def build_optimizer(model: Model, cfg: object) -> Optimizer:
     [('default', 0.0001), ('no_decay', 0.0)]
     """
     plan, model = resolve(model, cfg), as_module(model)
-    loop, stages = TrainingLoop(), Stages.of(plan._config)
+    loop, stages = TrainingLoop(), Stages.of(plan._config, model)
     loop.take_up(model, plan._config, len(plan.groups))
     contained = bool(stages) or len(plan._targets) > 1 or _has_masters(plan)
     parts = build_parts(plan, model, loop, contained)

@@ -40,6 +40,7 @@ from hydra_optim.optimizers.stages.lookahead import SlowWeights
 from hydra_optim.optimizers.stages.master_weights import StandIns, has_masters
 from hydra_optim.optimizers.stages.stages import Stages
 from hydra_optim.optimizers.state import joint, loading
+from hydra_optim.optimizers.state.format import add_stages_notes
 from hydra_optim.optimizers.step_inputs import StepInputs
 from hydra_optim.optimizers.training_loop import TrainingLoop
 from hydra_optim.optimizers.update.algorithms import algorithm_of
@@ -111,7 +112,7 @@ class Container(Optimizer):
                     attachment.has_begun = True
 
             # Lookahead, then the average, for the copies that are left.
-            stages.after_update(self, inputs)
+            stages.after_update(self, inputs, begins_step)
             return loss
 
     def _check_every_part(self) -> None:
@@ -240,6 +241,7 @@ class Container(Optimizer):
         state_dict, dropped = joint.join(self._parts, self._order), self._stages.dropped(self)
         for copies in self._stages.copies:
             copies.save(self, state_dict, dropped)
+        add_stages_notes(state_dict["param_groups"], self._stages.notes(self))
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             state_dict = post_hook(self, state_dict) or state_dict
         return state_dict
@@ -252,12 +254,15 @@ class Container(Optimizer):
         loading.load(self, state_dict, self._loop.sharding(self), self._load_aligned)
 
     def _load_aligned(self, state_dict: StateDict) -> None:
-        stages = self._stages
+        stages, notes = self._stages, getattr(state_dict, "notes", {})
         loaded = [copies.take_out(self, state_dict) for copies in stages.copies]
         for name, share in joint.split(state_dict, self._parts, self._order).items():
-            self._parts[name].load_state_dict(loading.Aligned(share))
+            aligned = loading.Aligned(share)
+            aligned.notes = notes  # for a container inside a Lookahead
+            self._parts[name].load_state_dict(aligned)
         for copies, tensors in zip(stages.copies, loaded, strict=True):  # once nothing can fail
             copies.restore(self, tensors)
+        stages.load_notes(notes)
         stages.note_state(self)
         self._loop.loaded(self)
 

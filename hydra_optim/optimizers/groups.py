@@ -18,6 +18,8 @@ Group = dict[str, Any]
 Entry = dict[str, Any]
 """One parameter's state."""
 StateDict = dict[str, Any]
+Notes = dict[str, Any]
+"""Plain data that a checkpoint keeps as text, beside the parameters' state."""
 Closure = Callable[[], Any]
 
 SCHEDULED_STEP = "scheduled_step"
@@ -26,6 +28,8 @@ AVERAGE_DECAY = "average_decay"
 SLOW_WEIGHT, AVERAGE, MASTER = "lookahead_slow", "weight_average", "master_weight"
 COUNTER_OF = {SLOW_WEIGHT: "lookahead_step", AVERAGE: "average_step", MASTER: "master_step"}
 """Each copy of the weights in a parameter's state, and the group's key that counts its steps."""
+STATISTICS = "averaged_statistics"
+"""A key of the notes."""
 MOMENT_KEYS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum")
 """What torch's classes call their state that has the parameter's shape."""
 

@@ -59,10 +59,11 @@ def replan(optimizer: Optimizer, model: Model, cfg: object) -> None:
     with earlier_freezes_lifted(model):
         plan = resolve(model, cfg)
     _refuse_unsynchronised(plan, model)
-    parts, stages = build_parts(plan, model, loop, attachment.contained), Stages.of(plan._config)
+    parts = build_parts(plan, model, loop, attachment.contained)
+    stages = Stages.of(plan._config, model)
     if container is None:
         _refuse_another_kind(first, parts, stages)
-    stages.continue_from(old_stages)
+    stages.continue_from(old_stages, container or first)
     fresh = contain(parts, stages, loop) if container else next(iter(parts.values()))
     restarted = take_over(fresh, container or first)
 

@@ -146,3 +146,41 @@ def test_a_schedule_free_optimizer_is_evaluated_at_its_own_average(extras):
 def test_a_mistake_is_explained(value, message):
     with pytest.raises(ConfigError, match=message):
         hydra_optim.build_optimizer(Net(), {"optimizer": SGD, "weight_average": value})
+
+
+def ramp(step, total_steps):
+    return [0.0, 1.0, 0.5, 0.75][min(step, 3)]
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+@pytest.mark.parametrize(
+    ("average", "expected"),
+    [
+        # The weight goes 0.9, 0.8, 0.7, 0.6.
+        ({"decay": 0.5, "every": 2}, [1, 0.9, 0.9, 0.75]),
+        ({"decay": {"function": ramp}}, [0.9, 0.9, 0.8, 0.75]),
+        ({"decay": {"function": ramp}, "every": 3}, [1, 1, 0.85, 0.85]),
+        ({"decay": {"points": [[0, 0], [4, 1]]}}, [0.9, 0.825, 0.7625, 0.721875]),
+    ],
+)
+def test_an_interval_and_a_curve_worked_out_by_hand(average, expected, kernels, monkeypatch):
+    monkeypatch.setenv("HYDRA_OPTIM_KERNELS", kernels)
+    model, cfg, found = model_of({"w": [1]}), {"optimizer": SGD, "weight_average": average}, []
+    optimizer = hydra_optim.build_optimizer(model, cfg)
+    scheduler = hydra_optim.build_scheduler(optimizer, cfg, 4)
+    for _ in range(4):
+        unit_step(model, optimizer)
+        scheduler.step()
+        found.append(evaluated(model, optimizer)["w"].item())
+    assert found == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_curve_whose_value_is_missing_stops_the_step():
+    model = model_of({"w": [1]})
+    cfg = {"optimizer": SGD, "weight_average": {"decay": {"function": ramp}}}
+    optimizer = hydra_optim.build_optimizer(model, cfg)
+    scheduler = hydra_optim.build_scheduler(optimizer, cfg, 4)
+    del optimizer.param_groups[0]["average_decay"]
+    with pytest.raises(ConfigError, match="is a curve, but no scheduler"):
+        unit_step(model, optimizer)
+    assert (model.w.item(), scheduler.last_epoch) == (1, 0)

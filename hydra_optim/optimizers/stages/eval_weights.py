@@ -20,8 +20,8 @@ from hydra_optim.planning.planned import Planned
 def eval_weights(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
     """Inside the block the model has the weights to evaluate; after it, training goes on unharmed.
 
-    They are the `weight_average`, else Lookahead's slow weights, else a schedule-free optimizer's
-    average. With none of these, the block changes nothing.
+    They are the `weight_average`, with norm layers' averaged statistics, else Lookahead's slow
+    weights, else a schedule-free optimizer's average. With none of these, nothing changes.
 
     Args:
         optimizer: What `build_optimizer` gave, or a trainer's wrapper around it.

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Collection
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -33,10 +34,10 @@ class SlowWeights(WeightCopies):
     def has_started(self, steps: int) -> bool:
         return steps >= (1 if self.slow_init == "start" else self.k)
 
-    def for_evaluation(
+    def in_place(
         self, optimizer: Optimizer, dropped: Collection[int]
-    ) -> dict[Tensor, Tensor]:
-        return self.current(optimizer, {*dropped, *_frozen(optimizer)})
+    ) -> AbstractContextManager[None]:
+        return super().in_place(optimizer, {*dropped, *_frozen(optimizer)})
 
     def due(self, optimizer: Optimizer, weights: list[Tensor]) -> DueCopies:
         if self.slow_init == "first_sync" and self.step <= self.k:

@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from hydra_optim.config.schema import OptimConfig
 from hydra_optim.kernels.layouts import Described, sharing_memory
 from hydra_optim.optimizers.checks import graphs
-from hydra_optim.optimizers.groups import parameters
+from hydra_optim.optimizers.groups import STATISTICS, Notes, parameters
 from hydra_optim.optimizers.sharding import Sharding
 from hydra_optim.optimizers.stages.average import Average
 from hydra_optim.optimizers.stages.clipping import Clipping
 from hydra_optim.optimizers.stages.lookahead import SlowWeights
-from hydra_optim.optimizers.stages.weight_copies import WeightCopies, put_in_place
+from hydra_optim.optimizers.stages.weight_copies import WeightCopies
 from hydra_optim.optimizers.step_inputs import StepInputs
 from hydra_optim.planning.optimizer_wrappers import innermost
 
@@ -32,12 +32,12 @@ class Stages:
     _with_state: set[int] = field(default_factory=set)
 
     @classmethod
-    def of(cls, config: OptimConfig) -> "Stages":
+    def of(cls, config: OptimConfig, model: nn.Module) -> "Stages":
         clip, lookahead, average = config.grad_clip, config.lookahead, config.weight_average
         return cls(
             None if clip.norm is None and clip.value is None else Clipping(clip),
             None if lookahead.k is None else SlowWeights(lookahead, config.weight_rounding),
-            None if average.decay is None else Average(average),
+            None if average.decay is None else Average(average, model),
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -51,11 +51,24 @@ class Stages:
         """In the order in which they follow an update."""
         return [copies for copies in (self.slow, self.average) if copies]
 
-    def continue_from(self, old: "Stages") -> None:
-        """After `replan`, clipping has its new settings and its old counts."""
+    def continue_from(self, old: "Stages", optimizer: Optimizer) -> None:
+        """For `replan` and `adopt`: take over from `optimizer` what is no parameter's state."""
+        theirs = old.average and old.average.current_statistics(optimizer, old.dropped(optimizer))
+        if theirs and self.average and self.average.statistics:
+            self.average.statistics.continue_from(theirs)
         if self.clipping and old.clipping:
             config, self.clipping = self.clipping.config, copy.copy(old.clipping)
             self.clipping.config = config
+
+    def notes(self, optimizer: Optimizer) -> Notes:
+        """What is no parameter's state, as plain data for a checkpoint."""
+        dropped = self.dropped(optimizer)
+        notes = {STATISTICS: self.average and self.average.saved_statistics(optimizer, dropped)}
+        return {key: value for key, value in notes.items() if value}
+
+    def load_notes(self, notes: Notes) -> None:
+        if self.average and self.average.statistics:
+            self.average.statistics.load(notes.get(STATISTICS, {}))
 
     def begin_step(self, optimizer: Optimizer) -> None:
         """Once in a training step, however many calls of `step()` an engine makes of it."""
@@ -63,16 +76,16 @@ class Stages:
             self._refuse_capture()
         dropped = self.dropped(optimizer)
         for copies in self.copies:
-            copies.begin_step(optimizer)
             if dropped:
                 copies.tensors = {w: c for w, c in copies.tensors.items() if id(w) not in dropped}
+            copies.begin_step(optimizer)
         self._with_state -= dropped
 
     def _refuse_capture(self) -> None:
         decided_in_python = {
             "grad_clip's present count of skipped steps": self.clipping,
             "Lookahead's present place between two syncs": self.slow,
-            "the average's present decay": self.average and self.average.warmup,
+            "the average's present decay": self.average and self.average.varies,
         }
         if fixed := [what for what, is_on in decided_in_python.items() if is_on]:
             raise graphs.refusal(fixed[0])
@@ -92,10 +105,12 @@ class Stages:
             if sharding.steps_the_model and len(copies.tensors) > len(weights):  # replaced weights
                 copies.tensors = {w: copies.tensors[w] for w in weights if w in copies.tensors}
 
-    def after_update(self, optimizer: Optimizer, inputs: StepInputs) -> None:
+    def after_update(self, optimizer: Optimizer, inputs: StepInputs, begins_step: bool) -> None:
         for copies in self.copies:
             copies.finish(optimizer, inputs)
             copies.set_steps(optimizer, copies.step)
+        if self.average and begins_step:
+            self.average.move_statistics(inputs)
         if self.copies and not self._with_state.issuperset(map(id, parameters(optimizer))):
             self.note_state(optimizer)
 
@@ -118,7 +133,7 @@ class Stages:
             return
         if self.placed is not None:
             raise RuntimeError("The average and the slow weights cannot both be in place.")
-        with put_in_place(copies.for_evaluation(optimizer, self.dropped(optimizer))):
+        with copies.in_place(optimizer, self.dropped(optimizer)):
             self.placed = copies
             try:
                 yield

@@ -87,10 +87,11 @@ class WeightCopies:
         weights = (w for w in parameters(optimizer) if w in known and id(w) not in dropped)
         return {weight: known[weight] for weight in weights if known[weight].shape == weight.shape}
 
-    def for_evaluation(
+    def in_place(
         self, optimizer: Optimizer, dropped: Collection[int]
-    ) -> dict[Tensor, Tensor]:
-        return self.current(optimizer, dropped)
+    ) -> contextlib.AbstractContextManager[None]:
+        """Inside the block, the model has the values of these copies."""
+        return _put_in_place(self.current(optimizer, dropped))
 
     def save(self, optimizer: Optimizer, state_dict: StateDict, dropped: Collection[int]) -> None:
         state, current = state_dict["state"], self.current(optimizer, dropped)
@@ -122,7 +123,7 @@ def trains(weight: Tensor) -> bool:
 
 
 @contextlib.contextmanager
-def put_in_place(copies: dict[Tensor, Tensor]) -> Iterator[None]:
+def _put_in_place(copies: dict[Tensor, Tensor]) -> Iterator[None]:
     """Give each weight its copy's values for a while."""
     # Undone in reverse, which is exact also for weights that share memory.
     with contextlib.ExitStack() as undo:

@@ -11,7 +11,16 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.schema import OptimConfig, stated
-from hydra_optim.optimizers.groups import AVERAGE, COUNTER_OF, SLOW_WEIGHT, Entry, Group, parameters
+from hydra_optim.optimizers.groups import (
+    AVERAGE,
+    COUNTER_OF,
+    SLOW_WEIGHT,
+    STATISTICS,
+    Entry,
+    Group,
+    Notes,
+    parameters,
+)
 from hydra_optim.planning.diff import hyperparameters
 from hydra_optim.planning.planned import FORMAT, Planned
 from hydra_optim.planning.traits import algorithm
@@ -21,6 +30,8 @@ ROUNDING_STEP = "rounding_step"
 GENERATOR = "generator"
 
 _FORMAT_WITH_NOTES = 1.1
+_FORMAT_WITH_STAGES_NOTES = 1.2
+_STAGES = "stages"
 _TIMM_SLOW_WEIGHT = "lookahead_slow_buff"
 
 
@@ -69,12 +80,28 @@ def write_notes(saved: Group, unstarted: list[str], rounding_step: int) -> None:
     saved |= (Planned.of(saved) or Planned()).as_entry(format=version)
 
 
-def read_notes(saved: Group) -> dict[str, Any]:
+def add_stages_notes(saved: list[Group], notes: Notes) -> None:
+    """They join the first group's text, so that a checkpoint without them has the same keys."""
+    if not notes:
+        return
+    first = saved[0]
+    text = json.dumps(json.loads(first[UNSTARTED][0]) | {_STAGES: notes})
+    first[UNSTARTED] = [text, *first[UNSTARTED][1:]]
+    # An earlier release must refuse what it could only go on from with other results.
+    version = _FORMAT_WITH_STAGES_NOTES if STATISTICS in notes else _FORMAT_WITH_NOTES
+    first |= (Planned.of(first) or Planned()).as_entry(format=version)
+
+
+def read_stages_notes(saved: list[Group]) -> Notes:
+    return next(filter(None, (read_notes(group).get(_STAGES) for group in saved)), {})
+
+
+def read_notes(saved: Group) -> Notes:
     version = (Planned.of(saved) or Planned()).format
-    if version > _FORMAT_WITH_NOTES:
+    if version > _FORMAT_WITH_STAGES_NOTES:
         raise ConfigError(f"This optimizer state has format {version}. Upgrade hydra_optim.")
     listed = list(saved.get(UNSTARTED, ()))
-    if version == _FORMAT_WITH_NOTES:
+    if version >= _FORMAT_WITH_NOTES:
         return dict(json.loads(listed[0]))
     # Format 1 lists the names themselves. Any other text there is the loader's own.
     return {UNSTARTED: listed, ROUNDING_STEP: 0}

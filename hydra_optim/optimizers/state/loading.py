@@ -28,7 +28,13 @@ from hydra_optim.optimizers.sharding import Sharding
 from hydra_optim.optimizers.stages.master_weights import MASTER_STEP, master_of
 from hydra_optim.optimizers.state.apex_checkpoints import ALGORITHMS, to_torch_format
 from hydra_optim.optimizers.state.config_changes import describe_changes, other_lr, saved_values
-from hydra_optim.optimizers.state.format import ROUNDING_STEP, Saved, read_saved, restore_generator
+from hydra_optim.optimizers.state.format import (
+    ROUNDING_STEP,
+    Saved,
+    read_saved,
+    read_stages_notes,
+    restore_generator,
+)
 from hydra_optim.optimizers.state.matching import (
     check_shape,
     match_names,
@@ -53,6 +59,8 @@ class Aligned(dict[str, Any]):
 
     sources: Sequence[tuple[int, Group]] = ()
     """The index of a group, with each group that its state comes from."""
+    notes: Mapping[str, Any] = {}
+    """What the stages saved beside the parameters' state."""
 
 
 def load(
@@ -145,6 +153,7 @@ def _align(optimizer: Optimizer, state_dict: Any, sharding: Sharding) -> tuple[A
     own_entries = {key: value for key, value in state_dict["state"].items() if key not in ids}
     aligned = Aligned(state_dict, **as_aligned(optimizer, regrouped, own_entries, sharding))
     aligned.sources = regrouped.sources if not report or by_name else ()
+    aligned.notes = read_stages_notes(state_dict["param_groups"])
     return aligned, report + (_ADOPT if report and not by_name else "")
 
 

@@ -1,0 +1,198 @@
+"""The average of norm layers' running statistics, which goes with that of the weights."""
+
+import base64
+import contextlib
+import dataclasses
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from hydra_optim.config.errors import some, warn
+from hydra_optim.kernels import operators
+from hydra_optim.kernels.tensors import local
+from hydra_optim.kernels.work import on_device
+from hydra_optim.optimizers.stages.norm_statistics import Statistic, find_statistics
+from hydra_optim.selection.model.models import WeakModel
+
+_STEPS_BETWEEN_SEARCHES = 100
+
+
+class AveragedStatistics:
+    """Each average starts from the statistic as a step first finds it.
+
+    So the model may be loaded, cast or converted at any time before that. Where a method takes
+    `weights`, they are those that have an average.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = WeakModel(model)
+        self._known = find_statistics(model)
+        self._loaded: dict[str, Tensor] = {}
+        """A checkpoint's averages by name, until a step gives them to their layers."""
+        self._searched_at: tuple[int, int] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy that is made together with the model has the copied model's very tensors."""
+        known = [dataclasses.replace(each, layer=None) for each in self._as_they_are()]
+        for each in known:
+            each.beside_training |= each.average is not None
+        return vars(self) | {"_known": known, "_searched_at": None}
+
+    def continue_from(self, old: "AveragedStatistics") -> None:
+        """The old model may be another module with the same layers."""
+        self._known += [
+            dataclasses.replace(each, average=each.average.clone())
+            for each in old._as_they_are()
+            if each.average is not None
+        ]
+        self._known, self._searched_at = self._as_they_are(), None
+
+    def restart(self) -> None:
+        self.load({})
+
+    def load(self, saved: dict[str, Any]) -> None:
+        self._loaded = {name: _decoded(*text) for name, text in saved.items()}
+        self._known = [dataclasses.replace(each, average=None) for each in self._known]
+        self._searched_at = None
+
+    def saved(self, weights: Collection[Tensor]) -> dict[str, Any]:
+        return {each.name: _encoded(average) for each, average in self._averaged(weights)}
+
+    @torch.no_grad()
+    def follow(self, step: int, weights: Collection[Tensor]) -> None:
+        """Start the averages that are missing, and fit the others to their statistics."""
+        # A search of the whole model at every step would cost more than the averaging.
+        now = step // _STEPS_BETWEEN_SEARCHES, len(weights)
+        if now == self._searched_at and all(map(_is_unchanged, self._known)):
+            return
+        self._known, self._loaded, self._searched_at = self._as_they_are(weights), {}, now
+        for each in self._known:
+            if not each.beside_training:
+                each.average = None
+            elif each.average is not None:
+                each.average = on_device(each.average, each.tensor.device, _dtype(each.tensor))
+            else:
+                each.average = local(each.tensor).to(_dtype(each.tensor), copy=True)
+
+    @torch.no_grad()
+    def move(self, share: float, skip: Tensor | None) -> None:
+        """As one vector for each device, so that the operators do not grow with the layers."""
+        kinds = defaultdict(list)
+        for each in self._known:
+            if (average := each.average) is not None:
+                kinds[average.device, each.tensor.dtype].append((average, local(each.tensor)))
+        for (device, _), pairs in kinds.items():
+            averages = [average for average, _ in pairs]
+            before = torch.cat([average.flatten() for average in averages])
+            live = torch.cat([tensor.flatten() for _, tensor in pairs]).to(before.dtype)
+            # What is not finite never enters an average, which could not forget it.
+            moved = torch.where(before.isfinite(), before.lerp(live, share), live)
+            moved = torch.where(live.isfinite(), moved, before)
+            if skip is not None:
+                moved = torch.where(on_device(skip, device) != 0, before, moved)
+            parts = moved.split([average.numel() for average in averages])
+            operators.copy_(averages, list(map(_shaped_as, parts, averages)))
+
+    @contextlib.contextmanager
+    def in_place(self, weights: Collection[Tensor]) -> Iterator[None]:
+        """Afterwards the layers have their own buffers again, whatever a forward pass did."""
+        averaged = self._averaged(weights)
+        _warn_of_non_finite([each for each, _ in averaged])
+        layers = dict.fromkeys(each.layer and each.layer() for each, _ in averaged)
+        with contextlib.ExitStack() as undo:
+            for layer in (layer for layer in layers if layer is not None):
+                for name, tensor in layer.named_buffers(recurse=False):  # their counters too
+                    undo.callback(_put_back, layer, name, tensor, tensor.detach().clone())
+            for each, average in averaged:
+                if each.layer is None:
+                    undo.callback(_assign, each.tensor, each.tensor.detach().clone())
+                _assign(each.tensor, average)
+            yield
+
+    def _averaged(self, weights: Collection[Tensor]) -> list[tuple[Statistic, Tensor]]:
+        found = (each for each in self._as_they_are(weights) if each.beside_training)
+        return [(each, each.average) for each in found if each.average is not None]
+
+    def _as_they_are(self, weights: Collection[Tensor] = ()) -> list[Statistic]:
+        """The model's statistics now, each with its average if it has one. Changes nothing."""
+        if (model := self._model()) is None:
+            found = [dataclasses.replace(each, average=None) for each in self._known]
+        else:
+            found = find_statistics(model, weights)
+        averages: dict[object, Tensor] = dict(self._loaded.items())
+        for each in self._known:
+            if each.average is not None:
+                averages |= dict.fromkeys((id(each.tensor), _place(each)), each.average)
+        taken = set()
+        # By the tensor first, since another layer may now have the name.
+        for key_of in (lambda each: id(each.tensor), _place, lambda each: each.name):
+            for each in found:
+                average = averages.get(key_of(each))
+                fits = average is not None and average.shape == each.tensor.shape
+                if each.average is None and fits and id(average) not in taken:
+                    each.average = average
+                    taken.add(id(average))
+        return found
+
+
+def _place(statistic: Statistic) -> object:
+    """How a buffer is known again once it has been replaced, as by `.to()`."""
+    if statistic.weight is None:
+        return statistic.name
+    return id(statistic.weight), statistic.attribute
+
+
+def _is_unchanged(statistic: Statistic) -> bool:
+    tensor, average = statistic.tensor, statistic.average
+    fits = average is None or (average.shape, average.device) == (tensor.shape, tensor.device)
+    return fits and statistic.is_in_its_layer
+
+
+def _dtype(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def _shaped_as(vector: Tensor, like: Tensor) -> Tensor:
+    return vector if like.ndim == 1 else vector.view(like.shape)
+
+
+@torch.no_grad()
+def _assign(tensor: Tensor, values: Tensor) -> None:
+    local(tensor).copy_(local(values))
+
+
+def _put_back(layer: nn.Module, name: str, tensor: Tensor, values: Tensor) -> None:
+    """The layer may have replaced the buffer meanwhile, or have been moved or cast."""
+    if tensor.shape == values.shape:
+        _assign(tensor, values)
+    if (present := getattr(layer, name, None)) is not tensor and present is not None:
+        setattr(layer, name, tensor.to(present.device, present.dtype))
+
+
+def _warn_of_non_finite(statistics: list[Statistic]) -> None:
+    """Their averages stand still, so the scores would get worse for no visible reason."""
+    by_device = defaultdict(list)
+    for each in statistics:
+        by_device[each.tensor.device].append(local(each.tensor).detach().flatten())
+    if not all(torch.cat(vectors).isfinite().all() for vectors in by_device.values()):
+        names = (each.name for each in statistics if not local(each.tensor).isfinite().all())
+        warn(
+            f"{some(names)}: these running statistics are not finite, so their averages no longer "
+            "follow the training. Call reset_running_stats() on their layers, or resume from an "
+            "earlier checkpoint."
+        )
+
+
+def _encoded(tensor: Tensor) -> tuple[str, list[int], str]:
+    values = tensor.cpu().numpy()
+    values = values.astype(values.dtype.newbyteorder("<"))
+    return values.dtype.str, list(values.shape), base64.b64encode(values.tobytes()).decode()
+
+
+def _decoded(dtype: str, shape: list[int], text: str) -> Tensor:
+    values = np.frombuffer(base64.b64decode(text), dtype).reshape(shape)
+    return torch.from_numpy(values.astype(values.dtype.newbyteorder("=")))
