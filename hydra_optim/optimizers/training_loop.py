@@ -78,5 +78,5 @@ class TrainingLoop:
             self.checks.after_step(optimizer, sharding)
 
     def loaded(self, optimizer: Optimizer) -> None:
-        self.checks.after_load(optimizer)
+        self.checks.after_load()
         self.link.loaded(optimizer.param_groups)

@@ -127,8 +127,8 @@ def stack(
     ]
     weight_decay = product("weight_decay", 0.0, decay_factors)
     if values.get("independent_decay") and weight_decay.value:
-        factor = _independent_of_lr(winners["independent_decay"], lr, weight_decay.value, target)
-        weight_decay = product("weight_decay", 0.0, [*decay_factors, factor])
+        by_lr = _independent_of_lr(winners["independent_decay"], lr, weight_decay.value, target)
+        weight_decay = product("weight_decay", 0.0, [*decay_factors, by_lr])
     _check_usable(name, lr, weight_decay, target)
     options = {
         key: target.option(key, value, f"group.{winners[f'options.{key}']}.options.{key}")

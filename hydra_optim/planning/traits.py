@@ -33,6 +33,8 @@ class Traits:
     """A tenth of the lr does not move a group a tenth as far. `benchmarks/` has the survey."""
     ignores_lr: Switched = False
     """Not even a schedule reaches its weights."""
+    needs_momentum_from_start: bool = False
+    """It makes its buffer in the first step or never, so a curve must not give it an exact 0."""
     lr_may_be_null: bool = False
     """Given `lr=None`, it chooses its own."""
     group_options: tuple[str, ...] = ()
@@ -79,6 +81,7 @@ _TABLE: dict[str, dict[str, Any]] = {
     "*.MADGRAD": {"sets_own_step_size": True},  # its step goes with lr ** (2 / 3)
     "*.Muon": {"needs_whole_tensors": True, "group_options": ("use_fallback",)},
     "*.NvNovoGrad": {"needs_whole_tensors": True},
+    "*.RMSprop*": {"needs_momentum_from_start": True},
     "*.Rprop": {"ignores_lr": True},  # but for the size of its first step
     "*.SGDP": {"needs_whole_tensors": True},
     "*.SparseAdam": {"sparse_gradients": "only"},

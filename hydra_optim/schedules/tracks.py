@@ -66,6 +66,8 @@ class Setting(NamedTuple):
     timeline: Timeline
     peak: float | None = 1.0
     multiplier: float = 1.0
+    zero: float = 0.0
+    """What is written for a value of 0."""
 
 
 @dataclass
@@ -98,7 +100,7 @@ class Tracks:
     def of(self, group: Group) -> Track:
         planned = Planned.of(group) or Planned(
             lr=group.get("initial_lr", group["lr"]),
-            weight_decay=group.get("initial_weight_decay", group.get("weight_decay", 0.0)),
+            weight_decay=group.get("initial_weight_decay", group.get("weight_decay")) or 0.0,
         )
         rule, trains = f"group.{group.get('name')}", self._trains(group, planned)
         start, end = trains or (0, math.inf)
@@ -126,7 +128,9 @@ class Tracks:
         for key, slot, curve, of_rule in self._option_curves(group, planned, rule):
             limits = _limits(slot, group)
             line = self._timeline(key, _as_schedule(curve), limits, own if of_rule else None)
-            settings[slot] = Setting(line)
+            traits = traits_of(self._part_of(group))
+            never_zero = slot.key == "momentum" and traits.needs_momentum_from_start
+            settings[slot] = Setting(line, zero=1e-30 if never_zero else 0.0)
         return Track(settings, trains)
 
     def refuse_unknown_options(self) -> None:

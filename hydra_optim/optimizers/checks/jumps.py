@@ -15,7 +15,7 @@ _TOLERANCE = 0.02
 class Earlier(NamedTuple):
     """The lr that some of a group's parameters had."""
 
-    index: int
+    position: int
     lr: float
     schedule: str | None
     """Our schedule that gave it, as text. None if it was set in another way."""
@@ -26,6 +26,8 @@ class JumpWatch:
 
     def __init__(self) -> None:
         self._earlier: list[Earlier] = []
+        self.saved_step: int | None = None
+        """That of our scheduler, if the state was saved under one."""
         self._step: int | None = None
         self._lrs_then: list[float | None] = []
 
@@ -40,10 +42,10 @@ class JumpWatch:
 
         A load has warned of a new peak already, and then only the schedule's share of it counts.
         """
-        self._earlier, self._step, self._lrs_then = [], None, _lrs(groups)
+        self._earlier, self.saved_step, self._lrs_then = [], None, _lrs(groups)
         for index, source in sources:
             lr, step = source.get("lr"), source.get(SCHEDULED_STEP)
-            now, then = _peak(groups[index]), _peak(source)
+            now, then, self.saved_step = _peak(groups[index]), _peak(source), step
             if lr is None or is_handed_over([source]) or step == 0:
                 continue
             if new_peaks_are_known and now != then:
@@ -52,9 +54,7 @@ class JumpWatch:
                 lr = lr * now / then
             schedule = None if step is None else _schedule_of(source)
             self._earlier.append(Earlier(index, float(lr), schedule))
-            self._step = step
-        if self._earlier and self._step is None:
-            self._step = steps_taken()
+        self._step = self.saved_step or (steps_taken() if self._earlier else None)
 
     def length_changed(self, groups: list[Group]) -> None:
         if not self._earlier:
@@ -78,7 +78,7 @@ class JumpWatch:
                 moved = [each for each in moved if not _is_near(each, others)]
         if not moved:
             return None
-        first, group = moved[0], groups[moved[0].index]
+        first, group = moved[0], groups[moved[0].position]
         at = "" if self._step is None else f" at step {self._step}"
         jump = f"The lr of group {group.get('name')!r} jumps{at} {_from_to(first, lrs)}"
         return f"{jump}, {_cause(first, group, scheduler)}"
@@ -120,11 +120,11 @@ def _cause(earlier: Earlier, group: Group, scheduler: Scheduling | None) -> str:
 
 
 def _from_to(earlier: Earlier, lrs: Sequence[float | None]) -> str:
-    return f"from {earlier.lr:.4g} to {lrs[earlier.index]:.4g}"
+    return f"from {earlier.lr:.4g} to {lrs[earlier.position]:.4g}"
 
 
 def _is_near(earlier: Earlier, lrs: Sequence[float | None]) -> bool:
-    lr = lrs[earlier.index]
+    lr = lrs[earlier.position]
     return lr is None or math.isclose(lr, earlier.lr, rel_tol=_TOLERANCE, abs_tol=1e-15)
 
 

@@ -93,9 +93,9 @@ class LoopChecks:
         self._steps += 1
         self.schedule.after_step(optimizer)
 
-    def after_load(self, optimizer: Optimizer) -> None:
+    def after_load(self) -> None:
         self._started = False
-        self.schedule.loaded(optimizer)
+        self.schedule.loaded()
 
     def _check_scheduler_exists(self, optimizer: Optimizer) -> None:
         plans = list(filter(None, map(Planned.of, optimizer.param_groups)))

@@ -26,7 +26,6 @@ class ScheduleWatch:
 
     def __init__(self, link: SchedulerLink) -> None:
         self._link = link
-        self._loaded_at: int | None = None
         self._steps = self._scheduler_steps = self._rested = 0
         self._warned: set[str] = set()
 
@@ -44,20 +43,18 @@ class ScheduleWatch:
             self._warn_of_drift()
         self._rested = 0
 
-    def loaded(self, optimizer: Optimizer) -> None:
+    def loaded(self) -> None:
         self._steps = self._scheduler_steps = 0
-        self._loaded_at = optimizer.param_groups[0].get(SCHEDULED_STEP)
 
     def before_step(self, optimizer: Optimizer, jumps: JumpWatch) -> None:
-        fault = None if self._steps else self._unloaded_scheduler(optimizer)
+        fault = None if self._steps else self._unloaded_scheduler(optimizer, jumps.saved_step)
         if fault := fault or jumps.jump(optimizer.param_groups, self._link.scheduler):
             warn(fault)
 
-    def _unloaded_scheduler(self, optimizer: Optimizer) -> str | None:
+    def _unloaded_scheduler(self, optimizer: Optimizer, then: int | None) -> str | None:
         # Its steps before now fast-forwarded it, or went with those that GradScaler skipped.
         early, self._scheduler_steps, self._rested = self._scheduler_steps, 0, 0
-        now, then = optimizer.param_groups[0].get(SCHEDULED_STEP), self._loaded_at
-        self._loaded_at = None
+        now = optimizer.param_groups[0].get(SCHEDULED_STEP) if self._link.had_scheduler else None
         if now is None or then is None or -1 <= now - then <= early + 1:
             return None
         return (

@@ -63,7 +63,7 @@ def regroup(groups: Sequence[Group], sources: Mapping[Tensor, Saved], carry: Car
             }:
                 result.entries[weight] = entry
         for each in {id(donor.group): donor.group for donor in donors}.values():
-            if has_trained or each.get(SCHEDULED_STEP):
+            if has_trained or "initial_lr" in each:  # plain SGD has no state to show it
                 result.sources.append((index, each))
         # A group has one step count; where members differ, that of the furthest is the safest.
         donor = max((each.group for each in donors), key=_step_count, default=None)
