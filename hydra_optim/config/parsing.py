@@ -168,7 +168,7 @@ def _convert(hint: Any, value: Any, key: str, checks: Mapping[str, Any]) -> Any:
     if origin in (Union, types.UnionType):
         options = [option for option in arguments if option is not type(None)]
         if set(options) == set(typing.get_args(Duration)):
-            return _duration(value, key)
+            return _duration(value, key, checks.get("signed", False))
         return _convert(options[0], value, key, checks)
     if origin is Literal:
         return _convert(str, value, key, {"choices": arguments})
@@ -280,7 +280,7 @@ def _refuse_decimal_comma(mapping: dict[str, Any], key: str) -> None:
             raise mistake(_join(key, name), whole, fix)
 
 
-def _duration(value: object, key: str) -> Duration:
+def _duration(value: object, key: str, signed: bool = False) -> Duration:
     """Steps as an int, a share of the run as a float, or epochs as text such as "5 epochs"."""
     text = str(value).strip()
     epochs = _EPOCHS.fullmatch(text)
@@ -289,16 +289,16 @@ def _duration(value: object, key: str) -> Duration:
         amount = number(digits if isinstance(value, str) else value, key)
     except ConfigError:
         raise mistake(key, value, advice.not_a_duration(value)) from None
-    if amount < 0:
+    if amount < 0 and not signed:
         raise mistake(key, value, "must be at least 0.")
     if epochs and amount:
         return "1 epoch" if amount == 1 else f"{amount:.15g} epochs"
     if text.endswith("%"):
-        if amount > 100:
+        if abs(amount) > 100:
             raise mistake(key, value, "a share of the run is at most 100%.")
         return amount / 100
     if amount == 1 and text != "1":
         raise mistake(key, value, "ambiguous. Write 1 for one step, or '100%' for the whole run.")
-    if amount > 1 and not amount.is_integer():
+    if abs(amount) > 1 and not amount.is_integer():
         raise mistake(key, value, advice.not_a_duration(value))
     return int(amount) if amount.is_integer() else amount

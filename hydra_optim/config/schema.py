@@ -134,8 +134,8 @@ class Schedule:
     """Instead of `end_ratio`: one floor for all groups, never above a group's peak."""
     mult_above_min: bool = False
     """Rules' multipliers scale only the part of the lr that lies above `min_lr`."""
-    extend: Duration = 0
-    """Added to the length of the decay, so that the run ends above the floor."""
+    extend: Duration = _option(0, signed=True)
+    """Added to the length of the decay. With -1, the run's last step is on the floor."""
     cycles: int = _option(1, min=1)
     """How often the whole shape, warm-up included, fits in the run."""
     power: float | None = _option(above=0)

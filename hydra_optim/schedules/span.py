@@ -44,7 +44,7 @@ class Span(NamedTuple):
     def _step_of(self, epoch: float) -> float:
         assert self.steps_per_epoch is not None
         steps, epochs = self.earlier
-        if epoch < epochs:
+        if 0 <= epoch < epochs:
             return round(epoch * steps / epochs, 9)
         return round(steps + (epoch - epochs) * self.steps_per_epoch, 9)
 

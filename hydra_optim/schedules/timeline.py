@@ -84,7 +84,11 @@ def check_fits(schedule: Schedule, span: Span, key: str) -> None:
     span.measure(schedule.timescale or 0, f"{key}.timescale")
     for milestone in schedule.milestones or ():
         span.measure(milestone, f"{key}.milestones")
-    length = span.length
+    sooner = max(0, -span.last_steps(schedule.extend))
+    length = span.length - sooner
+    if sooner and length <= warmup:
+        fix = f"after a warm-up of {warmup:g}, it leaves none of {span.length:g} steps to decay in."
+        raise mistake(f"{key}.extend", schedule.extend, fix)
     span.measure(schedule.cooldown or 0, f"{key}.cooldown")
     if schedule.cooldown and warmup + span.last_steps(schedule.cooldown) > length:
         fix = f"with a warm-up of {warmup:g} it does not fit in {length:g} steps. Shorten one."

@@ -1,0 +1,37 @@
+"""Keys that public projects turned out to need. Expected values are worked out by hand."""
+
+import math
+
+import pytest
+
+from hydra_optim import ConfigError, build_optimizer, build_scheduler, compose, resolve
+from tests.helpers import model_of
+from tests.schedules.helpers import UNIT, built, curves, rule_for_b
+
+
+@pytest.mark.parametrize(
+    ("extend", "expected"),
+    [
+        (-1, [1, 0.8, 0.6, 0.4, 0.2, 0]),
+        ("-1 epoch", [1, 0.75, 0.5, 0.25, 0, 0]),
+        ("-50%", [1, 2 / 3, 1 / 3, 0, 0, 0]),
+    ],
+)
+def test_a_negative_extend_reaches_the_floor_sooner(extend, expected):
+    schedule = {"kind": "linear", "extend": extend}
+    for lrs in curves(6, epoch=2, schedule=schedule, group=rule_for_b(schedule=schedule)):
+        assert lrs == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "message"),
+    [
+        ({"kind": "linear", "warmup": 2, "extend": -4}, "extend=-4: after a warm-up of 2"),
+        ({"kind": "wsd", "cooldown": 4, "extend": -3}, "cooldown=4: .* does not fit in 3 steps"),
+        ({"kind": "linear", "extend": -1.5}, "extend=-1.5"),
+        ({"kind": "linear", "warmup": -1}, "warmup=-1: must be at least 0"),
+    ],
+)
+def test_a_negative_duration_that_makes_no_sense_is_refused(schedule, message):
+    with pytest.raises(ConfigError, match=message):
+        built(6, schedule=schedule)
