@@ -157,7 +157,7 @@ class Schedule:
     warmup_ramp: str = _option("t/w", choices=tuple(WARMUP_RAMPS))
     """How much of the rise is done after `t` steps of a warm-up of `w`."""
     decay_from_start: bool = False
-    """The decay counts from step 0, and so runs under the warm-up."""
+    """The decay counts from step 0. `inverse_sqrt` then holds the peak until `timescale`."""
     every: Duration | None = None
     """The step is rounded down to a multiple of this, such as `"1 epoch"`."""
     cooldown_shape: str = _option("linear", choices=("linear", "cosine", "one_minus_sqrt"))

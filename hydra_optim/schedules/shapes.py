@@ -86,6 +86,8 @@ def _height(schedule: Schedule, step: float, warmup: float, span: Span) -> float
             return _cooling(schedule.cooldown_shape, left)
         case "inverse_sqrt":  # Vaswani et al. 2017, eq. 3; the last default is transformers'
             timescale = span.steps(schedule.timescale or 0) or warmup or 10_000
+            if schedule.decay_from_start:
+                return math.sqrt(timescale / max(timescale, done))
             return math.sqrt(timescale / (timescale + done))
     return 1.0
 

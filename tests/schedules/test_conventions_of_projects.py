@@ -35,3 +35,9 @@ def test_a_negative_extend_reaches_the_floor_sooner(extend, expected):
 def test_a_negative_duration_that_makes_no_sense_is_refused(schedule, message):
     with pytest.raises(ConfigError, match=message):
         built(6, schedule=schedule)
+
+
+def test_an_inverse_sqrt_from_the_start_holds_the_peak_until_its_timescale():
+    schedule = {"kind": "inverse_sqrt", "warmup": 2, "timescale": 4, "decay_from_start": True}
+    [lrs] = curves(17, schedule=schedule)
+    assert lrs[:6] + lrs[16:] == pytest.approx([0, 0.5, 1, 1, 1, math.sqrt(0.8), 0.5])
