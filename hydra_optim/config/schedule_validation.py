@@ -37,7 +37,7 @@ _KINDS_THAT_READ = {
     "power": ("poly",),
     **dict.fromkeys(("cooldown", "cooldown_shape"), ("wsd",)),
     "timescale": ("inverse_sqrt",),
-    "milestones": ("multistep",),
+    **dict.fromkeys(("milestones", "drop_every"), ("multistep",)),
     "gamma": ("multistep", "plateau"),
     **dict.fromkeys(("mode", "patience"), ("plateau",)),
     "stages": ("stages",),
@@ -47,7 +47,11 @@ _KINDS_THAT_READ = {
     **dict.fromkeys(("points", "between", "function"), ("curve",)),
     **dict.fromkeys(("end_ratio", "min_lr"), _KINDS_WITH_A_FLOOR),
 }
-_KEY_REQUIRED_BY = {"wsd": "cooldown", "multistep": "milestones", "stages": "stages"}
+_KEY_REQUIRED_BY = {
+    "wsd": ("cooldown",),
+    "multistep": ("milestones", "drop_every"),
+    "stages": ("stages",),
+}
 _HAS_OWN_KEY = {"lr": "schedule", "weight_decay": "weight_decay_schedule"}
 
 
@@ -190,8 +194,12 @@ def _check_schedule(schedule: Schedule, key: str) -> None:
         if kind not in (kinds := _KINDS_THAT_READ.get(name, (kind,))):
             fix = f"has no effect on kind {kind!r}, only on {', '.join(kinds)}. Set it to null."
             raise mistake(f"{key}.{name}", value, fix)
-    if (required := _KEY_REQUIRED_BY.get(kind)) and not getattr(schedule, required):
-        raise mistake(f"{key}.kind", kind, f"needs {key}.{required}.")
+    required = _KEY_REQUIRED_BY.get(kind, ())
+    if required and not any(getattr(schedule, name) for name in required):
+        needed = " or ".join(f"{key}.{name}" for name in required)
+        raise mistake(f"{key}.kind", kind, f"needs {needed}.")
+    if schedule.milestones and schedule.drop_every:
+        raise ConfigError(f"{key} has both milestones and drop_every. Set one to null.")
     if schedule.end_ratio is not None and schedule.min_lr is not None:
         raise ConfigError(
             f"{key} has two floors, end_ratio={schedule.end_ratio} and min_lr={schedule.min_lr}. "
@@ -203,7 +211,7 @@ def _check_schedule(schedule: Schedule, key: str) -> None:
         raise mistake(f"{key}.gamma", schedule.gamma, "must be below 1.")
     if kind == "curve":
         check_curve(schedule, key, SHARE)
-    for name in ("timescale", "every"):
+    for name in ("timescale", "every", "drop_every"):
         if getattr(schedule, name) == 0:
             raise mistake(f"{key}.{name}", 0, "must be above 0.")
     for index, stage in enumerate(stages := schedule.stages or ()):

@@ -170,6 +170,8 @@ class Schedule:
     """`curve`: how the share goes from one point to the next."""
     function: Any = _option(function=True)
     """`curve`, instead of points: `function(step, total_steps)`, or its dotted path."""
+    drop_every: Duration | None = None
+    """`multistep`, instead of milestones: the value drops at each multiple of this."""
 
 
 @dataclass

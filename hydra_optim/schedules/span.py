@@ -36,10 +36,16 @@ class Span(NamedTuple):
         """As `steps`, for a duration that is counted from the end."""
         return Span(self.length, self.steps_per_epoch).steps(duration)
 
+    def count(self, step: float, every: Duration) -> int:
+        """How many whole durations have passed at `step`."""
+        if isinstance(every, str):
+            return math.floor(round(self._epoch_of(step) / float(every.split()[0]), 9))
+        return math.floor(round(step / self.steps(every), 9))
+
     def round_down(self, step: float, every: Duration) -> float:
-        if not isinstance(every, str):
-            return round(_multiple_below(step, self.steps(every)), 9)
-        return self._step_of(_multiple_below(self._epoch_of(step), float(every.split()[0])))
+        if isinstance(every, str):
+            return self._step_of(self.count(step, every) * float(every.split()[0]))
+        return round(self.count(step, every) * self.steps(every), 9)
 
     def _step_of(self, epoch: float) -> float:
         assert self.steps_per_epoch is not None
@@ -90,10 +96,6 @@ class Span(NamedTuple):
             steps = self.length - start if stage.steps is None else counted_in.steps(stage.steps)
             yield stage.schedule, start, self.part(steps, start)
             start = round(start + steps, 9)
-
-
-def _multiple_below(amount: float, size: float) -> float:
-    return math.floor(round(amount / size, 9)) * size
 
 
 def read_span(total_steps: float | None, steps_per_epoch: float | None) -> Span:

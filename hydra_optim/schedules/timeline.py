@@ -82,6 +82,7 @@ def check_fits(schedule: Schedule, span: Span, key: str) -> None:
     curves.check_points_fit(schedule, span, key)
     span.measure(schedule.extend, f"{key}.extend")
     span.measure(schedule.timescale or 0, f"{key}.timescale")
+    span.measure(schedule.drop_every or 0, f"{key}.drop_every")
     for milestone in schedule.milestones or ():
         span.measure(milestone, f"{key}.milestones")
     sooner = max(0, -span.last_steps(schedule.extend))

@@ -41,3 +41,27 @@ def test_an_inverse_sqrt_from_the_start_holds_the_peak_until_its_timescale():
     schedule = {"kind": "inverse_sqrt", "warmup": 2, "timescale": 4, "decay_from_start": True}
     [lrs] = curves(17, schedule=schedule)
     assert lrs[:6] + lrs[16:] == pytest.approx([0, 0.5, 1, 1, 1, math.sqrt(0.8), 0.5])
+
+
+@pytest.mark.parametrize("interval", [2, "1 epoch", "40%"])
+def test_drop_every_drops_at_each_multiple(interval):
+    schedule = {"kind": "multistep", "drop_every": interval, "gamma": 0.5}
+    assert curves(5, epoch=2, schedule=schedule) == [[1, 1, 0.5, 0.5, 0.25]]
+
+
+def test_drop_every_needs_no_length():
+    schedule = {"kind": "multistep", "drop_every": 1, "gamma": 0.5}
+    assert curves(None, steps=4, schedule=schedule) == [[1, 0.5, 0.25, 0.125]]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({}, "needs schedule.milestones or schedule.drop_every"),
+        ({"drop_every": 2, "milestones": [3]}, "both milestones and drop_every"),
+        ({"drop_every": "1 epoch"}, "drop_every='1 epoch': give build_scheduler the steps_per"),
+    ],
+)
+def test_a_multistep_must_say_in_one_way_when_it_drops(keys, message):
+    with pytest.raises(ConfigError, match=message):
+        built(6, schedule={"kind": "multistep", **keys})
