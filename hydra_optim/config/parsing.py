@@ -264,11 +264,14 @@ def _points(value: object, key: str) -> list[list[Any]]:
     return points
 
 
-def _function(value: object, key: str) -> str | GivenFunction:
+def _function(value: object, key: str) -> str | dict[str, Any] | GivenFunction:
     if callable(value):
         return GivenFunction(value, key)
+    if isinstance(value, dict) and isinstance(value.get("_target_"), str):
+        return value
     if not isinstance(value, str):
-        raise mistake(key, value, "expected a function's dotted path, such as my_module.ramp.")
+        fix = "expected a function's dotted path, such as my_module.ramp. To give it more arguments"
+        raise mistake(key, value, f"{fix}, write {{_target_: my_module.ramp, tau: 2000}}.")
     return value
 
 

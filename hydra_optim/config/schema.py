@@ -92,7 +92,7 @@ class Curve:
     between: str = _option("linear", choices=_BETWEEN)
     """How the value goes from one point to the next."""
     function: Any = _option(function=True)
-    """Instead of points: `function(step, total_steps)`, or its dotted path."""
+    """Instead of points: `function(step, total_steps)`, its dotted path, or a node."""
 
 
 @dataclass
@@ -169,7 +169,7 @@ class Schedule:
     between: str = _option("linear", choices=_BETWEEN)
     """`curve`: how the share goes from one point to the next."""
     function: Any = _option(function=True)
-    """`curve`, instead of points: `function(step, total_steps)`, or its dotted path."""
+    """`curve`, instead of points: `function(step, total_steps)`, its dotted path, or a node."""
     drop_every: Duration | None = None
     """`multistep`, instead of milestones: the value drops at each multiple of this."""
 

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -91,7 +92,12 @@ def with_functions(schedule: Schedule, key: str, limits: Limits, given: Function
     return dataclasses.replace(schedule, function=_CheckedFunction(call, limits, key))
 
 
-def _find(function: str | GivenFunction, key: str, given: Functions) -> Callable[..., Any]:
+def _find(
+    function: str | dict[str, Any] | GivenFunction, key: str, given: Functions
+) -> Callable[..., Any]:
+    if isinstance(function, dict):
+        arguments = {name: item for name, item in function.items() if not name.startswith("_")}
+        return functools.partial(_find(function["_target_"], key, given), **arguments)
     if not isinstance(function, str):
         return function
     if function.startswith("<"):

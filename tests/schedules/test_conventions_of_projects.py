@@ -65,3 +65,21 @@ def test_drop_every_needs_no_length():
 def test_a_multistep_must_say_in_one_way_when_it_drops(keys, message):
     with pytest.raises(ConfigError, match=message):
         built(6, schedule={"kind": "multistep", **keys})
+
+
+def slope(step, total_steps, rise):
+    return rise * step / total_steps
+
+
+def test_a_functions_node_gives_it_arguments():
+    def curve(rise):
+        return {"kind": "curve", "function": {"_target_": f"{__name__}.slope", "rise": rise}}
+
+    cfg = {"schedule": curve(1), "group": rule_for_b(schedule=curve(2))}
+    assert curves(4, **cfg) == [[0, 0.25, 0.5, 0.75], [0, 0.5, 1, 1.5]]
+
+
+def test_an_argument_that_the_function_lacks_is_named():
+    function = {"_target_": f"{__name__}.slope", "_partial_": True, "raise": 1}
+    with pytest.raises(ConfigError, match=r"schedule\.function at step 0 .*'raise'"):
+        built(4, schedule={"kind": "curve", "function": function})
