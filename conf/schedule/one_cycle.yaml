@@ -4,5 +4,5 @@ kind: curve
 points: [[0, 0.04], [25%, 1], [100%, 1e-5]]
 between: cosine
 _momentum_:
-  points: [[0, 0.95], [25%, 0.85], [100%, 0.95]]
+  points: [[0, 0.95], ["${....points.1.0}", 0.85], [100%, 0.95]]
   between: cosine

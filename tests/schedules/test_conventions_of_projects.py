@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from hydra_optim import ConfigError, build_optimizer, build_scheduler, compose, resolve
+from hydra_optim import ConfigError, build_optimizer, build_scheduler, compose
 from tests.helpers import model_of
-from tests.schedules.helpers import UNIT, built, curves, rule_for_b
+from tests.schedules.helpers import built, curves, rule_for_b
 
 
 @pytest.mark.parametrize(
@@ -83,3 +83,13 @@ def test_an_argument_that_the_function_lacks_is_named():
     function = {"_target_": f"{__name__}.slope", "_partial_": True, "raise": 1}
     with pytest.raises(ConfigError, match=r"schedule\.function at step 0 .*'raise'"):
         built(4, schedule={"kind": "curve", "function": function})
+
+
+def test_one_cycles_momentum_follows_an_override_of_the_peaks_time():
+    cfg = compose("schedule=one_cycle", "schedule.points.1.0=2", "group=none")
+    optimizer = build_optimizer(model_of({"a": [1]}), cfg)
+    scheduler = build_scheduler(optimizer, cfg, total_steps=40)
+    scheduler.step()
+    scheduler.step()
+    [group] = optimizer.param_groups
+    assert (group["lr"], group["betas"][0]) == pytest.approx((1e-3, 0.85))
