@@ -222,6 +222,11 @@ FEATURES = {
         "compare a plan with a SequentialLR or a ChainedScheduler",
         {"torch.optim.lr_scheduler:SequentialLR._schedulers": THEY_SET},
     ),
+    "mmengine_scheduler": Feature(
+        "compare a plan with mmengine's schedulers in mid-run",
+        {"mmengine.optim.scheduler.param_scheduler:_ParamScheduler._global_step": THEY_SET},
+        if_imported="mmengine",
+    ),
     "accelerate_scheduler": Feature(
         "let accelerate count the scheduler's steps",
         {"accelerate.scheduler:AcceleratedScheduler._step_count": THEY_READ},

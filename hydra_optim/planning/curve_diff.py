@@ -1,131 +1,179 @@
-"""Compares the lrs that a plan and a live scheduler give each parameter, step by step."""
+"""Compares the lr, the weight decay and each numeric option of two runs, step by step."""
 
 import copy
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ChainedScheduler, SequentialLR
 
-import hydra_optim
-from hydra_optim import private_api
-from hydra_optim.config.errors import ConfigError, some
-from hydra_optim.config.parsing import mistake, number
-from hydra_optim.config.schema import OptimConfig
-from hydra_optim.planning.diff import as_list, trained_names
-from hydra_optim.planning.groups import GroupPlan
-from hydra_optim.planning.optimizer_wrappers import layers
+from hydra_optim.config.errors import ConfigError, first_line, some
+from hydra_optim.planning import diff
+from hydra_optim.planning.curves import Curves
+from hydra_optim.planning.intervals import Reading
+
+_IF_PER_EPOCH = " If your loop steps the scheduler once an epoch, give scheduler_interval='epoch'."
+_IF_FULL_BATCH = " If an epoch really is one step, give scheduler_interval='step'."
 
 
-class Length(NamedTuple):
-    total_steps: int
-    steps_per_epoch: float | None
+class Side(NamedTuple):
+    settings: dict[str, diff.Settings]
+    curves: Callable[[Reading], Curves]
 
 
-class Curves(NamedTuple):
-    """Schedulers over copies of the groups, so that stepping them changes nothing of a user's."""
+@dataclass
+class _Track:
+    """One value on both sides, for the parameters that share a group on both."""
 
-    groups: list[dict[str, Any]]
-    group_of: dict[str, int]
-    schedulers: list[Any]
+    names: list[str]
+    key: str
+    index: int | None
+    """Its place in a tuple, such as `betas`."""
+    groups: tuple[dict[str, Any], dict[str, Any]]
+    at_start: tuple[float, float] | None = None
+    moves: bool = False
+    first: tuple[int, float, float] | None = None
+    """The step at which the two part, and their values."""
+    count: int = 0
+    """In how many steps they differ, or epochs if the caller counts those."""
+    last: int = -1
 
+    @property
+    def label(self) -> str:
+        if self.index is None:
+            return self.key
+        return f"beta{self.index + 1}" if self.key == "betas" else f"{self.key}[{self.index}]"
 
-def read_length(total_steps: object, steps_per_epoch: float | None) -> Length:
-    if total_steps is None:
-        raise mistake("total_steps", None, "comparing schedules needs the length of the run.")
-    return Length(int(number(total_steps, "total_steps", {"min": 1})), steps_per_epoch)
-
-
-def planned_curves(plans: Sequence[GroupPlan], config: OptimConfig, length: Length) -> Curves:
-    groups = [{"params": [torch.empty(0)], **plan.as_param_group()} for plan in plans]
-    stand_in = Optimizer(groups, {"momentum": 0.9})  # for torch's schedulers that cycle it
-    # By its public name, since schedules are built on plans.
-    scheduler = hydra_optim.build_scheduler(stand_in, config, *length)
-    group_of = {name: index for index, plan in enumerate(plans) for name in plan.param_names}
-    return Curves(stand_in.param_groups, group_of, [scheduler])
-
-
-def live_curves(
-    other: object, scheduler: Any, tensors: Mapping[str, Tensor], names: Mapping[str, str]
-) -> Curves:
-    optimizers = as_list(other, "other")
-    schedulers = list(scheduler) if isinstance(scheduler, list | tuple) else [scheduler]
-    schedulers = [each for each in schedulers if each is not None]
-    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-    memo: dict[int, Any] = {id(tensor): tensor for group in groups for tensor in group["params"]}
-    for layer in (layer for optimizer in optimizers for layer in layers(optimizer)):
-        memo[id(layer)] = stand_in = Optimizer.__new__(Optimizer)
-        stand_in.param_groups = copy.deepcopy(layer.param_groups, memo)
-        stand_in.defaults = layer.defaults
-    for each in schedulers:
-        name = type(each).__name__
-        if id(getattr(each, "optimizer", None)) not in memo:
-            raise mistake("scheduler", name, "expected a scheduler of the optimizer to compare.")
-        if "Plateau" in name:
-            raise mistake("scheduler", name, "its lrs follow a metric. Compare without it.")
-        _keep_functions(each, memo)
-    name_of = {tensor: name for name, tensor in tensors.items()}
-    group_of = {
-        name: index
-        for index, group in enumerate(groups)
-        for name in trained_names(group, index, name_of, names)
-    }
-    return Curves(copy.deepcopy(groups, memo), group_of, copy.deepcopy(schedulers, memo))
+    def observe(self, step: int, unit: int) -> None:
+        here, there = self.groups[0].get(self.key), self.groups[1].get(self.key)
+        if self.index is not None and here and there:
+            here, there = here[self.index], there[self.index]
+        values = float(here or 0), float(there or 0)
+        self.at_start = self.at_start or values
+        self.moves = self.moves or values != self.at_start
+        if not math.isclose(*values, rel_tol=1e-6, abs_tol=1e-15):
+            self.count += step // unit != self.last
+            self.last = step // unit
+            self.first = self.first or (step, *values)
 
 
-def _keep_functions(scheduler: Any, memo: dict[int, Any]) -> None:
-    """An `lr_lambda` may be a method of the whole trainer, which must not be copied."""
-    memo |= {id(function): function for function in getattr(scheduler, "lr_lambdas", ())}
-    if isinstance(scheduler, SequentialLR | ChainedScheduler):
-        private_api.check("nested_schedulers")
-    for inner in getattr(scheduler, "_schedulers", ()):
-        _keep_functions(inner, memo)
+class _Result(NamedTuple):
+    reading: Reading
+    tracks: list[_Track]
+    steps: range
+
+    @property
+    def distance(self) -> int:
+        return sum(track.count for track in self.tracks)
 
 
-def differences(mine: Curves, theirs: Curves, length: Length) -> list[str]:
-    """A line for each set of parameters whose curves part, from where `theirs` stands."""
-    pairs: dict[tuple[int, int], list[str]] = defaultdict(list)
-    for name, index in mine.group_of.items():
-        if name in theirs.group_of:
-            pairs[index, theirs.group_of[name]].append(name)
-    start = max((getattr(each, "last_epoch", 0) for each in theirs.schedulers), default=0)
-    if start >= length.total_steps:
+def differences(mine: Side, theirs: Side, readings: Sequence[Reading]) -> list[str]:
+    """The settings that differ, and then the curves that part, from where `theirs` stands."""
+    results: list[_Result] = []
+    errors = []
+    for reading in readings:
+        try:
+            results.append(_compare(mine, theirs, reading))
+        except ConfigError as error:  # another reading may fit the scheduler's length
+            errors.append(error)
+        if results and not results[-1].distance:
+            break
+    answers = [result for result in results if not result.reading.is_guess]
+    if not answers:
+        raise ConfigError(f"{errors[0]}{_IF_PER_EPOCH}") if results else errors[0]
+    best = min(answers, key=lambda result: result.distance)
+    hint = _IF_FULL_BATCH if best.reading.in_epochs else ""
+    if any(result.distance < best.distance for result in results):
+        hint = _IF_PER_EPOCH
+    settings = {name: copy.copy(values) for name, values in mine.settings.items()}
+    others = {name: copy.copy(values) for name, values in theirs.settings.items()}
+    # A fixed value that differs is said once, as a setting. For the rest, the curves speak.
+    moving = {(track.names[0], track.key) for track in best.tracks if track.moves}
+    parting = {(track.names[0], track.key) for track in best.tracks if track.first}
+    lines = []
+    for track in best.tracks:
+        name, key = which = track.names[0], track.key
+        is_changed = key in diff.changed_settings(mine.settings[name], theirs.settings[name])
+        if key != "lr" and is_changed and which in parting - moving:
+            continue
+        for name in track.names:
+            settings[name].pop(key, None)
+            others[name].pop(key, None)
+        lines += [_line(track, best)] if track.first else []
+    if lines and hint:
+        lines[-1] += f".{hint}"
+    return diff.differences(settings, others) + lines
+
+
+def _compare(mine: Side, theirs: Side, reading: Reading) -> _Result:
+    here, there = mine.curves(reading), theirs.curves(reading)
+    steps = range(there.start, reading.length.total_steps)
+    unit = int(reading.length.steps_per_epoch or 1) if reading.in_epochs else 1
+    if not steps:
         raise ConfigError(
-            f"total_steps={length.total_steps}, but the scheduler is at step {start} and cannot be "
-            "wound back. Compare with a new optimizer and scheduler."
+            f"total_steps={steps.stop // unit}, but the scheduler is at step {steps.start // unit} "
+            "and cannot be wound back. Compare with a new optimizer and scheduler."
         )
-    first: dict[tuple[int, int], str] = {}
-    counts = dict.fromkeys(pairs, 0)
-    with warnings.catch_warnings(action="ignore"):  # of schedulers that step with no optimizer
-        runs = zip(_lrs(mine, start, length), _lrs(theirs, start, length), strict=True)
-        for step, (here, there) in enumerate(runs, start):
-            for pair in pairs:
-                ours, old = here[pair[0]], there[pair[1]]
-                if not math.isclose(ours, old, rel_tol=1e-6, abs_tol=1e-15):
-                    counts[pair] += 1
-                    first.setdefault(pair, f"lr {ours:.7g} here, {old:.7g} there at step {step}")
-    steps = length.total_steps - start
-    return [
-        f"{some(pairs[pair], 2)}: {first[pair]}; {counts[pair]} of {steps} steps differ"
-        for pair in pairs
-        if pair in first
+    pairs: dict[tuple[int, int], list[str]] = defaultdict(list)
+    for name, index in here.group_of.items():
+        if name in there.group_of:
+            pairs[index, there.group_of[name]].append(name)
+    tracks = [
+        _Track(names, key, index, (here.groups[ours], there.groups[old]))
+        for (ours, old), names in pairs.items()
+        for key, index in _numbers(mine.settings[names[0]], theirs.settings[names[0]])
+        if key in ("lr", "weight_decay") or (key in here.groups[ours] and key in there.groups[old])
     ]
+    step = steps.start
+    with warnings.catch_warnings(action="ignore"):  # of schedulers that step with no optimizer
+        try:
+            for step, _ in zip(here.run(steps.start), there.run(steps.start), strict=True):
+                for track in tracks:
+                    track.observe(step, unit)
+        except ConfigError:
+            raise
+        except (ValueError, ArithmeticError, LookupError) as error:
+            raise ConfigError(
+                f"The scheduler fails after step {step} of {steps.stop} ({first_line(error)}). "
+                "Give the total_steps that it was built for."
+            ) from error
+    return _Result(reading, tracks, steps)
 
 
-def _lrs(curves: Curves, start: int, length: Length) -> Iterator[list[float]]:
-    """The groups' lrs in each step from `start`."""
-    done = [getattr(scheduler, "last_epoch", 0) for scheduler in curves.schedulers]
-    for step in range(start, length.total_steps):
-        for scheduler, before in zip(curves.schedulers, done, strict=True):
-            if hasattr(scheduler, "step_update"):  # timm's are told the time, and heed one of these
-                scheduler.step(int(step // (length.steps_per_epoch or 1)))
-                scheduler.step_update(step)
-            else:
-                for _ in range(step - before if step == start else 1):
-                    scheduler.step()
-        yield [float(group["lr"] or 0) for group in curves.groups]
+def _numbers(
+    mine: Mapping[str, Any], theirs: Mapping[str, Any]
+) -> Iterator[tuple[str, int | None]]:
+    """The settings that a scheduler could move."""
+    yield "lr", None
+    for key in (key for key in mine if key in theirs and key != "lr"):
+        here, there = mine[key], theirs[key]
+        if _is_number(here) and _is_number(there):
+            yield key, None
+        elif _are_numbers(here) and _are_numbers(there) and len(here) == len(there):
+            yield from ((key, index) for index in range(len(here)))
+
+
+def _are_numbers(value: object) -> bool:
+    return isinstance(value, tuple | list) and all(map(_is_number, value))
+
+
+def _is_number(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _line(track: _Track, result: _Result) -> str:
+    assert track.first is not None
+    step, here, there = track.first
+    start = f"{some(track.names, 2)}: {track.label} {here:.7g} here, {there:.7g} there"
+    if not result.reading.in_epochs:
+        return f"{start} at step {step}; {track.count} of {len(result.steps)} steps differ"
+    epoch = int(result.reading.length.steps_per_epoch or 1)
+    when = "within" if step % epoch else "at the start of"
+    advice = " (schedule.every='1 epoch' holds our lr for an epoch)" if step % epoch else ""
+    epochs = f"{track.count} of {len(result.steps) // epoch} epochs differ"
+    return f"{start} {when} epoch {step // epoch}; {epochs}{advice}"

@@ -1,6 +1,7 @@
 """Compares how plans and live optimizers train each parameter."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,12 +13,20 @@ from hydra_optim.config.schema import TIMED_KEYS
 from hydra_optim.planning.groups import GroupPlan
 from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.planning.planned import Planned
-from hydra_optim.planning.targets import BACKEND_KEYS, Target, signature_of
+from hydra_optim.planning.samples import sample_of
+from hydra_optim.planning.targets import BACKEND_KEYS, Target, reads_groups, signature_of
 from hydra_optim.planning.traits import algorithm, traits_of
 
 Settings = dict[str, Any]
 
+_OPTIMIZERS = "an optimizer or a list of optimizers"
 _BOOKKEEPING = ("params", "param_names", "name", "planned", "step")
+_KEPT_BY_SCHEDULERS = re.compile(r"initial_.*|(max|min)_lr|(max|base)_momentum|lr_scale")
+_OUR_OWN = re.compile(r"param_shapes|unstarted|frozen|.*_step")
+
+
+class OpenSettings(Settings):
+    """Of a class that reads any key from its groups, so that a missing one is a difference."""
 
 
 def hyperparameters(group: Mapping[str, Any], optimizer: Optimizer) -> Settings:
@@ -63,6 +72,8 @@ def live_groups(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], Settings
     running = optimizer.defaults.keys() - arguments.keys() - {"lr", "weight_decay"}
     if not optimizer.state or (takes_any and not traits_of(optimizer).sets_own_step_size):
         running &= {"train_mode"}  # the others may be options that a group has set
+    if reads_groups(type(optimizer)):
+        running = set()
     at_start = {key: optimizer.defaults[key] for key in running}
     settings = [_settings(group | at_start, optimizer) for group in groups]
     scales = [group.get("lr_scale", 1) for group in groups]
@@ -98,10 +109,13 @@ def differences(mine: Mapping[str, Settings], theirs: Mapping[str, Settings]) ->
     for name in {**mine, **theirs}:
         if name not in theirs or name not in mine:
             lines.append(f"{name}: trained {'here only' if name in mine else 'there only'}")
-        elif changes := changed_settings(mine[name], theirs[name]):
-            details = (
-                f"{key} {mine[name][key]} here, {theirs[name][key]} there" for key in changes
-            )
+            continue
+        here, there = mine[name], theirs[name]
+        if isinstance(there, OpenSettings) and here["optimizer"] == there["optimizer"]:
+            unset = dict.fromkeys(here | there, "not set")
+            here, there = unset | here, unset | there
+        if changes := changed_settings(here, there):
+            details = (f"{key} {here[key]} here, {there[key]} there" for key in changes)
             lines.append(f"{name}: {'; '.join(details)}")
     return lines
 
@@ -120,15 +134,47 @@ def _equal(first: Any, second: Any) -> bool:
 
 
 def _settings(group: Mapping[str, Any], optimizer: Optimizer) -> Settings:
+    group = {**group, **_before_schedules(group, optimizer.defaults)}
     settings: Settings = {"optimizer": algorithm(optimizer)} | _held_arguments(optimizer)
+    if reads_groups(type(optimizer)):
+        settings = OpenSettings(settings | _plain_entries(group))
     settings |= hyperparameters(group, optimizer)
     settings |= {key: bool(group.get(key)) for key in traits_of(optimizer).group_options}
-    # Schedulers overwrite these two, and keep the originals.
-    lr = group.get("initial_lr", group.get("lr"))
-    settings["lr"] = None if lr is None else float(lr)
-    settings["weight_decay"] = group.get("initial_weight_decay", group.get("weight_decay", 0.0))
+    settings["lr"] = None if group.get("lr") is None else float(group["lr"])
+    settings["weight_decay"] = group.get("weight_decay", 0.0)
     settings |= {key: getattr(Planned.of(group), key, None) for key in TIMED_KEYS}
     return settings
+
+
+def _before_schedules(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> Settings:
+    """The values that schedulers overwrite. They keep the originals in the group."""
+    kept = {key: group[f"initial_{key}"] for key in group if f"initial_{key}" in group}
+    if is_one_cycle(group, defaults):
+        kept["lr"] = group["max_lr"]  # its initial_lr is only where the rise starts
+    if "max_momentum" in group and "max_momentum" not in defaults:
+        kept["momentum"] = group["max_momentum"]
+    if "momentum" in kept and "betas" in group and "momentum" not in defaults:
+        kept["betas"] = (kept.pop("momentum"), *group["betas"][1:])
+    return kept
+
+
+def is_one_cycle(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> bool:
+    return "initial_lr" in group and "max_lr" in group and "max_lr" not in defaults
+
+
+def is_kept_by_schedulers(key: str) -> bool:
+    return bool(_KEPT_BY_SCHEDULERS.fullmatch(key))
+
+
+def _plain_entries(group: Mapping[str, Any]) -> Settings:
+    """All that a class may take for a setting."""
+    return {
+        key: value
+        for key, value in group.items()
+        if key not in (*_BOOKKEEPING, *BACKEND_KEYS) and not is_kept_by_schedulers(key)
+        if isinstance(value, int | float | str | tuple | list)
+        if not (Planned.of(group) and _OUR_OWN.fullmatch(key))
+    }
 
 
 def _held_arguments(optimizer: Optimizer) -> Settings:
@@ -139,19 +185,19 @@ def _held_arguments(optimizer: Optimizer) -> Settings:
     return found | getattr(optimizer, "whole_optimizer_settings", {})
 
 
-def sample_of(target: Target) -> Optimizer:
-    """An instance, since only that shows a factory's class and what a class makes of arguments."""
-    device = "cuda" if target.path.startswith("apex.") and torch.cuda.is_available() else "cpu"
-    weight = torch.nn.Parameter(torch.zeros(2, 2, device=device))
-    native = {"backend": "native"} if target.path.startswith("hydra_optim.") else {}
-    return innermost(target.build([{"params": [weight]}], **native))[0]
+def as_list(given: object, key: str, expected: str = _OPTIMIZERS) -> list[Optimizer]:
+    """The optimizers, taken out of a wrapper that is none itself, as mmengine's is not."""
+    found = as_given(given, key, expected)
+    return [each if isinstance(each, Optimizer) else each.optimizer for each in found]
 
 
-def as_list(
-    given: object, key: str, expected: str = "an optimizer or a list of optimizers"
-) -> list[Optimizer]:
+def as_given(given: Any, key: str, expected: str = _OPTIMIZERS) -> list[Any]:
+    """The optimizers, each in its wrapper."""
+    if isinstance(wrappers := getattr(given, "optim_wrappers", None), Mapping):  # mmengine's
+        given = list(wrappers.values())
     if isinstance(given, list | tuple):
-        return [optimizer for each in given for optimizer in as_list(each, key, expected)]
-    if not isinstance(given, Optimizer):
+        return [optimizer for each in given for optimizer in as_given(each, key, expected)]
+    inner = getattr(given, "optimizer", None) if hasattr(given, "param_groups") else None
+    if not (isinstance(given, Optimizer) or isinstance(inner, Optimizer)):
         raise mistake(key, given, f"expected {expected}.")
     return [given]

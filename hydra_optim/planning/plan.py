@@ -14,8 +14,11 @@ from hydra_optim.config.errors import ConfigError, nearest
 from hydra_optim.config.newer_keys import without_newer_defaults
 from hydra_optim.config.schema import OptimConfig, stated
 from hydra_optim.planning import curve_diff, diff
+from hydra_optim.planning.curve_diff import Side
+from hydra_optim.planning.curves import Curves, live_curves, planned_curves
 from hydra_optim.planning.explain import explanation
 from hydra_optim.planning.groups import GroupPlan, ParameterPlan
+from hydra_optim.planning.intervals import Reading, read_length, readings
 from hydra_optim.planning.table import WIDTH, Findings, Table, table
 from hydra_optim.planning.targets import Target
 
@@ -112,16 +115,21 @@ class Plan(Mapping[str, ParameterPlan]):
         scheduler: Any = None,
         total_steps: int | None = None,
         steps_per_epoch: float | None = None,
+        scheduler_interval: str | Sequence[str] | None = None,
     ) -> list[str]:
         """A line for each parameter that `other` trains differently; empty when they agree.
 
-        Compares optimizer classes and hyperparameters, not the grouping or the back end.
+        Compares optimizer classes and hyperparameters. It ignores the grouping, the back end, the
+        run's clipping and Lookahead, and without `total_steps` the run's lr schedule.
 
         Args:
             other: A plan, an optimizer, or a list of optimizers.
-            scheduler: The optimizer's torch or timm scheduler, or a list of them. Copies are run.
-            total_steps: With this the lrs are compared in every step, from the scheduler's own.
-            steps_per_epoch: For durations in epochs, and for a timm scheduler that counts them.
+            scheduler: Its torch, timm or mmengine scheduler, or a list of them. Copies are run.
+            total_steps: With this the lr, the weight decay and each numeric option, such as
+                momentum, are compared in every step, from the scheduler's own.
+            steps_per_epoch: For durations in epochs, and for a scheduler that counts them.
+            scheduler_interval: "step" or "epoch", for how often your loop steps the scheduler, or
+                a list with one for each. timm's and mmengine's say it themselves.
 
         Raises:
             ConfigError: For a scheduler of another optimizer, or one that follows a metric.
@@ -135,15 +143,17 @@ class Plan(Mapping[str, ParameterPlan]):
         if scheduler is None and total_steps is None:
             return diff.differences(mine, theirs)
 
-        length = curve_diff.read_length(total_steps, steps_per_epoch)
-        ours = curve_diff.planned_curves(self.groups, self._config, length)
-        if isinstance(other, Plan) and scheduler is None:
-            old = curve_diff.planned_curves(other.groups, other._config, length)
-        else:
-            old = curve_diff.live_curves(other, scheduler, self._tensors, known)
-        for settings in mine.values():
-            settings.pop("lr", None)  # the curves say it, and where a scheduler starts need not
-        return diff.differences(mine, theirs) + curve_diff.differences(ours, old, length)
+        def old_curves(reading: Reading) -> Curves:
+            if isinstance(other, Plan) and scheduler is None:
+                return other._curves(reading)
+            return live_curves(other, self._tensors, known, reading.schedulers, reading.length)
+
+        length = read_length(total_steps, steps_per_epoch)
+        ways = readings(scheduler, scheduler_interval, length, self._config)
+        return curve_diff.differences(Side(mine, self._curves), Side(theirs, old_curves), ways)
+
+    def _curves(self, reading: Reading) -> Curves:
+        return planned_curves(self.groups, self._targets, self._config, reading.length)
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as JSON's types."""

@@ -11,7 +11,7 @@ from hydra.errors import InstantiationException
 from omegaconf.errors import OmegaConfBaseException
 from torch.optim import Optimizer
 
-from hydra_optim.config.errors import ConfigError, suggest
+from hydra_optim.config.errors import ConfigError, suggest, warn
 from hydra_optim.config.hydra_versions import instantiate
 from hydra_optim.config.parsing import boolean, mistake, number
 from hydra_optim.planning.traits import Traits, traits_of
@@ -33,6 +33,8 @@ class Target:
     arguments: dict[str, Any]
     signature: dict[str, inspect.Parameter]
     takes_any_argument: bool
+    reads_groups: bool = False
+    """Its constructor takes no lr, so each setting that it does not name goes into the groups."""
 
     @property
     def name(self) -> str:
@@ -89,6 +91,12 @@ class Target:
                 name: instantiate(value, _convert_="all") if _is_node(value) else value
                 for name, value in self.arguments.items()
             }
+            unnamed = [
+                name for name in arguments if self.reads_groups and name not in self.signature
+            ]
+            shared = {name: arguments.pop(name) for name in unnamed}
+            for group in groups:
+                group.update(shared | group)
             optimizer = self.factory(groups, **(arguments | overrides))
         except ConfigError:
             raise
@@ -97,13 +105,26 @@ class Target:
         if not isinstance(optimizer, Optimizer):
             fix = f"gave a {type(optimizer).__name__}, not a torch.optim.Optimizer."
             raise mistake(f"{self.key}._target_", self.path, fix)
+        if shared:
+            self._share(shared, optimizer.defaults)
         return optimizer
+
+    def _share(self, settings: dict[str, Any], defaults: dict[str, Any]) -> None:
+        """As defaults, they also reach a group that is added later."""
+        for name, value in settings.items():
+            if defaults and value and name not in (*defaults, "lr"):
+                warn(
+                    f"{self.key}.{name} goes into the groups, but is not among the defaults of "
+                    f"{self.name}, which may never read it. Remove it, or add it to them."
+                )
+        defaults.update(settings)
 
 
 def read_target(node: Mapping[str, Any], key: str) -> Target:
     factory = locate(node["_target_"], f"{key}._target_", torch.optim, Optimizer)
     signature, takes_any = signature_of(factory)
-    target = Target(key, factory, {}, signature, takes_any)
+    in_groups = reads_groups(factory)
+    target = Target(key, factory, {}, signature, takes_any or in_groups, in_groups)
     if refusal := target.traits.refusal:
         raise mistake(f"{key}._target_", target.path, refusal)
     for name, value in node.items():
@@ -175,6 +196,12 @@ def signature_of(factory: Callable[..., Any]) -> tuple[dict[str, inspect.Paramet
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             return named, False
     return named, True
+
+
+def reads_groups(factory: Callable[..., Any]) -> bool:
+    """Whether the lr can reach it only in its groups."""
+    signature, takes_any = signature_of(factory)
+    return not takes_any and signature.keys().isdisjoint(("lr", "learning_rate", "max_lr"))
 
 
 def _takes_none(parameter: inspect.Parameter | None) -> bool:

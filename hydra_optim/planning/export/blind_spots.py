@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import some
-from hydra_optim.planning.diff import live_groups
+from hydra_optim.planning.diff import is_kept_by_schedulers, is_one_cycle, live_groups
 from hydra_optim.planning.optimizer_wrappers import innermost, layers
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.targets import BACKEND_KEYS, signature_of
 
-_KEPT_BY_SCHEDULERS = ("initial_lr", "max_lr", "min_lr", "lr_scale", "initial_weight_decay")
-_KNOWN_PACKAGES = ("hydra_optim", "torch", "timm", "apex", "accelerate", "lightning")
+_KNOWN_PACKAGES = ("hydra_optim", "torch", "timm", "apex", "accelerate", "lightning", "mmengine")
 
 
 def blind_spots(optimizer: Optimizer) -> Iterator[str]:
@@ -30,6 +29,13 @@ def blind_spots(optimizer: Optimizer) -> Iterator[str]:
                 "the default. Add any that you set."
             )
     for part in parts:
+        if any(
+            "base_momentum" in g and not is_one_cycle(g, part.defaults) for g in part.param_groups
+        ):
+            yield (
+                "The lrs are the base_lr of a CyclicLR, whose max_lr the optimizer does not show. "
+                "Add a `schedule` whose _target_ is that class, with its arguments."
+            )
         if keys := _keys_for_the_loop(part):
             yield (
                 f"The groups differ in {some(keys, 8)}, which {type(part).__name__} does not read, "
@@ -45,18 +51,31 @@ def _hidden_arguments(part: Optimizer) -> list[str]:
 
 def _keys_for_the_loop(part: Optimizer) -> list[str]:
     """As DINOv2's `lr_multiplier` is. Text is only a label."""
-    groups = [group for group in part.param_groups if not Planned.of(group)]
-    read = {*next(live_groups(part))[1], *part.defaults, *_KEPT_BY_SCHEDULERS, "step"}
-    numbers = [{k: v for k, v in group.items() if isinstance(v, int | float)} for group in groups]
+    live = [(group, settings) for group, settings in live_groups(part) if not Planned.of(group)]
+    read = {*(key for _, settings in live for key in settings), *part.defaults, "step"}
+    # mmengine's schedulers copy betas[0] to `momentum`.
+    numbers = [
+        {
+            k: v
+            for k, v in group.items()
+            if isinstance(v, int | float) and f"initial_{k}" not in group
+        }
+        for group, _ in live
+    ]
 
     def is_applied(key: str, rate: str) -> bool:
-        pairs = [(each.get(key, 1), each.get(rate, 0)) for each in numbers]
+        rates = [float(settings[rate] or 0) for _, settings in live]
+        base = float(part.defaults.get(rate) or 0)
+        stated = [(each[key], r) for each, r in zip(numbers, rates, strict=True) if key in each]
+        if base and all(math.isclose(f * base, r) for f, r in stated):
+            return True  # the other groups may differ for reasons of their own
+        pairs = [(each.get(key, 1), r) for each, r in zip(numbers, rates, strict=True)]
         factor, value = max(pairs)
         return bool(value) and all(math.isclose(f * value, v * factor) for f, v in pairs)
 
     return [
         key
         for key in dict.fromkeys(key for each in numbers for key in each if key not in read)
-        if len({each.get(key) for each in numbers}) > 1
+        if len({each.get(key) for each in numbers}) > 1 and not is_kept_by_schedulers(key)
         if not (is_applied(key, "lr") or is_applied(key, "weight_decay"))
     ]

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, OptimWarning, some, warn
-from hydra_optim.planning.diff import as_list, live_groups
+from hydra_optim.planning.diff import as_given, is_one_cycle, live_groups
 from hydra_optim.planning.export.blind_spots import blind_spots
 from hydra_optim.planning.export.nodes import run_nodes
 from hydra_optim.planning.export.rules import Part, write_config
@@ -50,7 +50,7 @@ def export(model: Model, old_optimizer: Optimizer | Sequence[Optimizer]) -> str:
     >>> OmegaConf.create(export(model, torch.optim.SGD(groups, lr=0.1))).group
     {'bias': {'select': {'role': 'bias'}, 'lr_mult': 2}}
     """
-    optimizers, inventory = as_list(old_optimizer, "old_optimizer"), Inventory(model)
+    optimizers, inventory = as_given(old_optimizer, "old_optimizer"), Inventory(model)
     config = write_config(inventory, _read_parts(inventory, optimizers)) | run_nodes(optimizers)
     caveats = list(dict.fromkeys(caveat for each in optimizers for caveat in blind_spots(each)))
     notes = [*([] if "schedule" in config else _about_lrs(optimizers)), *caveats]
@@ -71,6 +71,18 @@ def export(model: Model, old_optimizer: Optimizer | Sequence[Optimizer]) -> str:
 
 
 def _about_lrs(optimizers: list[Optimizer]) -> list[str]:
+    groups = ((group, part) for part in _parts(optimizers) for group in part.param_groups)
+    if cycled := next((g for g, part in groups if is_one_cycle(g, part.defaults)), None):
+        momentum = (
+            f" Its momentum falls from {cycled['max_momentum']:g} to {cycled['base_momentum']:g} "
+            "and rises again, which is `option_schedules.momentum`."
+            if "base_momentum" in cycled
+            else ""
+        )
+        return [
+            f"The lrs are the peaks of the old one-cycle scheduler.{momentum} Start from "
+            "schedule=one_cycle, and check it with plan.diff(old, scheduler=..., total_steps=...)."
+        ]
     if any("initial_lr" in group for each in optimizers for group in each.param_groups):
         return [
             "The lrs are those that the old scheduler started from. Add its `schedule`, and check "

@@ -10,18 +10,24 @@ from torch.optim import Optimizer
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.planning.optimizer_wrappers import layers
 from hydra_optim.planning.planned import Planned
-from hydra_optim.planning.targets import signature_of
+from hydra_optim.planning.targets import reads_groups, signature_of
 from hydra_optim.planning.traits import traits_of
 from hydra_optim.selection.model.class_names import lineage
 
 _FACTORIES = {"FusedLAMB": "fused_lamb", "FusedNovoGrad": "fused_novograd"}
+_CLIPPING = {"max_norm": "norm", "norm_type": "norm_type", "clip_value": "value"}
 
 
 def optimizer_node(optimizer: Optimizer, settings: Mapping[str, Any]) -> dict[str, Any]:
     """With the lr, the weight decay, and those other `settings` that are not the defaults."""
     path = _public_path(optimizer)
-    signature = signature_of(pkgutil.resolve_name(path))[0]
-    node = {"_target_": path}
+    factory = pkgutil.resolve_name(path)
+    signature, node = signature_of(factory)[0], {"_target_": path}
+    if reads_groups(factory):
+        given = {key: settings[key] for key in ("lr", *settings) if key not in signature}
+        node |= {key: as_data(value) for key, value in given.items() if value is not None}
+        if not node.get("weight_decay"):
+            node.pop("weight_decay", None)
     for name in dict.fromkeys(("lr", "weight_decay", *signature)):
         if name in settings and name in signature:
             value = as_data(settings[name])
@@ -68,6 +74,10 @@ def _run_nodes(optimizer: Optimizer) -> dict[str, Any]:
     for layer in layers(optimizer):
         if ("hydra_optim", "Lookahead") in lineage(type(layer)):
             nodes["lookahead"] = {key: getattr(layer, key) for key in ("k", "alpha", "slow_init")}
+        if limits := getattr(layer, "clip_grad_kwargs", None):  # mmengine's wrapper
+            nodes["grad_clip"] = {
+                ours: float(limits[key]) for key, ours in _CLIPPING.items() if key in limits
+            }
     return nodes
 
 

@@ -42,10 +42,14 @@ def write_config(inventory: Inventory, parts: list[Part]) -> dict[str, Any]:
         *_rate_claims(vocabulary, parts, "lr", factors),
         *joined(claim for part in parts for claim in _option_claims(part, untrained)),
     ]
-    main, *others = sorted(parts, key=lambda part: -len(part.members))
-    for part in others:
-        node = optimizer_node(part.optimizer, part.base)
-        claims.append(Claim({"optimizer": node}, bits(part.members), untrained))
+    # A plan has its optimizers in the order of their rules, and loops tell them by position.
+    main, *others = parts
+    claims[:0] = [
+        Claim(
+            {"optimizer": optimizer_node(part.optimizer, part.base)}, bits(part.members), untrained
+        )
+        for part in others
+    ]
     if untrained:
         claims.insert(0, Claim({"freeze": True}, untrained, 0))
 
@@ -82,13 +86,15 @@ def _option_claims(part: Part, free: Bits) -> Iterator[Claim]:
     unset = dict.fromkeys(TIMED_KEYS) | dict.fromkeys(
         traits_of(part.optimizer).group_options, False
     )
-    for key in next(iter(part.members.values())):
+    for key in dict.fromkeys(key for settings in part.members.values() for key in settings):
         if key in (*_RATES, "optimizer"):
             continue
         values = {index: as_data(settings.get(key)) for index, settings in part.members.items()}
         by_text = {repr(value): value for value in values.values()}
         default = unset.get(key, as_data(part.optimizer.defaults.get(key)))
-        if key not in unset and default not in by_text.values():
+        if any(key not in settings for settings in part.members.values()):
+            default = None  # a rule can add an option, and cannot take one away
+        elif key not in unset and default not in by_text.values():
             default = by_text[Counter(map(repr, values.values())).most_common(1)[0][0]]
         part.base[key] = default
         for value in (value for value in by_text.values() if value != default):

@@ -1,0 +1,95 @@
+"""Whether the old loop steps a scheduler after every step or once an epoch. torch's do not say."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from hydra_optim.config.parsing import mistake, number
+from hydra_optim.config.schema import OptimConfig, Schedule
+from hydra_optim.planning.curves import Interval, Length, is_timms
+
+_STEPS_IN_ANY_EPOCH = 23
+"""For epochs of unknown length. A prime, so that no usual number of steps equals an epoch."""
+
+
+class Reading(NamedTuple):
+    """One way in which the old loop may run."""
+
+    schedulers: list[tuple[Any, Interval]]
+    length: Length
+    in_epochs: bool = False
+    """The caller counts epochs, and the steps within them are made up."""
+    is_guess: bool = False
+    """Nothing speaks for it, so it can give a hint and no answer."""
+
+
+def read_length(total_steps: object, steps_per_epoch: object) -> Length:
+    if total_steps is None:
+        raise mistake("total_steps", None, "comparing schedules needs the length of the run.")
+    steps = int(number(total_steps, "total_steps", {"min": 1}))
+    if steps_per_epoch in (None, -1, float("inf")):
+        return Length(steps, None)
+    return Length(steps, number(steps_per_epoch, "steps_per_epoch", {"above": 0}))
+
+
+def readings(
+    scheduler: Any, interval: object, length: Length, config: OptimConfig
+) -> list[Reading]:
+    """The likeliest first."""
+    schedulers = _as_list(scheduler)
+    stated: list[Any] = (
+        list(interval) if isinstance(interval, list | tuple) else [interval] * len(schedulers)
+    )
+    if len(stated) != len(schedulers) or any(i not in (None, "step", "epoch") for i in stated):
+        fix = "expected 'step' or 'epoch', or a list with one of them for each scheduler."
+        raise mistake("scheduler_interval", interval, fix)
+    pairs = [(s, i or _own_interval(s)) for s, i in zip(schedulers, stated, strict=True)]
+
+    def reading(unknown: Interval, length: Length, **flags: bool) -> Reading:
+        return Reading([(s, i or unknown) for s, i in pairs], length, **flags)
+
+    if length.steps_per_epoch is None and any(i == "epoch" for _, i in pairs):
+        if "epoch" in stated or not all(map(is_timms, schedulers)):
+            fix = "a scheduler is stepped once an epoch. Give the optimizer steps in an epoch."
+            raise mistake("steps_per_epoch", None, fix)
+        length = Length(length.total_steps, 1)
+    intervals, schedules = {i for _, i in pairs}, _schedules(config)
+    if not pairs or length.steps_per_epoch is None or any(map(_has_own_clock, schedules)):
+        return [reading("step", length)]
+    if length.steps_per_epoch == 1 and "step" not in intervals:
+        length = Length(length.total_steps * _STEPS_IN_ANY_EPOCH, _STEPS_IN_ANY_EPOCH)
+        return [reading("epoch", length, in_epochs=True)]
+    if None not in intervals:
+        return [reading("step", length)]
+    is_held = any(map(_is_held, schedules))
+    return [reading("step", length), reading("epoch", length, is_guess=not is_held)]
+
+
+def _as_list(scheduler: Any) -> list[Any]:
+    """mmengine has a list for each optimizer's name."""
+    if isinstance(scheduler, Mapping):
+        scheduler = list(scheduler.values())
+    if isinstance(scheduler, list | tuple):
+        return [each for item in scheduler for each in _as_list(item)]
+    return [] if scheduler is None else [scheduler]
+
+
+def _own_interval(scheduler: Any) -> Interval | None:
+    if hasattr(scheduler, "group_schedules"):  # ours
+        return "step"
+    by_epoch = getattr(scheduler, "t_in_epochs" if is_timms(scheduler) else "by_epoch", None)
+    return None if by_epoch is None else "epoch" if by_epoch else "step"
+
+
+def _schedules(config: OptimConfig) -> list[Schedule]:
+    found = [config.schedule, *(rule.schedule for rule in config.group.values())]
+    return [schedule for schedule in found if isinstance(schedule, Schedule)]
+
+
+def _has_own_clock(schedule: Schedule) -> bool:
+    return bool(getattr(schedule, "own_clock", None))
+
+
+def _is_held(schedule: Schedule) -> bool:
+    return bool(getattr(schedule, "every", None)) or any(
+        _is_held(s.schedule) for s in schedule.stages or ()
+    )
