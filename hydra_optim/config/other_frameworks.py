@@ -17,6 +17,7 @@ from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
+from hydra_optim.config.schedule_validation import PRESETS_MOMENTUM
 from hydra_optim.config.schema import OptimConfig, Schedule
 
 _SECTIONS = ("optim", "optimization", "solver", "train", "training")
@@ -95,7 +96,7 @@ def lost_in_optimizer(cfg: Mapping[Any, Any], config: OptimConfig) -> Iterator[s
             yield _ignored(key, f"a rule under group, with {effect}")
     if ours := _lost_of_sam2s_options(cfg, config, bool(rules)):
         yield _ignored("options", ours)
-    for key in () if _clips(config) else _CLIPPING_NODES:
+    for key in () if config.clips else _CLIPPING_NODES:
         if isinstance(node := _peek(cfg, key), Mapping) and _is_on(node):
             yield _ignored(key, "grad_clip.norm or grad_clip.value")
     if isinstance(config.optimizer["_target_"], str | type):  # a function may hold its own values
@@ -134,6 +135,7 @@ def lost_in_scheduler(cfg: Mapping[Any, Any], schedule: object) -> Iterator[str]
         keys = (key for key, _ in _named(cfg, _DECAY_SCHEDULES))
         yield from _held_still("weight decay", next(keys, None), "weight_decay_schedule")
     cycles = isinstance(schedule, Mapping) and "cycl" in str(schedule.get("_target_")).lower()
+    cycles = cycles or _peek(cfg, f"schedule.{PRESETS_MOMENTUM}") is not None
     # Self-supervised methods call the decay of their teacher's average a momentum too.
     if not (cycles or _is_stated(cfg, "option_schedules") or any(_named(cfg, _AVERAGES))):
         keys = (key for key, value in _named(cfg, _MOMENTUM_SCHEDULES) if not _is_of_average(value))
@@ -165,7 +167,7 @@ def _is_of_average(value: object) -> bool:
 
 def with_own_clipping(cfg: Mapping[Any, Any], config: OptimConfig) -> OptimConfig:
     """`config`, with a note for the loop checks if the app has a limit on the norm and we don't."""
-    if _clips(config) or any(mode != "norm" for _, mode in _named(cfg, _CLIPPING_MODES)):
+    if config.clips or any(mode != "norm" for _, mode in _named(cfg, _CLIPPING_MODES)):
         return config
     for key, value in _named(cfg, _CLIPPING_NAME):
         words = sum(bool(re.search(word, key.lower())) for word in _CLIPPING_WORDS)
@@ -186,10 +188,6 @@ def has_shape(schedule: object) -> bool:
 
 def _ignored(key: str, ours: str) -> str:
     return f"{key} is not our key, so it has no effect. Write it as {ours}, or remove it."
-
-
-def _clips(config: OptimConfig) -> bool:
-    return bool(config.grad_clip.norm or config.grad_clip.value)
 
 
 def _is_stated(cfg: Mapping[Any, Any], key: str) -> bool:

@@ -3,16 +3,15 @@
 Ours has that wrapper too, so the class's step is called without it, and each hook runs once.
 """
 
-import contextlib
 import functools
-import importlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch.optim import Optimizer
 
+from hydra_optim.planning.global_hooks import emptied
+
 _OWN_TABLES = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
-_GLOBAL_TABLES = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
 _WRAPPER_CODE = Optimizer.profile_hook_step(print).__code__
 
 
@@ -20,14 +19,8 @@ def call_class(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
     step: Any = type(optimizer).step
     if getattr(step, "__code__", None) is _WRAPPER_CODE:
         return step.__wrapped__(optimizer, *args, **kwargs)
-    with _emptied([getattr(optimizer, name) for name in _OWN_TABLES]):  # the class is patched
+    with emptied([getattr(optimizer, name) for name in _OWN_TABLES]):  # the class is patched
         return step(optimizer, *args, **kwargs)
-
-
-def without_global_hooks() -> contextlib.AbstractContextManager[None]:
-    """For a step that is none of training, on a class that may call its base's step."""
-    module = importlib.import_module("torch.optim.optimizer")
-    return _emptied([getattr(module, name) for name in _GLOBAL_TABLES])
 
 
 def is_watched(optimizer: Optimizer, our_step: Callable[..., Any]) -> bool:
@@ -55,15 +48,3 @@ def is_patched(step: Any) -> bool:
 def _package_of(function: Any) -> str:
     """Where it was written. `functools.wraps` gives a wrapper the `__module__` of another."""
     return str(getattr(function, "__globals__", {}).get("__name__")).partition(".")[0]
-
-
-@contextlib.contextmanager
-def _emptied(tables: list[dict[int, Any]]) -> Iterator[None]:
-    held = [dict(table) for table in tables]
-    for table in tables:
-        table.clear()
-    try:
-        yield
-    finally:
-        for table, hooks in zip(tables, held, strict=True):
-            table.update(hooks)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from hydra_optim.config.errors import ConfigError, first_line, some
+from hydra_optim.config.schema import CURVE_KEYS
 from hydra_optim.planning import diff
 from hydra_optim.planning.curves import Curves
 from hydra_optim.planning.intervals import Reading
@@ -103,6 +104,10 @@ def differences(mine: Side, theirs: Side, readings: Sequence[Reading]) -> list[s
             settings[name].pop(key, None)
             others[name].pop(key, None)
         lines += [_line(track, best)] if track.first else []
+    for name in settings.keys() & others.keys():
+        for key in ("schedule", *CURVE_KEYS):
+            if not diff.has_plateau(settings[name][key], others[name].get(key)):
+                del settings[name][key]
     if lines and hint:
         lines[-1] += f".{hint}"
     return diff.differences(settings, others) + lines

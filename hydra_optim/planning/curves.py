@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ChainedScheduler, SequentialLR
@@ -17,7 +16,7 @@ from hydra_optim.config.schema import OptimConfig
 from hydra_optim.planning.diff import as_list, trained_names
 from hydra_optim.planning.groups import GroupPlan
 from hydra_optim.planning.optimizer_wrappers import innermost, layers
-from hydra_optim.planning.samples import sample_of
+from hydra_optim.planning.stand_in import stand_in_for
 from hydra_optim.planning.targets import Target
 
 Interval = Literal["step", "epoch"]
@@ -77,16 +76,7 @@ def _calls(scheduler: Any) -> int:
 def planned_curves(
     plans: Sequence[GroupPlan], targets: Mapping[str, Target], config: OptimConfig, length: Length
 ) -> Curves:
-    samples = {name: sample_of(target) for name, target in targets.items()}
-    groups = [
-        samples[plan.optimizer].param_groups[0]
-        | plan.as_param_group()
-        | {"params": [torch.empty(0)]}
-        for plan in plans
-    ]
-    stand_in = Optimizer(groups, {})
-    for sample in reversed(samples.values()):
-        stand_in.defaults |= sample.defaults
+    stand_in = stand_in_for(plans, targets)
     # By its public name, since schedules are built on plans.
     scheduler = hydra_optim.build_scheduler(stand_in, config, *length)
     group_of = {name: index for index, plan in enumerate(plans) for name in plan.param_names}
@@ -105,7 +95,8 @@ def live_curves(
     memo: dict[int, Any] = {id(tensor): tensor for group in groups for tensor in group["params"]}
     known = [layer for optimizer in as_list(other, "other") for layer in layers(optimizer)]
     for scheduler, _ in schedulers:
-        name, optimizer = type(scheduler).__name__, getattr(scheduler, "optimizer", None)
+        name = type(scheduler).__name__
+        optimizer: Any = getattr(scheduler, "optimizer", None)
         # It may have a wrapper around the optimizer that we were given.
         if not hasattr(optimizer, "param_groups") or not any(map(known.count, layers(optimizer))):
             raise mistake("scheduler", name, "expected a scheduler of the optimizer to compare.")

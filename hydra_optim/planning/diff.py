@@ -1,5 +1,6 @@
 """Compares how plans and live optimizers train each parameter."""
 
+import json
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,13 +9,13 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from hydra_optim.config.errors import some
 from hydra_optim.config.parsing import mistake
-from hydra_optim.config.schema import TIMED_KEYS
+from hydra_optim.config.schema import CURVE_KEYS, TIMED_KEYS
 from hydra_optim.planning.groups import GroupPlan
 from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.planning.planned import Planned
-from hydra_optim.planning.samples import sample_of
-from hydra_optim.planning.targets import BACKEND_KEYS, Target, reads_groups, signature_of
+from hydra_optim.planning.targets import BACKEND_KEYS, Target, reads_groups, sample_of, signature_of
 from hydra_optim.planning.traits import algorithm, traits_of
 
 Settings = dict[str, Any]
@@ -22,7 +23,7 @@ Settings = dict[str, Any]
 _OPTIMIZERS = "an optimizer or a list of optimizers"
 _BOOKKEEPING = ("params", "param_names", "name", "planned", "step")
 _KEPT_BY_SCHEDULERS = re.compile(r"initial_.*|(max|min)_lr|(max|base)_momentum|lr_scale")
-_OUR_OWN = re.compile(r"param_shapes|unstarted|frozen|.*_step")
+_OUR_OWN = re.compile(r"param_shapes|unstarted|frozen|average_decay|.*_step")
 
 
 class OpenSettings(Settings):
@@ -39,13 +40,16 @@ def planned_settings(
     groups: Sequence[GroupPlan], targets: Mapping[str, Target]
 ) -> dict[str, Settings]:
     settings: dict[str, Settings] = {}
+    plans: dict[str, Planned | None] = {}
     samples = {name: sample_of(target) for name, target in targets.items()}
     for group in groups:
         sample = samples[group.optimizer]
-        values = _settings(sample.param_groups[0] | group.as_param_group(), sample)
+        entries = group.as_param_group()
+        values = _settings(sample.param_groups[0] | entries, sample)
         values |= group.options
         settings |= dict.fromkeys(group.param_names, values)
-    return settings
+        plans |= dict.fromkeys(group.param_names, Planned.of(entries))
+    return _with_clipping(settings, plans)
 
 
 def live_settings(
@@ -53,7 +57,8 @@ def live_settings(
 ) -> dict[str, Settings]:
     """`tensors` identifies parameters; `names` serves for a named optimizer over a copy."""
     name_of = {tensor: name for name, tensor in tensors.items()}
-    settings = {}
+    settings: dict[str, Settings] = {}
+    plans: dict[str, Planned | None] = {}
     expected = "a plan, an optimizer or a list of optimizers"
     for outer in as_list(optimizers, "other", expected):
         for optimizer in innermost(outer):
@@ -61,7 +66,34 @@ def live_settings(
                 for name in trained_names(group, index, name_of, names):
                     twice = {"optimizer": "two optimizers"}
                     settings[name] = twice if name in settings else values
+                    plans[name] = Planned.of(group)
+    return _with_clipping(settings, plans)
+
+
+def rules_clipping(planned: Planned | None) -> dict[str, Settings]:
+    """By the rule's name, in the order in which they clip."""
+    return json.loads(planned.grad_clips) if planned and planned.grad_clips else {}
+
+
+def _with_clipping(
+    settings: dict[str, Settings], plans: Mapping[str, Planned | None]
+) -> dict[str, Settings]:
+    """A rule's clipping depends on all that it clips. A foreign optimizer's loop may clip too."""
+    clips = {name: rules_clipping(planned) for name, planned in plans.items() if planned}
+    members: dict[str, list[str]] = {}
+    for name in sorted(clips):
+        for rule in clips[name]:
+            members.setdefault(rule, []).append(name)
+    together = {rule: some(names, 1) for rule, names in members.items()}
+    for name, own in clips.items():
+        text = ", then ".join(f"{clip} over {together[rule]}" for rule, clip in own.items())
+        settings[name] = type(settings[name])(settings[name], grad_clip=text or None)
     return settings
+
+
+def has_plateau(*schedules: object) -> bool:
+    """Whether one of these, as plain data, follows a metric. No curve shows what it will do."""
+    return bool(re.search(r"'plateau'|OnPlateau", repr(schedules)))
 
 
 def live_groups(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], Settings]]:
@@ -112,7 +144,7 @@ def differences(mine: Mapping[str, Settings], theirs: Mapping[str, Settings]) ->
             continue
         here, there = mine[name], theirs[name]
         if isinstance(there, OpenSettings) and here["optimizer"] == there["optimizer"]:
-            unset = dict.fromkeys(here | there, "not set")
+            unset = {key: "not set" for key in here | there if key != "grad_clip"}
             here, there = unset | here, unset | there
         if changes := changed_settings(here, there):
             details = (f"{key} {here[key]} here, {there[key]} there" for key in changes)
@@ -142,13 +174,19 @@ def _settings(group: Mapping[str, Any], optimizer: Optimizer) -> Settings:
     settings |= {key: bool(group.get(key)) for key in traits_of(optimizer).group_options}
     settings["lr"] = None if group.get("lr") is None else float(group["lr"])
     settings["weight_decay"] = group.get("weight_decay", 0.0)
-    settings |= {key: getattr(Planned.of(group), key, None) for key in TIMED_KEYS}
+    planned = Planned.of(group) or Planned()
+    settings |= {key: getattr(planned, key) for key in TIMED_KEYS}
+    settings |= {key: json.loads(getattr(planned, key) or "null") for key in CURVE_KEYS}
     return settings
 
 
 def _before_schedules(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> Settings:
     """The values that schedulers overwrite. They keep the originals in the group."""
     kept = {key: group[f"initial_{key}"] for key in group if f"initial_{key}" in group}
+    if planned := Planned.of(group):
+        by_torch = "_target_" in (planned.run.get("schedule") or "")
+        if by_torch or planned.option_schedules or planned.run.get("option_schedules"):
+            kept |= planned.options
     if is_one_cycle(group, defaults):
         kept["lr"] = group["max_lr"]  # its initial_lr is only where the rise starts
     if "max_momentum" in group and "max_momentum" not in defaults:

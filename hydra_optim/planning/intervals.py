@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from hydra_optim.config.parsing import mistake, number
-from hydra_optim.config.schema import OptimConfig, Schedule
+from hydra_optim.config.schema import OptimConfig, Rule, Schedule, Stage
 from hydra_optim.planning.curves import Interval, Length, is_timms
 
 _STEPS_IN_ANY_EPOCH = 23
@@ -52,15 +52,15 @@ def readings(
             fix = "a scheduler is stepped once an epoch. Give the optimizer steps in an epoch."
             raise mistake("steps_per_epoch", None, fix)
         length = Length(length.total_steps, 1)
-    intervals, schedules = {i for _, i in pairs}, _schedules(config)
-    if not pairs or length.steps_per_epoch is None or any(map(_has_own_clock, schedules)):
+    intervals, schedules = {i for _, i in pairs}, [config.schedule, *config.group.values()]
+    if not pairs or length.steps_per_epoch is None or _uses("own_clock", schedules):
         return [reading("step", length)]
     if length.steps_per_epoch == 1 and "step" not in intervals:
         length = Length(length.total_steps * _STEPS_IN_ANY_EPOCH, _STEPS_IN_ANY_EPOCH)
         return [reading("epoch", length, in_epochs=True)]
     if None not in intervals:
         return [reading("step", length)]
-    is_held = any(map(_is_held, schedules))
+    is_held = _uses("every", schedules)
     return [reading("step", length), reading("epoch", length, is_guess=not is_held)]
 
 
@@ -80,16 +80,10 @@ def _own_interval(scheduler: Any) -> Interval | None:
     return None if by_epoch is None else "epoch" if by_epoch else "step"
 
 
-def _schedules(config: OptimConfig) -> list[Schedule]:
-    found = [config.schedule, *(rule.schedule for rule in config.group.values())]
-    return [schedule for schedule in found if isinstance(schedule, Schedule)]
-
-
-def _has_own_clock(schedule: Schedule) -> bool:
-    return bool(getattr(schedule, "own_clock", None))
-
-
-def _is_held(schedule: Schedule) -> bool:
-    return bool(getattr(schedule, "every", None)) or any(
-        _is_held(s.schedule) for s in schedule.stages or ()
-    )
+def _uses(key: str, node: object) -> bool:
+    """Whether a schedule sets this key. It may be a stage, a rule's, or one with a `_target_`."""
+    if isinstance(node, Rule | Schedule | Stage):
+        node = vars(node)
+    if isinstance(node, dict):
+        return bool(node.get(key)) or _uses(key, [node.get("schedule"), node.get("stages")])
+    return isinstance(node, list) and any(_uses(key, each) for each in node)

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from hydra_optim.config.errors import ConfigError, nearest
 from hydra_optim.config.newer_keys import without_newer_defaults
 from hydra_optim.config.schema import OptimConfig, stated
-from hydra_optim.planning import curve_diff, diff
+from hydra_optim.planning import curve_diff, diff, run_diff
 from hydra_optim.planning.curve_diff import Side
 from hydra_optim.planning.curves import Curves, live_curves, planned_curves
 from hydra_optim.planning.explain import explanation
@@ -138,10 +138,15 @@ class Plan(Mapping[str, ParameterPlan]):
         mine = diff.planned_settings(self.groups, self._targets)
         if isinstance(other, Plan):
             theirs = diff.planned_settings(other.groups, other._targets)
+            their_run = run_diff.planned_run(other._config, other._tensors.values())
         else:
             theirs = diff.live_settings(other, self._tensors, known)
-        if scheduler is None and total_steps is None:
-            return diff.differences(mine, theirs)
+            their_run = run_diff.live_run(other)
+        by_steps = scheduler is not None or total_steps is not None
+        my_run = run_diff.planned_run(self._config, self._tensors.values())
+        of_run = run_diff.differences(my_run, their_run, by_steps)
+        if not by_steps:
+            return diff.differences(mine, theirs) + of_run
 
         def old_curves(reading: Reading) -> Curves:
             if isinstance(other, Plan) and scheduler is None:
@@ -150,7 +155,8 @@ class Plan(Mapping[str, ParameterPlan]):
 
         length = read_length(total_steps, steps_per_epoch)
         ways = readings(scheduler, scheduler_interval, length, self._config)
-        return curve_diff.differences(Side(mine, self._curves), Side(theirs, old_curves), ways)
+        sides = Side(mine, self._curves), Side(theirs, old_curves)
+        return curve_diff.differences(*sides, ways) + of_run
 
     def _curves(self, reading: Reading) -> Curves:
         return planned_curves(self.groups, self._targets, self._config, reading.length)

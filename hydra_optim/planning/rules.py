@@ -126,14 +126,16 @@ def stack(
         if (factor := rules[hit.rule].weight_decay_mult) is not None
     ]
     weight_decay = product("weight_decay", 0.0, decay_factors)
-    if values.get("independent_decay") and weight_decay.value:
-        by_lr = _independent_of_lr(winners["independent_decay"], lr, weight_decay.value, target)
-        weight_decay = product("weight_decay", 0.0, [*decay_factors, by_lr])
-    _check_usable(name, lr, weight_decay, target)
     options = {
         key: target.option(key, value, f"group.{winners[f'options.{key}']}.options.{key}")
         for key, value in _section(values, "options").items()
     }
+    if values.get("independent_decay") and weight_decay.value:
+        per_lr = _independent_of_lr(
+            winners["independent_decay"], lr, weight_decay.value, target, options
+        )
+        weight_decay = product("weight_decay", 0.0, [*decay_factors, per_lr])
+    _check_usable(name, lr, weight_decay, target)
     clips = {hit.rule: clip for hit in hits if (clip := rules[hit.rule].grad_clip)}
     return Outcome(
         hits,
@@ -158,10 +160,12 @@ def _section(values: Mapping[str, Any], name: str) -> dict[str, Any]:
     return {key.removeprefix(f"{name}."): values[key] for key in keys}
 
 
-def _independent_of_lr(rule: str, lr: Product, share: float, target: Target) -> Factor:
+def _independent_of_lr(
+    rule: str, lr: Product, share: float, target: Target, options: Mapping[str, Any]
+) -> Factor:
     """A decoupled class takes lr × decay of a weight in each step."""
     key = f"group.{rule}.independent_decay=true"
-    if lr.value is None or not target.decouples_decay:
+    if lr.value is None or not target.decouples_decay_with(options):
         raise ConfigError(
             f"{key}: the decay of {target.name} is not decoupled, so a step does not take "
             "lr × decay of each weight. Remove the key, or use a class such as AdamW."

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from hydra_optim.planning.diff import sample_of
 from hydra_optim.planning.groups import GroupPlan
-from hydra_optim.planning.targets import Target
+from hydra_optim.planning.targets import Target, sample_of
 
 
 class _StandIn(Optimizer):

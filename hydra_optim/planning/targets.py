@@ -1,7 +1,9 @@
 """An optimizer node, checked against the signature of what its `_target_` names."""
 
+import dataclasses
 import difflib
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +13,11 @@ from hydra.errors import InstantiationException
 from omegaconf.errors import OmegaConfBaseException
 from torch.optim import Optimizer
 
-from hydra_optim.config.errors import ConfigError, suggest, warn
+from hydra_optim.config.errors import ConfigError, OptimWarning, suggest, warn
 from hydra_optim.config.hydra_versions import instantiate
 from hydra_optim.config.parsing import boolean, mistake, number
+from hydra_optim.planning import decay_probe
+from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.planning.traits import Traits, traits_of
 
 BACKEND_KEYS = frozenset({"fused", "foreach", "capturable", "differentiable"})
@@ -21,6 +25,7 @@ BACKEND_KEYS = frozenset({"fused", "foreach", "capturable", "differentiable"})
 
 # AttributeError comes from classes that want the model in place of its parameters.
 _REFUSALS = (TypeError, ValueError, RuntimeError, AttributeError, InstantiationException)
+_DECOUPLING_SWITCHES = ("decoupled_weight_decay", "weight_decouple", "adam_w_mode", "adamw_mode")
 _NEVER_NEGATIVE = ("lr", "weight_decay", "eps", "momentum")
 
 
@@ -51,7 +56,25 @@ class Target:
     @property
     def decouples_decay(self) -> bool:
         """Whether a step takes lr × decay of each weight, whatever its gradient is."""
-        return self.name == "AdamW" or bool(self.arguments.get("decoupled_weight_decay"))
+        return self.decouples_decay_with({})
+
+    def decouples_decay_with(self, options: Mapping[str, Any]) -> bool:
+        """The same, for a group with these options."""
+        arguments = {k: v for k, v in self.arguments.items() if k not in BACKEND_KEYS}
+        lr = {"lr": decay_probe.CONSTRUCTORS_LR}
+
+        def build(group: dict[str, Any]) -> Optimizer:
+            # Some classes look only at their constructor's decay.
+            decay = {"weight_decay": group["weight_decay"]} if self.takes("weight_decay") else {}
+            plain = dataclasses.replace(self, arguments=arguments | lr | decay)
+            return _instance(
+                plain, {k: v for k, v in options.items() if k not in BACKEND_KEYS} | group
+            )
+
+        if (seen := decay_probe.is_decoupled(build, _device_for(self))) is not None:
+            return seen
+        switches = [options.get(name, self.setting(name)) for name in _DECOUPLING_SWITCHES]
+        return next((bool(on) for on in switches if on is not None), self.traits.decouples_decay)
 
     def takes(self, argument: str) -> bool:
         return argument in self.signature or argument in self.arguments
@@ -118,6 +141,22 @@ class Target:
                     f"{self.name}, which may never read it. Remove it, or add it to them."
                 )
         defaults.update(settings)
+
+
+def sample_of(target: Target) -> Optimizer:
+    """An instance, since only that shows a factory's class and what a class makes of arguments."""
+    weight = torch.nn.Parameter(torch.zeros(2, 2, device=_device_for(target)))
+    with warnings.catch_warnings(action="ignore", category=OptimWarning):  # the build says them
+        return innermost(_instance(target, {"params": [weight]}))[0]
+
+
+def _instance(target: Target, group: dict[str, Any]) -> Optimizer:
+    native = {"backend": "native"} if target.path.startswith("hydra_optim.") else {}
+    return target.build([group], **native)
+
+
+def _device_for(target: Target) -> str:
+    return "cuda" if target.path.startswith("apex.") and torch.cuda.is_available() else "cpu"
 
 
 def read_target(node: Mapping[str, Any], key: str) -> Target:

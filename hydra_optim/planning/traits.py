@@ -17,7 +17,7 @@ Switched = bool | str
 
 @dataclass(frozen=True)
 class Traits:
-    """The defaults describe a class that behaves as AdamW does."""
+    """The defaults describe a class that behaves as Adam does."""
 
     needs_whole_tensors: bool = False
     """It takes norms or products over a whole tensor: on any shard it fails or is silently off."""
@@ -45,6 +45,8 @@ class Traits:
     """Its state is fp32 whatever the parameters are, and torch's loader would round it."""
     sparse_gradients: Literal["only", "without decay"] | None = None
     """Whether it takes them. A class that does not says so itself."""
+    decouples_decay: bool = False
+    """Its decay takes lr × decay of a weight. Asked only if a trial step on the CPU fails."""
     rounds_for_itself: Switched = False
     """It keeps small updates to bf16 weights."""
     fused_flag: Literal["adam", "sgd"] | None = "adam"
@@ -60,6 +62,9 @@ class Traits:
 # `package.Class`, as a glob in any case. A class has the facts of every row that it or a base
 # class matches; nearer classes and later rows win.
 _TABLE: dict[str, dict[str, Any]] = {
+    "*.*AdamW*": {"decouples_decay": True},
+    "*.*Lion*": {"decouples_decay": True},
+    "*.*Muon*": {"decouples_decay": True},
     "*.*Lamb*": {"needs_tensor_norms": True},
     "*.*Lars*": {"needs_tensor_norms": True},
     "*.*NovoGrad*": {"needs_tensor_norms": True},

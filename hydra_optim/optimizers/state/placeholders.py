@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import first_line, warn
-from hydra_optim.optimizers import step_hooks
 from hydra_optim.optimizers.attachment import Attachment
 from hydra_optim.optimizers.groups import MASTER, Entry
 from hydra_optim.optimizers.update.algorithms import Algorithm, algorithm_of
 from hydra_optim.optimizers.update.rounding import rounding_of, state_dtype
+from hydra_optim.planning.global_hooks import without_global_hooks
 from hydra_optim.planning.traits import traits_of
 
 
@@ -83,7 +83,7 @@ def _from_a_twin(
         memo[id(group["params"])] = [doubles[p] for p in group["params"] if p in doubles]
         memo |= {id(p): doubles.get(p, torch.empty(0)) for p in group["params"]}
     try:
-        with torch.random.fork_rng(devices=[]), step_hooks.without_global_hooks():
+        with torch.random.fork_rng(devices=[]), without_global_hooks():
             twin = copy.deepcopy(optimizer, memo)
             groups = (group for group in twin.param_groups if group["params"])
             twin.param_groups = [group | {"weight_decay": 0.0} for group in groups]

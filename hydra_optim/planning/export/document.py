@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, OptimWarning, some, warn
-from hydra_optim.planning.diff import as_given, is_one_cycle, live_groups
+from hydra_optim.planning.diff import as_given, is_one_cycle, live_groups, rules_clipping
 from hydra_optim.planning.export.blind_spots import blind_spots
 from hydra_optim.planning.export.nodes import run_nodes
 from hydra_optim.planning.export.rules import Part, write_config
@@ -52,6 +52,10 @@ def export(model: Model, old_optimizer: Optimizer | Sequence[Optimizer]) -> str:
     """
     optimizers, inventory = as_given(old_optimizer, "old_optimizer"), Inventory(model)
     config = write_config(inventory, _read_parts(inventory, optimizers)) | run_nodes(optimizers)
+    if given := re.search(r"'function': '<(.*?)>'", repr(config)):
+        raise ConfigError(
+            f"YAML cannot hold the function that {given[1]} was given. Name it by its dotted path."
+        )
     caveats = list(dict.fromkeys(caveat for each in optimizers for caveat in blind_spots(each)))
     notes = [*([] if "schedule" in config else _about_lrs(optimizers)), *caveats]
     notes = [textwrap.indent(textwrap.fill(note, 98), "# ") + "\n" for note in notes]
@@ -114,6 +118,7 @@ def _read_parts(inventory: Inventory, optimizers: list[Optimizer]) -> list[Part]
                         "one optimizer and one group. Remove one of the two."
                     )
                 part.members[info.index] = settings
+                part.clips[info.index] = rules_clipping(Planned.of(group))
     if not any(part.members for part in parts):
         raise ConfigError("The optimizer trains nothing: all its parameters are frozen.")
     return [part for part in parts if part.members]

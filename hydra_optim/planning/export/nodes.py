@@ -8,6 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError
+from hydra_optim.config.schedule_validation import PRESETS_MOMENTUM
 from hydra_optim.planning.optimizer_wrappers import layers
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.targets import reads_groups, signature_of
@@ -68,6 +69,8 @@ def _run_nodes(optimizer: Optimizer) -> dict[str, Any]:
     group = optimizer.param_groups[0]
     run = (Planned.of(group) or Planned()).run
     nodes = {key: json.loads(text) for key, text in run.items() if text}
+    if curve := nodes.get("option_schedules", {}).pop(PRESETS_MOMENTUM, None):
+        nodes["schedule"] = nodes.get("schedule", {}) | {PRESETS_MOMENTUM: curve}
     if "lookahead_k" in group:  # timm's
         k, alpha = group["lookahead_k"], group["lookahead_alpha"]
         nodes["lookahead"] = {"k": k, "alpha": alpha, "slow_init": "first_sync"}

@@ -4,11 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from graphlib import TopologicalSorter
 from typing import Any
 
 from torch.optim import Optimizer
 
-from hydra_optim.config.schema import TIMED_KEYS
+from hydra_optim.config.schema import CURVE_KEYS, TIMED_KEYS
 from hydra_optim.planning.diff import Settings
 from hydra_optim.planning.export.factoring import Claim, as_values, factorise, find_decays, joined
 from hydra_optim.planning.export.nodes import as_data, optimizer_node
@@ -18,6 +19,7 @@ from hydra_optim.planning.traits import traits_of
 from hydra_optim.selection.model.inventory import Inventory
 
 _RATES = ("lr", "weight_decay")
+_RULE_KEYS = (*TIMED_KEYS, *CURVE_KEYS)
 
 
 @dataclass
@@ -27,6 +29,8 @@ class Part:
     """By the parameter's index."""
     base: Settings = field(default_factory=dict)
     """What its node is to say."""
+    clips: dict[int, dict[str, Settings]] = field(default_factory=dict)
+    """The clipping of each parameter's rules, in an optimizer of ours."""
 
     def positive(self, key: str) -> dict[int, float]:
         return {i: float(settings[key]) for i, settings in self.members.items() if settings[key]}
@@ -56,11 +60,25 @@ def write_config(inventory: Inventory, parts: list[Part]) -> dict[str, Any]:
     found = [(vocabulary.describe(claim.wanted, claim.free), claim.effect) for claim in claims]
     found += [(decay.scope, {"layer_decay": decay.rate}) for decay in decays]
     rules: dict[str, Any] = {}
-    for phrase, effect in _sharing_selectors(found):
+    for phrase, effect in [*_sharing_selectors(found), *_clipping(vocabulary, parts, untrained)]:
         rule = {"select": vocabulary.as_config(phrase.select)}
         rule |= {"exclude": vocabulary.as_config(phrase.exclude)} if phrase.exclude else {}
         rules[_unused(_label(phrase, effect), {MAIN, *rules})] = rule | effect
     return {"optimizer": optimizer_node(main.optimizer, main.base), "group": rules}
+
+
+def _clipping(
+    vocabulary: Vocabulary, parts: list[Part], free: Bits
+) -> Iterator[tuple[Phrase, dict[str, Any]]]:
+    """Each rule clips its parameters together, so the rules stay apart, and in their order."""
+    clips = {index: own for part in parts for index, own in part.clips.items()}
+    order: TopologicalSorter[str] = TopologicalSorter()
+    for own in clips.values():
+        for position, rule in enumerate(own):
+            order.add(rule, *list(own)[:position])
+    for rule in order.static_order():
+        members = [index for index, own in clips.items() if rule in own]
+        yield vocabulary.describe(bits(members), free), {"grad_clip": clips[members[0]][rule]}
 
 
 def _rate_claims(
@@ -83,7 +101,7 @@ def _rate_claims(
 
 def _option_claims(part: Part, free: Bits) -> Iterator[Claim]:
     """A claim for each value that is not the part's base, which this also sets."""
-    unset = dict.fromkeys(TIMED_KEYS) | dict.fromkeys(
+    unset = dict.fromkeys(_RULE_KEYS) | dict.fromkeys(
         traits_of(part.optimizer).group_options, False
     )
     for key in dict.fromkeys(key for settings in part.members.values() for key in settings):
@@ -98,7 +116,7 @@ def _option_claims(part: Part, free: Bits) -> Iterator[Claim]:
             default = by_text[Counter(map(repr, values.values())).most_common(1)[0][0]]
         part.base[key] = default
         for value in (value for value in by_text.values() if value != default):
-            effect = {key: value} if key in TIMED_KEYS else {"options": {key: value}}
+            effect = {key: value} if key in _RULE_KEYS else {"options": {key: value}}
             yield Claim(effect, bits(i for i in values if values[i] == value), free)
 
 

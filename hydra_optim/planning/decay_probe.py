@@ -1,0 +1,73 @@
+"""Sees whether an optimizer's weight decay is decoupled, by a few steps on a scratch tensor."""
+
+import contextlib
+import random
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from hydra_optim.planning.global_hooks import without_global_hooks
+
+Build = Callable[[dict[str, Any]], Optimizer]
+"""Makes the optimizer for one group."""
+
+CONSTRUCTORS_LR = 0.004
+"""Not the group's, so that a class that divides by it shows."""
+_LR, _DECAY, _STEPS = 0.002, 0.5, 8
+_SIZE = 3.0  # far from 1, so that a step that goes with the weights' size shows
+
+
+def is_decoupled(build: Build, device: str) -> bool | None:
+    """Whether the decay takes lr × decay of each weight in a step, and changes nothing else.
+
+    None if the class cannot be stepped here, as one that needs a GPU or a closure cannot.
+    """
+    try:
+        plain, decayed = (_weights(build, decay, device) for decay in (0.0, _DECAY))
+    except Exception:  # third parties' classes raise all kinds
+        return None
+    lost = (plain.diff(dim=0) - decayed.diff(dim=0)) / decayed[:-1]
+    lost = lost[decayed.diff(dim=0).flatten(1).any(dim=1)]  # some RAdams sit out their first steps
+    return len(lost) > 0 and bool(((lost / (_LR * _DECAY) - 1).abs() < 0.05).all())
+
+
+def _weights(build: Build, decay: float, device: str) -> Tensor:
+    """Before each step, and after the last."""
+    with _unnoticed(device):
+        ramp = torch.arange(64, dtype=torch.float32).view(8, 8)
+        weight = torch.nn.Parameter(_SIZE * (1 + ramp / 128) * ramp.cos().sign())
+        optimizer = build({"params": [weight], "lr": _LR, "weight_decay": decay})
+        for group in optimizer.param_groups:
+            if group.get("momentum") == 0:
+                group["momentum"] = 0.9  # a curve may turn it on, and SGD's decay goes through it
+        getattr(optimizer, "train", lambda: None)()  # a schedule-free class starts in eval mode
+        seen = [weight.detach().clone()]
+        for step in range(_STEPS):
+            # Partly along the weights: AdamP takes a gradient at right angles for a norm layer's.
+            weight.grad = 0.1 * seen[0] + (ramp * ramp + step).sin()
+            optimizer.step()
+            seen.append(weight.detach().clone())
+        return torch.stack(seen)
+
+
+@contextlib.contextmanager
+def _unnoticed(device: str) -> Iterator[None]:
+    """Also gives a class that draws noise the same draws each time."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with (
+            torch.device(device),
+            torch.inference_mode(False),
+            torch.random.fork_rng(devices=[torch.cuda.current_device()] if device != "cpu" else []),
+            without_global_hooks(),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

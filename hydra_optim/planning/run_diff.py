@@ -1,0 +1,51 @@
+"""Compares what holds for a whole run. Only a plan and an optimizer of ours show that."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from hydra_optim.config.schedule_validation import functions_in
+from hydra_optim.config.schema import CURVE_KEYS, OptimConfig, stated
+from hydra_optim.planning.diff import Settings, as_list, changed_settings, has_plateau
+from hydra_optim.planning.planned import Planned
+
+_KEYS = ("schedule", *CURVE_KEYS, "weight_average")
+
+
+def planned_run(config: OptimConfig, tensors: Iterable[Tensor]) -> Settings:
+    values = {key: stated(getattr(config, key)) or None for key in _KEYS}
+    run: Settings = json.loads(json.dumps(values, default=lambda item: type(item).__name__))
+    if config.weight_average.decay is None:
+        run["weight_average"] = None
+    if any(tensor.is_floating_point() and tensor.element_size() == 2 for tensor in tensors):
+        run["weight_rounding"] = config.weight_rounding.replace("auto", "stochastic")
+    # As text, a function that came as an object is only its key.
+    run["the average's function"] = _functions(config.weight_average.decay)
+    rules = list(config.group.values())
+    run["functions"] = _functions([config.weight_decay_schedule, config.option_schedules, *rules])
+    return run
+
+
+def _functions(value: object) -> list[Any]:
+    return [function.call for function in functions_in(value).values()]
+
+
+def live_run(other: object) -> Settings:
+    groups = (group for optimizer in as_list(other, "other") for group in optimizer.param_groups)
+    planned = next(filter(None, map(Planned.of, groups)), None)
+    return {key: json.loads(planned.run.get(key) or "null") for key in _KEYS} if planned else {}
+
+
+def differences(mine: Mapping[str, Any], theirs: Mapping[str, Any], by_steps: bool) -> list[str]:
+    """`by_steps` says that the curves are compared as well, which shows all but a plateau."""
+    here, there = dict(mine), dict(theirs)
+    if not by_steps:
+        del here["schedule"]
+    for key in ("schedule", *CURVE_KEYS, "functions") if by_steps else ():
+        if has_plateau(here[key], there.get(key)):
+            there.setdefault(key, "no plateau that can be compared")
+        else:
+            del here[key]
+    return [f"{key}: {here[key]} here, {there[key]} there" for key in changed_settings(here, there)]
