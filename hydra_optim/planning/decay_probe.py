@@ -32,7 +32,8 @@ def is_decoupled(build: Build, device: str) -> bool | None:
     except Exception:  # third parties' classes raise all kinds
         return None
     lost = (plain.diff(dim=0) - decayed.diff(dim=0)) / decayed[:-1]
-    lost = lost[decayed.diff(dim=0).flatten(1).any(dim=1)]  # some RAdams sit out their first steps
+    # Some RAdams sit out their first steps, and a built-in Lookahead takes back later ones.
+    lost = lost[decayed.diff(dim=0).flatten(1).any(dim=1)][:4]
     return len(lost) > 0 and bool(((lost / (_LR * _DECAY) - 1).abs() < 0.05).all())
 
 
@@ -48,8 +49,9 @@ def _weights(build: Build, decay: float, device: str) -> Tensor:
         getattr(optimizer, "train", lambda: None)()  # a schedule-free class starts in eval mode
         seen = [weight.detach().clone()]
         for step in range(_STEPS):
-            # Partly along the weights: AdamP takes a gradient at right angles for a norm layer's.
-            weight.grad = 0.1 * seen[0] + (ramp * ramp + step).sin()
+            # Of one size, so that no update is clipped. Mostly along the weights, since AdamP
+            # decays less if the gradient is at right angles to them.
+            weight.grad = seen[0].sign() * ((ramp * ramp + step).sin() + 0.7).sign()
             optimizer.step()
             seen.append(weight.detach().clone())
         return torch.stack(seen)

@@ -33,6 +33,8 @@ def decouples(target, **arguments):
         ("timm.optim.RMSpropTF", {"decoupled_decay": True, "momentum": 0.9}, True),
         ("schedulefree.AdamWScheduleFree", {}, False),  # it decays the iterate that it averages
         ("pytorch_optimizer.RAdam", {}, True),
+        ("pytorch_optimizer.Ranger", {}, True),
+        ("pytorch_optimizer.StableAdamW", {}, True),
         ("pytorch_optimizer.AdaBelief", {}, True),
         ("pytorch_optimizer.AdaBelief", {"weight_decouple": False}, False),
         ("pytorch_optimizer.AdaBelief", {"fixed_decay": True}, False),  # not times the lr
