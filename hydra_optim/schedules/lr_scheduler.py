@@ -30,6 +30,8 @@ class Scheduler(LRScheduler):
     comes before or after the optimizer's, and under a changed config.
     """
 
+    group_schedules: GroupSchedules
+
     def __init__(self, optimizer: Optimizer, schedules: RunSchedules, run: Span) -> None:
         # LRScheduler.__init__ would take peaks from the groups, where a load may have lowered them.
         self.optimizer = optimizer
@@ -102,7 +104,9 @@ class Scheduler(LRScheduler):
 
     def state_dict(self) -> dict[str, Any]:
         metrics = list(self.group_schedules.metrics)
-        return {"format": FORMAT, "last_epoch": self.last_epoch, "metrics": metrics}
+        state = {"format": FORMAT, "last_epoch": self.last_epoch, "metrics": metrics}
+        earlier = list(self.group_schedules.run.earlier)
+        return state | {"batch_changes": earlier} if earlier else state
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if state_dict.get("format", FORMAT) > FORMAT:
@@ -112,7 +116,9 @@ class Scheduler(LRScheduler):
         if not isinstance(steps := state_dict.get("last_epoch"), int):
             raise ConfigError("This is not a scheduler's state dict: it has no last_epoch.")
         metrics = [(int(step), float(metric)) for step, metric in state_dict.get("metrics", ())]
-        self.group_schedules = self._replayed(self._schedules, steps, metrics)
+        earlier = tuple((step, epoch) for step, epoch in state_dict.get("batch_changes", ()))
+        run = self.group_schedules.run._replace(earlier=earlier)
+        self.group_schedules = self._replayed(self._schedules, steps, metrics, run)
         self.restore()
 
     def restore(self) -> None:
@@ -146,8 +152,9 @@ class Scheduler(LRScheduler):
         `epochs_done` says how many epochs the steps so far have made.
         """
         run, step = read_span(total_steps, steps_per_epoch), self.last_epoch
-        if epochs_done and step and abs(epochs_done * (run.steps_per_epoch or 0) - step) >= 1:
-            run = run._replace(earlier=(step, epochs_done))
+        run = run._replace(earlier=self.group_schedules.run.earlier)
+        if epochs_done and step:
+            run = run.having_made(step, epochs_done)
         if run != self.group_schedules.run:
             self._take_up(self._schedules, self._replayed(self._schedules, step, run=run))
             self._loop.checks.jumps.length_changed(self.optimizer.param_groups)

@@ -14,8 +14,8 @@ class Span(NamedTuple):
     length: float
     """In steps; infinite if the run has no set length."""
     steps_per_epoch: float | None = None
-    earlier: tuple[float, float] = (0, 0)
-    """The steps at its start that were taken at another batch size, and the epochs they made."""
+    earlier: tuple[tuple[float, float], ...] = ()
+    """The step and the epoch at each change of batch size so far."""
 
     @property
     def endless(self) -> bool:
@@ -47,21 +47,21 @@ class Span(NamedTuple):
             return self._step_of(self.count(step, every) * float(every.split()[0]))
         return round(self.count(step, every) * self.steps(every), 9)
 
+    def having_made(self, step: int, epochs: float) -> "Span":
+        """The span in which `step` steps make so many epochs. Earlier epochs stay as they were."""
+        if self.steps_per_epoch is None or abs(self._step_of(epochs) - step) < 1:
+            return self
+        kept = (mark for mark in self.earlier if mark[0] < step and mark[1] < epochs)
+        return self._replace(earlier=(*kept, (step, epochs)))
+
     def _step_of(self, epoch: float) -> float:
         assert self.steps_per_epoch is not None
-        steps, epochs = self.earlier
-        if 0 <= epoch < epochs:
-            return round(epoch * steps / epochs, 9)
-        return round(steps + (epoch - epochs) * self.steps_per_epoch, 9)
+        marks = [(epochs, steps) for steps, epochs in self.earlier]
+        return round(_along(marks, epoch, self.steps_per_epoch), 9)
 
     def _epoch_of(self, step: float) -> float:
         assert self.steps_per_epoch is not None
-        steps, epochs = self.earlier
-        return (
-            step * epochs / steps
-            if step < steps
-            else epochs + (step - steps) / self.steps_per_epoch
-        )
+        return _along(self.earlier, step, 1 / self.steps_per_epoch)
 
     def measure(self, duration: Duration, key: str) -> float:
         """As `steps`, with an error that names `key` if the span does not know enough."""
@@ -79,8 +79,8 @@ class Span(NamedTuple):
             raise mistake(key, value, fix)
 
     def part(self, length: float, start: float = 0) -> "Span":
-        steps, epochs = self.earlier
-        earlier = (steps - start, epochs * (steps - start) / steps) if start < steps else (0, 0)
+        later = (mark for mark in self.earlier if mark[0] > start and self.steps_per_epoch)
+        earlier = tuple((step - start, epoch - self._epoch_of(start)) for step, epoch in later)
         return Span(length, self.steps_per_epoch, earlier)
 
     def cycle(self, cycles: int) -> "Span":
@@ -96,6 +96,16 @@ class Span(NamedTuple):
             steps = self.length - start if stage.steps is None else counted_in.steps(stage.steps)
             yield stage.schedule, start, self.part(steps, start)
             start = round(start + steps, 9)
+
+
+def _along(points: Sequence[tuple[float, float]], x: float, last_slope: float) -> float:
+    """The height at `x` of a line that goes from the origin through `points`, and then on."""
+    last_x = last_y = 0.0
+    for next_x, next_y in points:
+        if x < next_x:
+            return last_y + (x - last_x) * (next_y - last_y) / (next_x - last_x)
+        last_x, last_y = next_x, next_y
+    return last_y + (x - last_x) * last_slope
 
 
 def read_span(total_steps: float | None, steps_per_epoch: float | None) -> Span:
