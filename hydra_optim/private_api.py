@@ -61,6 +61,7 @@ _ZERO3_METHODS = (
     "_post_step",
 )
 _FIT_LOOP = "lightning.pytorch.loops.fit_loop:_FitLoop"
+_EPOCH_LOOP = "lightning.pytorch.loops.training_epoch_loop:_TrainingEpochLoop"
 _TRAINER = "transformers.trainer:Trainer"
 
 FEATURES = {
@@ -235,6 +236,14 @@ FEATURES = {
     # Lightning
     "lightning_trainer": Feature(
         "find the trainer in use_optim", {"lightning.pytorch:LightningModule._trainer": ATTRIBUTE}
+    ),
+    "lightning_logging": Feature(
+        "know which batches Lightning logs",
+        {f"{_EPOCH_LOOP}._batches_that_stepped": ATTRIBUTE},
+    ),
+    "lightning_pruning": Feature(
+        "know whether pruning will drop its masks",
+        {"lightning.pytorch.callbacks.pruning:ModelPruning._make_pruning_permanent": THEY_SET},
     ),
     "lightning_loaders": Feature(
         "count the steps of a fit, and then restore its data loaders",

@@ -70,6 +70,7 @@ INSTANCES = {
     "unwrap_fsdp1": fsdp1,
     "fsdp1_shapes": lambda: fsdp1()._flat_param,
     "lightning_trainer": lambda: lightning().LightningModule(),
+    "lightning_logging": lambda: lightning().Trainer(accelerator="cpu").fit_loop.epoch_loop,
     "lightning_loaders": lambda: lightning().Trainer(accelerator="cpu", logger=False).fit_loop,
 }
 

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 import hydra_optim
 from hydra_optim.config.errors import ConfigError, OptimWarning, some, warn
-from hydra_optim.config.schema import GradClip, OptimConfig
+from hydra_optim.config.schema import OptimConfig
 from hydra_optim.config.validation import read_config
 from hydra_optim.integrations.whole_weights import load_whole_weights
 from hydra_optim.kernels.tensors import local
@@ -25,6 +25,7 @@ from hydra_optim.optimizers.frozen_norms import FrozenNorms
 from hydra_optim.optimizers.groups import parameters
 from hydra_optim.optimizers.part import follow_tensors
 from hydra_optim.planning.optimizer_wrappers import innermost
+from hydra_optim.planning.plan import Plan
 from hydra_optim.schedules.lr_scheduler import Scheduler
 from hydra_optim.selection.model.models import Model, as_module
 from hydra_optim.selection.model.wrappers import fsdp1_wrappers, reshard, without_wrappers
@@ -38,29 +39,43 @@ class Run:
     scheduler: Scheduler
 
     def __init__(self, root: nn.Module, model: Model, cfg: object, prints: bool) -> None:
-        self.root, self._model, self._cfg = root, model, cfg
-        self._monitor: hydra_optim.Monitor | None = None
+        self.root = root
         with _quiet():
             plan = hydra_optim.resolve(model, cfg)
         if prints:
             print(plan)
         self.optimizer = hydra_optim.build_optimizer(model, cfg)
-        # What the model itself froze may be a momentum teacher, whose statistics must move.
-        left_alone = {plan._tensors[name] for name in came_frozen(plan)}
-        # By id, since a trainer may swap the tensors, and the old ones must then be freed.
-        self._planned = {id(t) for t in plan._tensors.values() if t not in left_alone}
-        self.norms = FrozenNorms(as_module(model), left_alone)
-        schedule_free = any(hasattr(part, "eval") for part in innermost(self.optimizer))
-        self._averages = keeps_copies(cfg) or schedule_free
-        self._skips = plan._config.grad_clip != GradClip()
         self._in_place: contextlib.ExitStack | None = None
         self._last_weights: list[Tensor] | None = None
         self._wrapper = self.optimizer
+        self._monitor: hydra_optim.Monitor | None = None
+        self._take_up(model, cfg, plan)
+
+    def _take_up(self, model: Model, cfg: object, plan: Plan) -> None:
+        self._model, self.cfg = model, cfg
+        # What the model itself froze may be a momentum teacher, whose statistics must move.
+        left_alone = {plan._tensors[name] for name in came_frozen(plan)}
+        # By id, since a trainer may swap the tensors, and the old ones must then be freed.
+        self.planned_ids = {id(t) for t in plan._tensors.values() if t not in left_alone}
+        self.norms = FrozenNorms(as_module(model), left_alone)
+        schedule_free = any(hasattr(part, "eval") for part in innermost(self.optimizer))
+        self._averages = keeps_copies(cfg) or schedule_free
+        self._skips = plan._config.grad_clip.is_on
+        self.configured_lr = next(iter(plan._targets.values())).setting("lr")
+
+    def replan(self, model: Model, cfg: object) -> None:
+        self.norms.release()
+        hydra_optim.replan(self.optimizer, model, cfg)
+        if self._monitor is not None:
+            self._monitor.remove()
+            self._monitor = None
+        with _quiet():
+            self._take_up(model, cfg, hydra_optim.resolve(model, cfg))
 
     def schedule(self, total_steps: int | None, steps_per_epoch: int | None) -> Scheduler:
         try:
             self.scheduler = hydra_optim.build_scheduler(
-                self.optimizer, self._cfg, total_steps, steps_per_epoch
+                self.optimizer, self.cfg, total_steps, steps_per_epoch
             )
         except ConfigError as error:  # its advice is for those who call it themselves
             if total_steps is None and "total_steps" in str(error):
@@ -114,7 +129,7 @@ class Run:
                 f"The trainer would step {type(other).__name__} in place of the optimizer that "
                 "the config describes. Remove the setting, callback or method that makes it."
             )
-        known = self._planned | set(map(id, parameters(self.optimizer)))
+        known = self.planned_ids | set(map(id, parameters(self.optimizer)))
         left_out = [n for n, p in trainable.items() if p.requires_grad and id(p) not in known]
         if left_out:
             warn(
@@ -138,7 +153,9 @@ class Run:
         return all(torch.equal(then.to(now.dtype), now) for then, now in pairs)  # a cast is no load
 
     def _sample(self) -> list[Tensor]:
-        weights = (local(weight.detach()).flatten() for weight in self.root.parameters())
+        weights = (
+            local(weight.detach()).flatten() for weight in as_module(self._model).parameters()
+        )
         return [flat[:: 1 + len(flat) // 256].to("cpu", copy=True) for flat in weights]
 
     def switch(self, evaluating: bool) -> bool:
@@ -148,12 +165,32 @@ class Run:
             stack, self._in_place = self._in_place, None
             stack.close()
         elif evaluating and not was_evaluating and self.has_eval_weights:
+            self.put_eval_weights_in_place()
+        return was_evaluating
+
+    def put_eval_weights_in_place(self) -> None:
+        if self._in_place is None:
             reshard(self.root)
             stack = contextlib.ExitStack()
             stack.enter_context(hydra_optim.eval_weights(self._wrapper))
             stack.callback(reshard, self.root)
             self._in_place = stack
-        return was_evaluating
+
+    def give_up_eval_weights(self) -> None:
+        """Someone else's average is what the model is scored and saved with."""
+        self._averages = False
+
+    @contextlib.contextmanager
+    def unfrozen(self) -> Iterator[None]:
+        """All that the optimizer holds requires gradients, whatever a loop has switched off."""
+        off = [weight for weight in parameters(self.optimizer) if not weight.requires_grad]
+        for weight in off:
+            weight.requires_grad_(True)
+        try:
+            yield
+        finally:
+            for weight in off:
+                weight.requires_grad_(False)
 
     @contextlib.contextmanager
     def weights(self, evaluating: bool) -> Iterator[None]:
@@ -243,7 +280,7 @@ def hand_clipping_to_deepspeed(cfg: object, deepspeed_config: dict[str, Any]) ->
     """Only it sees all gradients at once. Returns the config that is left for us."""
     config = config_of(cfg)
     clip = config.grad_clip
-    if clip.norm_type != 2 or (clip.norm is None and clip.value is None):
+    if clip.norm_type != 2 or not clip.limits:
         return cfg
     deepspeed_config["gradient_clipping"] = clip.norm or 0.0
     return dataclasses.replace(config, grad_clip=dataclasses.replace(clip, norm=None))
@@ -251,11 +288,10 @@ def hand_clipping_to_deepspeed(cfg: object, deepspeed_config: dict[str, Any]) ->
 
 def takes_over_clipping(cfg: object, setting: str, limit: float | None) -> bool:
     """Whether the config clips, and so the trainer must not. `limit` is what a user gave that."""
-    clip = config_of(cfg).grad_clip
-    clips = clip.norm is not None or clip.value is not None
-    if clips and limit and limit not in (clip.norm, clip.value):
+    config = config_of(cfg)
+    if config.clips and limit and limit not in (config.grad_clip.norm, config.grad_clip.value):
         warn(f"{setting}={limit:g} is not used, because the config has grad_clip. Remove one.")
-    return clips
+    return config.clips
 
 
 @contextlib.contextmanager

@@ -56,6 +56,14 @@ class JumpWatch:
             self._earlier.append(Earlier(index, float(lr), schedule))
         self._step = self.saved_step or (steps_taken() if self._earlier else None)
 
+    def allow(self, position: int) -> None:
+        """This group has been given another lr on purpose."""
+        self._earlier = [each for each in self._earlier if each.position != position]
+
+    def allow_all(self) -> None:
+        """The scheduler has been given another step on purpose."""
+        self._earlier, self.saved_step = [], None
+
     def length_changed(self, groups: list[Group]) -> None:
         if not self._earlier:
             self.expect(groups, enumerate(groups), lambda: None, False)

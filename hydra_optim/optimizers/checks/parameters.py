@@ -34,7 +34,7 @@ class ParameterWatch:
         for key, parameter in outside.items():
             if key in self._settled or not _has_gradient(parameter):
                 continue
-            fingerprint = _fingerprint(parameter)
+            fingerprint = fingerprint_of(parameter)
             if key not in self._suspects:
                 self._suspects[key] = fingerprint
             elif self._suspects.pop(key) == fingerprint:
@@ -71,6 +71,6 @@ def _has_gradient(parameter: Tensor) -> bool:
     return gradient is not None and (gradient.is_sparse or bool(local(gradient).any()))
 
 
-def _fingerprint(parameter: Tensor) -> tuple[int, float]:
+def fingerprint_of(parameter: Tensor) -> tuple[int, float]:
     # The version misses updates through `.data`, and the norm misses very small ones.
     return parameter._version, float(torch.linalg.vector_norm(local(parameter.detach()) * 1.0))
