@@ -19,7 +19,7 @@ Build = Callable[[dict[str, Any]], Optimizer]
 CONSTRUCTORS_LR = 0.004
 """Not the group's, so that a class that divides by it shows."""
 _LR, _DECAY, _STEPS = 0.002, 0.5, 8
-_SIZE = 3.0  # far from 1, so that a step that goes with the weights' size shows
+_SIZE, _GRADIENT = 3.0, 0.2  # far from 1, so that a decay that goes with either size shows
 
 
 def is_decoupled(build: Build, device: str) -> bool | None:
@@ -51,7 +51,7 @@ def _weights(build: Build, decay: float, device: str) -> Tensor:
         for step in range(_STEPS):
             # Of one size, so that no update is clipped. Mostly along the weights, since AdamP
             # decays less if the gradient is at right angles to them.
-            weight.grad = seen[0].sign() * ((ramp * ramp + step).sin() + 0.7).sign()
+            weight.grad = _GRADIENT * seen[0].sign() * ((ramp * ramp + step).sin() + 0.7).sign()
             optimizer.step()
             seen.append(weight.detach().clone())
         return torch.stack(seen)

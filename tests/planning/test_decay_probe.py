@@ -32,6 +32,7 @@ def decouples(target, **arguments):
         ("timm.optim.Lion", {"corrected_weight_decay": True}, False),  # lr² / the first lr
         ("timm.optim.RMSpropTF", {"decoupled_decay": True, "momentum": 0.9}, True),
         ("schedulefree.AdamWScheduleFree", {}, False),  # it decays the iterate that it averages
+        ("pytorch_optimizer.AdamS", {}, False),  # divided by the gradients' size
         ("pytorch_optimizer.RAdam", {}, True),
         ("pytorch_optimizer.Ranger", {}, True),
         ("pytorch_optimizer.StableAdamW", {}, True),
