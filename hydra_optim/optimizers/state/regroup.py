@@ -47,7 +47,11 @@ class Regrouped:
 def regroup(groups: Sequence[Group], sources: Mapping[Tensor, Saved], carry: Carry) -> Regrouped:
     result = Regrouped()
     earlier = list({id(source.group): source.group for source in sources.values()}.values())
-    has_trained = any(source.state for source in sources.values())
+    has_trained = any(  # a copy of the weights is there before the first step
+        key not in COUNTER_OF or source.group.get(COUNTER_OF[key])
+        for source in sources.values()
+        for key in source.state
+    )
     for index, group in enumerate(groups):
         donors = []
         for weight in filter(sources.__contains__, group["params"]):
