@@ -14,3 +14,10 @@ def fresh_trainers(tmp_path, monkeypatch):
     GradientState._reset_state()
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    """TRL reports each trainer that is made, and model cards look things up on the Hub."""
+    for name in ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"):
+        monkeypatch.setattr(f"huggingface_hub.constants.{name}", True)

@@ -25,7 +25,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, ShardingStrategy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, ShardingStrategy, fully_shard
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.nn.parallel import DistributedDataParallel
 
@@ -36,6 +36,7 @@ from tests.integrations.toy import BATCH, SAVED_STEP, STEPS, Net, Recipe
 TIMEOUT = datetime.timedelta(seconds=60)
 CPU = torch.device("cpu")
 ZERO = ["zero1", "zero2", "zero3"]
+OFFLOADED = ["fsdp2_offload", "zero2_offload", "zero3_offload"]
 
 RECIPES = {
     "rules": Recipe(),
@@ -44,6 +45,14 @@ RECIPES = {
     "muon": Recipe(muon=True, lookahead=True),
 }
 LOGGED_RATIOS = {}  # the head's last update ratio, by the name of an adapter's cell
+
+
+def is_zero(strategy):
+    return strategy.startswith("zero")
+
+
+def version_of(strategy):
+    return int(strategy.partition("_")[0][-1])
 
 
 def build(model, cfg):
@@ -75,6 +84,7 @@ def engine_of(model):
 
 def whole(model, strategy):
     assert strategy.startswith(engine_of(model)), "the trainer chose another engine"
+    assert offloads(model) == (strategy in OFFLOADED)
     if hasattr(model, "zero_optimization"):
         import deepspeed
 
@@ -85,10 +95,19 @@ def whole(model, strategy):
     return {name.removeprefix("net."): value for name, value in weights.items()}
 
 
-def shard(net):
-    mesh = init_device_mesh("cpu", (2,))
-    fully_shard(net.hidden, mesh=mesh)
-    return fully_shard(net, mesh=mesh)
+def offloads(model):
+    if hasattr(model, "zero_optimization"):
+        return model.zero_use_cpu_optimizer()
+    states = (fully_shard.state(each) for each in model.modules() if isinstance(each, FSDPModule))
+    groups = (state._fsdp_param_group for state in states)
+    return any(group and isinstance(group.offload_policy, CPUOffloadPolicy) for group in groups)
+
+
+def shard(net, offload=False):
+    options = {"mesh": init_device_mesh("cpu", (2,))}
+    options |= {"offload_policy": CPUOffloadPolicy(pin_memory=False)} if offload else {}
+    fully_shard(net.hidden, **options)
+    return fully_shard(net, **options)
 
 
 def flatten(net, **options):
@@ -99,6 +118,7 @@ def flatten(net, **options):
 WRAPPERS = {
     "ddp": DistributedDataParallel,
     "fsdp2": shard,
+    "fsdp2_offload": functools.partial(shard, offload=True),
     "fsdp1": flatten,
     "fsdp1_no_shard": functools.partial(flatten, sharding_strategy=ShardingStrategy.NO_SHARD),
     "fsdp1_ignored": lambda net: FSDP(
@@ -108,7 +128,7 @@ WRAPPERS = {
 
 
 def own_loop(strategy, cfg, folder, resume, dtype=torch.float32):
-    if strategy in ZERO:
+    if is_zero(strategy):
         return own_loop_on_deepspeed(strategy, cfg, folder, resume, dtype=dtype)
     # Nobody averages the gradients of an ignored module.
     batch_of = toy.batch_of if strategy == "fsdp1_ignored" else own_batch
@@ -140,17 +160,20 @@ def own_loop(strategy, cfg, folder, resume, dtype=torch.float32):
     return whole(model, strategy), last
 
 
-def deepspeed_config(strategy, clip=0.0, dtype=torch.float32):
+def deepspeed_config(strategy, clip=0.0, dtype=torch.float32, by_hand=True):
     import deepspeed
 
+    offload = {"offload_optimizer": {"device": "cpu"}} if strategy in OFFLOADED else {}
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it compiles for minutes
     return {
         "bf16": {"enabled": dtype == torch.bfloat16},
         "train_micro_batch_size_per_gpu": BATCH // 2,
         "gradient_clipping": clip,
         "zero_allow_untested_optimizer": True,
+        **({"zero_force_ds_cpu_optimizer": False} if offload and by_hand else {}),
         "zero_optimization": {
-            "stage": int(strategy[-1]),
+            **offload,
+            "stage": version_of(strategy),
             "reduce_bucket_size": 1000,
             "allgather_bucket_size": 1000,
             "sub_group_size": 20,  # so that stage 3 cuts a group into several pieces
@@ -165,7 +188,7 @@ def as_advised(run):
 
     @functools.wraps(run)
     def advised(strategy, cfg, *arguments, **options):
-        if strategy not in ZERO or not cfg.grad_clip.norm:
+        if not is_zero(strategy) or not cfg.grad_clip.norm:
             return run(strategy, cfg, *arguments, **options)
         unclipped = cfg.copy()
         unclipped.grad_clip.norm = None
@@ -208,7 +231,7 @@ def lightning(strategy, cfg, folder, resume, adapter=True, dtype=torch.float32):
     class Sharded(Module):
         def configure_model(self):
             if not isinstance(self.net, FSDPModule):
-                shard(self.net)
+                shard(self.net, strategy in OFFLOADED)
 
     class ByHand(Sharded):
         def use_optim(self, *_):
@@ -244,7 +267,7 @@ def lightning(strategy, cfg, folder, resume, adapter=True, dtype=torch.float32):
     chosen = strategies.DDPStrategy(timeout=TIMEOUT)
     if strategy == "fsdp1":
         chosen = OnTheCpu(timeout=TIMEOUT)
-    elif strategy in ZERO:
+    elif is_zero(strategy):
         chosen = ZeroOnTheCpu(config=deepspeed_config(strategy), timeout=TIMEOUT)
     elif strategy != "ddp":
         one_file = strategy == "fsdp2_one_file"
@@ -286,6 +309,8 @@ def mend_offload(accelerator):
     """FSDP1 copies gathered state by moving it to the CPU, which from the CPU copies nothing."""
     if (plugin := getattr(accelerator.state, "fsdp_plugin", None)) and plugin.fsdp_version == 1:
         plugin.optim_state_dict_config.offload_to_cpu = False
+    elif plugin and isinstance(plugin.cpu_offload, CPUOffloadPolicy):
+        plugin.cpu_offload.pin_memory = False  # which needs a GPU
 
 
 def hugging_face(strategy, cfg, folder, resume, dtype=torch.float32, **options):
@@ -294,13 +319,14 @@ def hugging_face(strategy, cfg, folder, resume, dtype=torch.float32, **options):
 
     options |= {"use_cpu": strategy == "ddp", "per_device_train_batch_size": BATCH // 2}
     options = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": SAVED_STEP, **options}
-    if strategy in ZERO:
-        options["deepspeed"] = deepspeed_config(strategy, "auto", dtype)
+    if is_zero(strategy):
+        options["deepspeed"] = deepspeed_config(strategy, "auto", dtype, by_hand=False)
         options["bf16"] = dtype == torch.bfloat16
     elif strategy != "ddp":
         options["fsdp"] = True
-        options["fsdp_config"] = {"version": int(strategy[-1]), "auto_wrap_policy": "NO_WRAP"}
+        options["fsdp_config"] = {"version": version_of(strategy), "auto_wrap_policy": "NO_WRAP"}
         options["fsdp_config"]["sync_module_states"] = False
+        options["fsdp_config"]["cpu_offload"] = strategy in OFFLOADED
     has_bf16 = mock.patch("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
     with accelerate_on(strategy), has_bf16:
         args = arguments(folder, save_strategy="steps", logging_steps=4, **options)
@@ -320,12 +346,13 @@ def accelerate(strategy, cfg, folder, resume, clip=0.0, wrap_late=False):
 
     with accelerate_on(strategy):
         options = {"cpu": strategy == "ddp", "step_scheduler_with_optimizer": False}
-        if strategy in ZERO:
+        if is_zero(strategy):
             config = deepspeed_config(strategy, clip)
             options["deepspeed_plugin"] = DeepSpeedPlugin(hf_ds_config=config)
         elif strategy != "ddp":
             first = {"use_orig_params": True} if strategy == "fsdp1" else {}
-            options["fsdp_plugin"] = FullyShardedDataParallelPlugin(int(strategy[-1]), **first)
+            first |= {"cpu_offload": True} if strategy in OFFLOADED else {}
+            options["fsdp_plugin"] = FullyShardedDataParallelPlugin(version_of(strategy), **first)
         accelerator = Accelerator(**options)
         mend_offload(accelerator)
         if strategy == "fsdp1" and not wrap_late:
@@ -355,6 +382,8 @@ TABLE = {
 CELLS = [(trainer, s, recipe) for trainer, row in TABLE.items() for s in row for recipe in RECIPES]
 CELLS += [(own_loop, "fsdp1_no_shard", "all"), (own_loop, "fsdp1_ignored", "all")]
 CELLS += [(lightning, "fsdp2_one_file", "all")]
+CELLS += [(t, strategy, r) for t in TABLE for strategy in OFFLOADED for r in ("all", "sgd")]
+CELLS += [(trainer, "fsdp2_offload", "muon") for trainer in TABLE]
 BF16_CELLS = [
     (trainer, strategy, rounding)
     for trainer in (own_loop, lightning, hugging_face)
@@ -389,6 +418,20 @@ def experts_on_fsdp2(count, folder):
 def best_model(strategy, folder):
     best = {"load_best_model_at_end": True, "greater_is_better": True, "save_steps": 2}
     return hugging_face(strategy, RECIPES["all"].cfg(), folder, False, **best)[1]
+
+
+def outside_the_model(folder):
+    """Each rank has its own batches, and would start with a scale of its own."""
+    from hydra_optim.integrations.transformers import OptimMixin
+    from tests.integrations.toy_trainers import Scaled, ScaledArguments, arguments
+
+    with accelerate_on("ddp"):
+        args = arguments(folder, ScaledArguments, per_device_train_batch_size=BATCH // 2)
+        cls = type("Ours", (OptimMixin, Scaled), {})
+        trainer = cls(Net(), args, train_dataset=toy.examples(), optim_cfg=toy.CLIPPED_SGD)
+        trainer.scale.data += dist.get_rank()
+        trainer.train()
+        return trainer.model.state_dict() | {"scale": trainer.scale.detach()}
 
 
 def plateau_on_unequal_metrics(folder):
@@ -427,6 +470,7 @@ def jobs():
         yield f"experts-{count}", functools.partial(experts_on_fsdp2, count)
     by_hand = functools.partial(lightning, "fsdp2", everything, adapter=False)
     yield "lightning-by-hand", functools.partial(twice, by_hand)
+    yield "outside", outside_the_model
     yield "plateau", plateau_on_unequal_metrics
     yield "ratios", lambda _: LOGGED_RATIOS
 

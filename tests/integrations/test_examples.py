@@ -37,6 +37,15 @@ def test_the_example_trains(heading):
     assert loss(model, dataset) < before - 0.02
 
 
+@pytest.mark.slow
+def test_the_search_example_uses_what_it_tries():
+    [block] = blocks("The Hugging Face adapter")
+    trainer = run(block, shared_setup())["trainer"]
+    tried = trainer.state.trial_params
+    assert trainer.lr_scheduler.base_lrs[0] == tried["lr"]
+    assert trainer.optimizer.optimizer.k == tried["k"]
+
+
 @pytest.mark.parametrize(
     ("heading", "node"), [("Your own Hydra app", "cfg"), ("Under a key", "cfg.training")]
 )

@@ -117,3 +117,14 @@ def test_what_is_sharded_after_the_build_is_right_or_refused(result):
         assert_close(weights, by_hand(toy.Recipe(clip=True)).weights)
     assert "build on the wrapper" in result("late-fsdp1-average", refused=True)
     assert "AdamP cannot work on sharded" in result("late-fsdp2-adamp", refused=True)
+
+
+def test_a_weight_outside_the_hugging_face_model_trains_as_in_one_process(result):
+    model, scale = toy.Net(), torch.ones((), requires_grad=True)
+    optimizer = torch.optim.SGD(weights := [*model.parameters(), scale], toy.LR)
+    for batch in map(toy.batch_of, range(toy.STEPS)):
+        optimizer.zero_grad()
+        model(scale * batch["x"], batch["labels"])["loss"].backward()
+        torch.nn.utils.clip_grad_norm_(weights, toy.CLIP)
+        optimizer.step()
+    assert_close(result("outside"), model.state_dict() | {"scale": scale.detach()})

@@ -152,6 +152,19 @@ def test_a_resume_in_mid_epoch_equals_the_unbroken_run(cfg):
     assert resumed.evaluate()["eval_loss"] == logged(unbroken, "eval_loss")[-1]
 
 
+def test_averaged_statistics_are_saved_and_the_live_ones_resume():
+    cfg = compose("weight_average.decay=0.5", "schedule=cosine", "schedule.warmup=2")
+    unbroken = trained(cfg, toy.NormedNet(), save_strategy="steps", save_steps=5)
+    resumed = trained(cfg, toy.NormedNet(), resume="run/checkpoint-5")
+    assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), tolerance=0)
+    live, average = torch.zeros(3), 0.1 * toy.batch_of(0)["x"].mean(0)  # from the first step's
+    for step in range(STEPS):
+        average.lerp_(live.lerp_(toy.batch_of(step)["x"].mean(0), 0.1), 0.5)
+    resumed.save_model("final")
+    torch.testing.assert_close(load_file("final/model.safetensors")["frozen.running_mean"], average)
+    torch.testing.assert_close(resumed.model.frozen.running_mean, live)
+
+
 def test_frozen_norm_layers_keep_their_statistics_whatever_computes_the_loss():
     class Custom(Trainer):
         def compute_loss(self, model, inputs, return_outputs=False, **_):

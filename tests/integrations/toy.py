@@ -172,6 +172,7 @@ FROZEN_NORMS = (
     "+group.a={select:{name:'frozen.*'},freeze:true}",
     "+group.b={select:{name:'timed.*'},freeze_until:3}",
 )
+CLIPPED_SGD = {"optimizer": {"_target_": "torch.optim.SGD", "lr": LR}, "grad_clip": {"norm": CLIP}}
 PLATEAU = ("schedule=plateau", "schedule.patience=0", "schedule.gamma=0.5", f"optimizer.lr={LR}")
 
 

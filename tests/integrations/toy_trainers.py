@@ -1,6 +1,9 @@
 """The toy under each adapter, with the trainers' noise switched off."""
 
+import dataclasses
+
 import lightning as L
+import torch
 import transformers
 from torch.utils.data import DataLoader, SequentialSampler
 
@@ -76,3 +79,28 @@ def arguments(folder="run", cls=transformers.TrainingArguments, **options):
         "disable_tqdm": True,
     }
     return cls(str(folder), **usual | options)
+
+
+@dataclasses.dataclass
+class ScaledArguments(transformers.TrainingArguments):
+    head_lr: float | None = None
+    momentum: float = 0.0
+
+
+class Scaled(transformers.Trainer):
+    """It trains a scale of its own beside the model, and may set the head's lr apart."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.scale = torch.nn.Parameter(torch.ones(()))
+
+    def compute_loss(self, model, inputs, return_outputs=False, **_):
+        outputs = model(self.scale * inputs["x"], inputs["labels"])
+        return (outputs["loss"], outputs) if return_outputs else outputs["loss"]
+
+    def create_optimizer(self):
+        lr, head = self.args.learning_rate, list(self.model.head.parameters())
+        rest = [p for name, p in self.model.named_parameters() if "head" not in name]
+        groups = [{"params": [*rest, self.scale]}, {"params": head, "lr": self.args.head_lr or lr}]
+        self.optimizer = torch.optim.SGD(groups, lr, self.args.momentum)
+        return self.optimizer
