@@ -268,7 +268,7 @@ def lightning(strategy, cfg, folder, resume, adapter=True, dtype=torch.float32):
     if strategy == "fsdp1":
         chosen = OnTheCpu(timeout=TIMEOUT)
     elif is_zero(strategy):
-        chosen = ZeroOnTheCpu(config=deepspeed_config(strategy), timeout=TIMEOUT)
+        chosen = ZeroOnTheCpu(config=deepspeed_config(strategy, by_hand=False), timeout=TIMEOUT)
     elif strategy != "ddp":
         one_file = strategy == "fsdp2_one_file"
         chosen = strategies.ModelParallelStrategy(2, 1, not one_file, timeout=TIMEOUT)

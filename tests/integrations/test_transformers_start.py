@@ -15,6 +15,7 @@ import hydra_optim
 from hydra_optim import ConfigError, OptimWarning
 from hydra_optim.integrations.transformers import OptimMixin, Trainer
 from tests.integrations.toy import (
+    CLIP,
     LR,
     STEPS,
     Net,
@@ -249,6 +250,12 @@ def test_a_replan_that_drops_it_gets_a_warning():
     assert any("Nothing trains scale" in each for each in warnings_of(scaled(SGD, [drop]).train))
 
 
+def test_under_an_engine_that_shards_it_gets_a_warning(monkeypatch):
+    monkeypatch.setattr(OptimMixin, "_engine_saves_weights", True)
+    [message] = warnings_of(scaled(SGD, max_steps=1).train)
+    assert "Nothing trains scale" in message
+
+
 def test_a_subclasss_own_lr_gets_a_warning_whose_rule_ends_it():
     [message] = warnings_of(scaled(SGD, head_lr=0.5, max_steps=1).train)
     assert "head_lr=0.5 in the training arguments is not used" in message
@@ -419,6 +426,12 @@ def test_a_run_of_the_plain_trainer_goes_on_under_the_adapter():
 def test_a_schedule_with_its_own_clock_is_refused():
     with pytest.raises(ConfigError, match=r"own_clock.*Remove the key"):
         make(SGD | {"schedule": {"kind": "linear", "own_clock": True}}).train()
+
+
+def test_a_limit_of_inf_leaves_clipping_to_the_trainer():
+    trainer = make(Recipe().cfg("grad_clip.norm=inf"), max_grad_norm=CLIP)
+    trainer.train()
+    assert_close(trainer.model.state_dict(), by_hand(Recipe(clip=True)).weights)
 
 
 # Reports

@@ -101,8 +101,10 @@ def _without(value: object, inside: set[Any]) -> nn.Module | Tensor | None:
         return value if is_weight and value not in inside else None
     if isinstance(value, nn.Module):
         weights = set(value.parameters())
+        if weights <= inside:
+            return None
         if weights.isdisjoint(inside):
-            return value if weights else None
+            return value
         rest, members = _shallow_copy(value), {**value._parameters, **value._modules}
         rest._parameters, rest._modules = {}, {}
     elif isinstance(value, Mapping | list | tuple):
