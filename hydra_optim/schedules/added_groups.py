@@ -4,7 +4,7 @@ from hydra_optim.config.errors import warn
 from hydra_optim.optimizers.groups import Group
 from hydra_optim.schedules.group_schedules import GroupSchedules
 
-_FIX = "To give its peak instead, add the group with initial_lr."
+_FIX = "To give its peak instead, add the group with initial_lr, or use a rule's freeze_until."
 
 
 class AddedGroups:

@@ -146,13 +146,16 @@ class Scheduler(LRScheduler):
         total_steps: float | None,
         steps_per_epoch: float | None,
         epochs_done: float | None = None,
+        changes_ahead: Sequence[tuple[int, int]] = (),
     ) -> None:
         """Lay the schedules out for the run as it now is, and keep the step. For the adapters.
 
-        `epochs_done` says how many epochs the steps so far have made.
+        `epochs_done` says how many epochs the steps so far have made. `changes_ahead` has the step
+        and the epoch of each coming change of batch size, and `steps_per_epoch` is for after those.
         """
         run, step = read_span(total_steps, steps_per_epoch), self.last_epoch
-        run = run._replace(earlier=self.group_schedules.run.earlier)
+        past = (mark for mark in self.group_schedules.run.earlier if mark[0] <= step)
+        run = run._replace(earlier=(*past, *changes_ahead))
         if epochs_done and step:
             run = run.having_made(step, epochs_done)
         if run != self.group_schedules.run:

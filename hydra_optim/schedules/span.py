@@ -15,7 +15,7 @@ class Span(NamedTuple):
     """In steps; infinite if the run has no set length."""
     steps_per_epoch: float | None = None
     earlier: tuple[tuple[float, float], ...] = ()
-    """The step and the epoch at each change of batch size so far."""
+    """The step and the epoch at each change of batch size that is known."""
 
     @property
     def endless(self) -> bool:
@@ -48,11 +48,12 @@ class Span(NamedTuple):
         return round(self.count(step, every) * self.steps(every), 9)
 
     def having_made(self, step: int, epochs: float) -> "Span":
-        """The span in which `step` steps make so many epochs. Earlier epochs stay as they were."""
+        """The span in which `step` steps make so many epochs. Other changes stay as they were."""
         if self.steps_per_epoch is None or abs(self._step_of(epochs) - step) < 1:
             return self
-        kept = (mark for mark in self.earlier if mark[0] < step and mark[1] < epochs)
-        return self._replace(earlier=(*kept, (step, epochs)))
+        before = (mark for mark in self.earlier if mark[0] < step and mark[1] < epochs)
+        after = (mark for mark in self.earlier if mark[0] > step and mark[1] > epochs)
+        return self._replace(earlier=(*before, (step, epochs), *after))
 
     def _step_of(self, epoch: float) -> float:
         assert self.steps_per_epoch is not None

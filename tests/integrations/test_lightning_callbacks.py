@@ -1,17 +1,19 @@
 """Lightning's own callbacks and tuners beside the adapter, and changes during a fit."""
 
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 from lightning.pytorch import callbacks
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.tuner import Tuner
 from pytest import approx
 from torch import nn
 
 import hydra_optim
-from hydra_optim import ConfigError
+from hydra_optim import ConfigError, OptimWarning
 from tests.integrations import toy, toy_trainers
 from tests.integrations.lightning_toys import (
     LR,
@@ -136,6 +138,21 @@ class Backboned(Single):
         self.seen.append([group["lr"] for group in optimizer.param_groups])
 
 
+@pytest.mark.parametrize("follows_advice", [False, True])
+def test_a_layer_that_is_unfrozen_by_hand_trains_after_another_call(follows_advice):
+    def unfreeze():
+        module.backbone.requires_grad_(True)
+        if follows_advice:
+            module.use_optim(config("constant"))
+
+    module = Backboned(config("constant"))
+    module.backbone.requires_grad_(False)
+    module.rows, module.on_train_start = 100, unfreeze
+    with nullcontext() if follows_advice else one_warning("backbone.weight.*use_optim again"):
+        fit(module, max_epochs=1)
+    assert module.backbone.value == approx(1 - 100 * LR * follows_advice, abs=1e-5)
+
+
 class Unfreezes(callbacks.BaseFinetuning):
     def freeze_before_training(self, module):
         self.freeze(module.backbone)
@@ -221,6 +238,27 @@ def test_pruned_weights_stay_pruned_in_scores_and_checkpoints(for_good):
     assert module.scores == approx([(labels - saved["net.head.bias"]).square().mean().item()])
 
 
+def test_stochastic_weight_averaging_resumes_quietly():
+    def train(resume):
+        averaging = callbacks.StochasticWeightAveraging(0.5, 2, 2, device=None)
+        module = Single(config(), rows=2)
+        fit(module, averaging, SaveAfter(6), max_epochs=5, resume=resume)
+        return module.net.value
+
+    assert train(False) == train(True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("section", ["optimizer", "scheduler"])
+def test_deepspeeds_own_optimizer_or_scheduler_is_not_dropped_unsaid(section):
+    pytest.importorskip("deepspeed")
+    module = Single(config())
+    strategy = DeepSpeedStrategy(config={section: {"type": "Any"}})
+    trainer = SimpleNamespace(strategy=strategy, callbacks=[])  # a real one asks for a GPU
+    with pytest.raises((ConfigError, OptimWarning), match=f"DeepSpeed config's {section}"):
+        module.configure_callbacks()[0].setup(trainer, module, "fit")
+
+
 def test_the_learning_rate_monitor_tells_the_optimizers_apart():
     monitor = callbacks.LearningRateMonitor("step", log_weight_decay=True)
     options = {"logger": CSVLogger(".", "", ""), "log_every_n_steps": 1}
@@ -231,7 +269,7 @@ def test_the_learning_rate_monitor_tells_the_optimizers_apart():
 def test_a_limit_that_only_skips_leaves_the_trainers_clipping_on():
     module = Single(config("constant", grad_clip={"norm": float("inf")}), rows=3)
     module.net.weight.register_hook(lambda grad: grad * (torch.nan if module.global_step else 1))
-    with pytest.warns(hydra_optim.OptimWarning, match="[Ss]kip"):
+    with pytest.warns(OptimWarning, match="[Ss]kip"):
         trainer = fit(module, max_epochs=1, gradient_clip_val=0.5, log_every_n_steps=3)
     assert module.net.value == approx(-LR / 2, rel=1e-4)
     assert trainer.logged_metrics["skipped_steps"] == 2

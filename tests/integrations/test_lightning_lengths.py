@@ -9,7 +9,16 @@ from lightning.pytorch.tuner import Tuner
 from pytest import approx
 
 from hydra_optim import ConfigError, OptimWarning
-from tests.integrations.lightning_toys import LR, Manual, SaveAfter, Single, config, fit, linear
+from tests.integrations.lightning_toys import (
+    LR,
+    Gan,
+    Manual,
+    SaveAfter,
+    Single,
+    config,
+    fit,
+    linear,
+)
 from tests.integrations.toy_trainers import lightning_trainer
 from tests.schedules.helpers import one_warning
 
@@ -85,6 +94,12 @@ def test_a_run_whose_epochs_have_changed_resumes_as_it_would_have_gone_on():
     assert train(resume=True) == approx(expected[12:])
 
 
+def test_a_warm_up_across_a_known_change_of_accumulation_is_unbroken():
+    module = Single(config({"kind": "linear", "warmup": "2 epochs"}), rows=8)
+    fit(module, GradientAccumulationScheduler({0: 4, 1: 2, 3: 1}), max_epochs=4)
+    assert module.lrs == approx([LR * step / 6 for step in range(6)] + linear(12))
+
+
 def test_a_schedule_that_fits_only_the_whole_run_resumes_quietly():
     cfg = config({"kind": "wsd", "warmup": 7, "cooldown": 2})
     fit(Single(cfg, rows=8), SaveAfter(8), max_epochs=3)
@@ -111,6 +126,14 @@ def test_epochs_that_end_early_need_total_steps(total_steps):
     with nullcontext() if total_steps else one_warning("for 24 steps.*18 at most.*total_steps"):
         fit(module, max_epochs=3)
     assert module.lrs == approx(linear(6, total_steps or 24))
+
+
+def test_a_doubt_of_the_schedule_is_said_once_whatever_the_first_estimate():
+    with one_warning("min_lr=0.5 is not below"):
+        fit(Gan(config({"kind": "cosine", "min_lr": 0.5})), max_steps=4)
+    fit(Gan(config({"kind": "multistep", "milestones": [2]})), max_steps=4)
+    with one_warning("beyond its 2 steps"):
+        fit(Gan(config({"kind": "multistep", "milestones": [5]})), max_steps=4)
 
 
 def test_total_steps_holds_whatever_the_batch():

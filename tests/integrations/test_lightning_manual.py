@@ -87,6 +87,17 @@ def test_milestones_in_epochs_follow_the_pace_that_is_found():
     assert module.lrs == approx([LR] * 4 + [LR / 2] * 2)
 
 
+def test_an_optimizer_step_that_leaves_out_steps_is_counted_with_total_steps():
+    class EverySecond(Single):
+        def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
+            optimizer.step(optimizer_closure) if batch_idx % 2 else optimizer_closure()
+
+    fit(module := EverySecond(config(), rows=8, total_steps=4), max_epochs=1)
+    assert module.lrs == approx(linear(4))
+    with one_warning("optimizer_step has left out.*total_steps"):
+        fit(EverySecond(config(), rows=60), max_epochs=1)
+
+
 class StepsSchedulers(Gan):
     def turn(self, name, optimizer):
         super().turn(name, optimizer)
@@ -162,6 +173,25 @@ def test_a_norm_layer_that_is_only_switched_off_between_batches_takes_statistics
     gan.critic.norm = nn.BatchNorm1d(2)
     fit(gan, max_epochs=1, limit_val_batches=0)
     assert gan.critic.norm.num_batches_tracked == 6
+
+
+def test_averaged_statistics_are_scored_and_saved_and_the_live_ones_resume():
+    def make():
+        gan = LeavesItFrozen(config(weight_average={"decay": 0.5}), config(), rows=2)
+        norm = gan.generator.norm = nn.BatchNorm1d(1, momentum=1)
+        gan.on_train_batch_start = lambda *_: norm(
+            torch.full((2, 1), gan.global_step / 2 + 1)
+        ).tolist()
+        gan.on_validation_epoch_start = lambda: gan.means.append(norm.running_mean.item())
+        gan.means = []
+        return gan
+
+    fit(gan := make(), SaveAfter(2), max_epochs=2)
+    assert gan.means == [1.5, 3.125]  # of the means 1, 2, 3 and 4
+    assert torch.load("saved.ckpt")["state_dict"]["generator.norm.running_mean"] == 1.5
+    fit(resumed := make(), max_epochs=2, resume=True)
+    assert resumed.means == [3.125]
+    assert resumed.generator.norm.running_mean == 4
 
 
 def test_a_checkpoint_whose_schedule_counted_both_optimizers_goes_on_from_its_own_steps():

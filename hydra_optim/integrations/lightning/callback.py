@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, warn
 from hydra_optim.integrations.lightning import checks, progress
-from hydra_optim.integrations.lightning.clock import ManualClock
+from hydra_optim.integrations.lightning.clocks import ManualClock
 from hydra_optim.integrations.lightning.progress import Position
 from hydra_optim.integrations.lightning.requests import (
     Request,

@@ -74,6 +74,13 @@ def accumulation(trainer: Trainer, epoch: int) -> int:
     return trainer.accumulate_grad_batches
 
 
+def accumulation_changes(trainer: Trainer, position: Position) -> list[int]:
+    """The later epochs of this fit at which a callback will change the accumulation."""
+    schedulers, end = callbacks_of(trainer, GradientAccumulationScheduler), max_epochs(trainer)
+    epochs = sorted(schedulers[0].scheduling) if schedulers else []
+    return [epoch for epoch in epochs if position.epoch < epoch < (end or math.inf)]
+
+
 def is_logged(trainer: Trainer) -> bool:
     """Whether Lightning will write what the present batch logs."""
     every = vars(trainer)["log_every_n_steps"]

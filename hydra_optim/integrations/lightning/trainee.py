@@ -11,7 +11,7 @@ from hydra_optim.config.errors import ConfigError, some
 from hydra_optim.config.parsing import mistake
 from hydra_optim.integrations.lightning import progress
 from hydra_optim.integrations.lightning.checks import deepspeed_config
-from hydra_optim.integrations.lightning.clock import clock_for
+from hydra_optim.integrations.lightning.clocks import clock_for
 from hydra_optim.integrations.lightning.requests import Request
 from hydra_optim.integrations.run import Run, hand_clipping_to_deepspeed, holds, takes_over_clipping
 from hydra_optim.optimizers.attachment import loop_of

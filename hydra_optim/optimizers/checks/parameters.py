@@ -46,7 +46,7 @@ class ParameterWatch:
             warn(
                 f"Nothing trains {some(untrained)}: added, replaced or unfrozen since the "
                 "optimizer was built. Call hydra_optim.replan(optimizer, model, cfg) after such "
-                "a change."
+                "a change, or in Lightning call use_optim again."
             )
 
 

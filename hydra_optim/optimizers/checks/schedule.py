@@ -88,7 +88,8 @@ class ScheduleWatch:
             warn(
                 f"Something else set {some(changes)}, and the scheduler has overwritten it. To "
                 "change a value in mid-run, change the config and call hydra_optim.replan("
-                "optimizer, model, cfg). Of two schedulers, step only one at a time."
+                "optimizer, model, cfg), or in Lightning use_optim again. Of two schedulers, step "
+                "only one at a time."
             )
 
     def warn_once(self, message: str) -> None:
