@@ -21,6 +21,7 @@ _DEFAULTS: dict[str, Any] = {
     "weight_decay_schedule": None,
     "grad_clip": None,
     "grad_clips": None,
+    "split": None,
 }
 
 

@@ -163,6 +163,9 @@ def _convert(hint: Any, value: Any, key: str, checks: Mapping[str, Any]) -> Any:
     if checks.get("or_curve"):
         is_curve = isinstance(value, dict | list) or callable(value)
         return _curve(value, key) if is_curve else number(value, key, checks)
+    if checks.get("count_or_sizes"):
+        hint = list[int] if isinstance(value, list) and value else int
+        return _convert(hint, value, key, {"min": checks["min"]})
     if hint is Any:
         return value
     if origin in (Union, types.UnionType):

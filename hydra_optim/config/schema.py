@@ -225,6 +225,8 @@ class Rule:
     """The weight decay is the share that a weight loses in a step at its peak lr."""
     grad_clip: GradClip | None = None
     """Clips these parameters together, before the run's clipping; all matching rules apply."""
+    split: Any = _option(min=1, count_or_sizes=True)
+    """Muon takes slices of the outputs as matrices of their own: this many, or of these sizes."""
 
 
 @dataclass

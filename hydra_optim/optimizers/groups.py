@@ -30,6 +30,8 @@ COUNTER_OF = {SLOW_WEIGHT: "lookahead_step", AVERAGE: "average_step", MASTER: "m
 """Each copy of the weights in a parameter's state, and the group's key that counts its steps."""
 STATISTICS = "averaged_statistics"
 """A key of the notes."""
+USE_MUON = "use_muon"
+"""In each entry of timm's Muon: false for a tensor that its own AdamW steps."""
 MOMENT_KEYS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum")
 """What torch's classes call their state that has the parameter's shape."""
 

@@ -14,7 +14,7 @@ from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import CURVE_KEYS, TIMED_KEYS
 from hydra_optim.planning.groups import GroupPlan
 from hydra_optim.planning.optimizer_wrappers import innermost
-from hydra_optim.planning.planned import Planned
+from hydra_optim.planning.planned import Planned, Split
 from hydra_optim.planning.targets import BACKEND_KEYS, Target, reads_groups, sample_of, signature_of
 from hydra_optim.planning.traits import algorithm, traits_of
 
@@ -177,6 +177,7 @@ def _settings(group: Mapping[str, Any], optimizer: Optimizer) -> Settings:
     planned = Planned.of(group) or Planned()
     settings |= {key: getattr(planned, key) for key in TIMED_KEYS}
     settings |= {key: json.loads(getattr(planned, key) or "null") for key in CURVE_KEYS}
+    settings["split"] = split.parts if (split := Split.of(group)) else None
     return settings
 
 

@@ -20,6 +20,7 @@ def explanation(parameter: ParameterPlan, targets: Mapping[str, Target]) -> str:
         lines.append(f"  frozen by group.{freezer}" if freezer else "  frozen: it came that way")
     else:
         lines.append(f"  optimizer: {outcome.optimizer} ({targets[outcome.optimizer].name})")
+        lines += [f"  not orthogonalised: {outcome.not_on_muon}"] if outcome.not_on_muon else []
         lines += _arithmetic("lr", outcome.lr) + _arithmetic("weight_decay", outcome.weight_decay)
         lines += [f"  {extra}" for extra in extras(outcome, outcome.winners)]
     return "\n".join(map(printable, lines))

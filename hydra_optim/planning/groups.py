@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hydra_optim.config.schema import Curve, Duration, GradClip, OptimConfig, Schedule, stated
-from hydra_optim.planning.planned import TEXT_KEYS
+from hydra_optim.planning.planned import TEXT_KEYS, Split
 from hydra_optim.planning.rules import MAIN, Hit, Outcome
 
 _MOST_ALTERNATIVES = 4
@@ -69,6 +69,7 @@ class GroupPlan:
     option_schedules: dict[str, Curve] | None = None
     grad_clips: dict[str, GradClip] | None = None
     """The clipping of each rule that has one, in the config's order."""
+    split: Split | None = None
 
     def as_param_group(self) -> dict[str, Any]:
         """The group as an optimizer takes it, but for the tensors."""
@@ -182,4 +183,5 @@ def _label(outcomes: Sequence[Outcome], rank: Mapping[str, int]) -> str:
 
 
 def _hit_label(hit: Hit) -> str:
-    return hit.rule if hit.layers_above is None else f"{hit.rule}^{hit.layers_above}"
+    rule = f"{hit.rule}_rest" if hit.passed_on else hit.rule
+    return rule if hit.layers_above is None else f"{rule}^{hit.layers_above}"

@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +12,30 @@ from hydra_optim.config.schema import CURVE_KEYS, TIMED_KEYS, Duration
 FORMAT = 1
 KEY = "planned"
 
-TEXT_KEYS = (*CURVE_KEYS, "grad_clips")
+TEXT_KEYS = (*CURVE_KEYS, "grad_clips", "split")
 """Stored as JSON text, and only if set: a distributed load fails on a key that a file lacks."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """A rule's `split`, with the axis that has the outputs of the parameters that it cuts."""
+
+    parts: int | tuple[int, ...]
+    axis: int = 0
+
+    @classmethod
+    def of(cls, group: Mapping[str, Any]) -> "Split | None":
+        if not (text := (group.get(KEY) or {}).get("split")):
+            return None
+        parts = (data := json.loads(text))["parts"]
+        return cls(**data | {"parts": parts if isinstance(parts, int) else tuple(parts)})
+
+    def sizes(self, shape: Sequence[int]) -> tuple[int, ...] | None:
+        """Of each slice, along `axis`. None if they do not fit a tensor of this shape."""
+        outputs, parts = shape[self.axis], self.parts
+        if isinstance(parts, int):
+            return None if outputs % parts or not outputs else (outputs // parts,) * parts
+        return parts if sum(parts) == outputs else None
 
 
 @dataclass(frozen=True)
@@ -44,6 +67,8 @@ class Planned:
     """The rules' curves, by option."""
     grad_clips: str | None = None
     """The `grad_clip` of each rule that has one, by the rule's name."""
+    split: str | None = None
+    """See `Split`."""
 
     @classmethod
     def of(cls, group: Mapping[str, Any]) -> "Planned | None":

@@ -9,6 +9,7 @@ from hydra_optim.config.schema import OptimConfig, Rule, Selector
 from hydra_optim.config.validation import read_config
 from hydra_optim.planning.audit import audit_options, audit_roles, audit_rules, roles_in
 from hydra_optim.planning.groups import ParameterPlan, group_parameters
+from hydra_optim.planning.muon import Router
 from hydra_optim.planning.plan import Plan
 from hydra_optim.planning.rules import MAIN, Hit, Outcome, stack
 from hydra_optim.planning.table import Findings
@@ -43,20 +44,21 @@ def resolve(model: Model, cfg: object) -> Plan:
     hits, warnings, findings = _match_rules(inventory, config)
 
     outcomes: dict[tuple[tuple[Hit, ...], bool], Outcome] = {}
-    parameters = []
+    parameters, router = [], Router(config.group, targets)
     for info, own_hits in zip(inventory.parameters, hits, strict=True):
         case = (own_hits, not info.tensor.requires_grad)
         if (outcome := outcomes.get(case)) is None:
             outcome = outcomes[case] = stack(info.name, *case, config.group, targets)
         if not (info.tensor.is_floating_point() or info.tensor.is_complex()):
             outcome = Outcome(outcome.hits, {}, frozen=True)  # integers cannot be unfrozen
+        outcome = router.route(info, outcome)
         parameters.append(ParameterPlan(info.name, tuple(info.names[1:]), info.shape, outcome))
 
     _refuse_forbidden(parameters, config)
     groups = group_parameters(parameters, config)
     if not groups:
         _refuse_nothing_to_train(parameters, config)
-    warnings += audit_roles(config) + audit_options(config)
+    warnings += router.check() + audit_roles(config) + audit_options(config)
     for warning in warnings + audit_rules(config.group, outcomes.values()):
         warn(warning)
     used = {group.optimizer for group in groups}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.schema import TIMED_KEYS, Curve, Duration, GradClip, Rule, Schedule
+from hydra_optim.planning.planned import Split
 from hydra_optim.planning.targets import Target
 
 MAIN = "default"
@@ -25,6 +26,8 @@ class Hit(NamedTuple):
     rule: str
     layers_above: int | None = None
     model_factors: tuple[tuple[str, float], ...] = ()
+    passed_on: bool = False
+    """Whether the rule's Muon leaves the parameter to the main optimizer."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,9 @@ class Outcome:
     option_schedules: dict[str, Curve] | None = None
     grad_clips: dict[str, GradClip] | None = None
     """By rule, in the config's order."""
+    split: Split | None = None
+    not_on_muon: str | None = None
+    """If the rules give it to a Muon that would not orthogonalise it: what steps it, and why."""
 
     @property
     def rules(self) -> list[str]:
@@ -79,6 +85,7 @@ def assignments(rule: Rule) -> dict[str, Any]:
         *TIMED_KEYS,
         "weight_decay_schedule",
         "independent_decay",
+        "split",
     )
     values = {name: getattr(rule, name) for name in names}
     for section in ("options", "option_schedules"):

@@ -151,8 +151,21 @@ def table(
         f"{', '.join(parts)}: trains {total - size(frozen):,} of {total:,} parameters",
         rows,
         [list(dict.fromkeys((names[0], names[-1]))) for names in members],
-        findings.notes(),
+        findings.notes() + _not_on_muon(parameters),
     )
+
+
+def _not_on_muon(parameters: Mapping[str, ParameterPlan]) -> list[tuple[str, list[str]]]:
+    names = list(parameters)
+    slots: dict[str, set[int]] = {}
+    for slot, parameter in enumerate(parameters.values()):
+        if why := parameter._outcome.not_on_muon:
+            slots.setdefault(why, set()).add(slot)
+    return [
+        note
+        for why, found in slots.items()
+        for note in ((f"{len(found)} {why}:", []), (" ", outline_of_role(names, found)))
+    ]
 
 
 def extras(settings: GroupPlan | Outcome, winners: Mapping[str, str] | None = None) -> list[str]:
@@ -167,6 +180,9 @@ def extras(settings: GroupPlan | Outcome, winners: Mapping[str, str] | None = No
         found["weight_decay_schedule"] = f"{settings.weight_decay_schedule.kind} decay schedule"
     for name, curve in (settings.option_schedules or {}).items():
         found[f"option_schedules.{name}"] = f"{name} {_outline(curve)}"
+    if split := settings.split:
+        parts = split.parts if isinstance(split.parts, int) else list(split.parts)
+        found["split"] = f"split {parts} on axis {split.axis}"
     texts = [(text, winners[key] if winners else None) for key, text in found.items()]
     for rule, clip in (settings.grad_clips or {}).items():
         texts += [(text, None if winners is None else rule) for text in _clipping(clip)]

@@ -23,6 +23,8 @@ class Traits:
     """It takes norms or products over a whole tensor: on any shard it fails or is silently off."""
     steps_each_matrix: bool = False
     """It updates each matrix by itself, so we can show it one at a time: gathered, or unstacked."""
+    has_own_adamw: bool = False
+    """It is timm's Muon, which steps with AdamW what it will not orthogonalise."""
     needs_tensor_norms: bool = False
     """It is right on FSDP2's tensors, but not on the flat pieces of FSDP1 and ZeRO."""
     needs_one_tensor_kind: bool = False
@@ -95,7 +97,7 @@ _TABLE: dict[str, dict[str, Any]] = {
     "pytorch_optimizer.AdaFactor": {"ignores_lr": "relative_step"},
     "pytorch_optimizer.StableAdamW": {"rounds_for_itself": "kahan_sum"},
     "timm.Adafactor": {"keeps_fp32_state": True},
-    "timm.Muon": {"steps_each_matrix": True},
+    "timm.Muon": {"steps_each_matrix": True, "has_own_adamw": True},
     "timm.Lamb": {"same_as": "timm.Lamb", "kernel": "timm_lamb"},
     "timm.Lars": {"sparse_gradients": "without decay"},
     "timm.Lion": {"kernel": "lion"},

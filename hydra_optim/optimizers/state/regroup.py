@@ -5,15 +5,23 @@ groups' values go on.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hydra_optim.optimizers.groups import AVERAGE_DECAY, COUNTER_OF, SCHEDULED_STEP, Entry, Group
+from hydra_optim.optimizers.groups import (
+    AVERAGE_DECAY,
+    COUNTER_OF,
+    SCHEDULED_STEP,
+    USE_MUON,
+    Entry,
+    Group,
+)
 from hydra_optim.optimizers.state.config_changes import state_carries
 from hydra_optim.optimizers.state.format import GENERATOR, Saved
+from hydra_optim.optimizers.state.muons_adamw import leaves_muons_adamw
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.targets import BACKEND_KEYS, signature_of
 from hydra_optim.planning.traits import traits_of
@@ -56,7 +64,11 @@ def regroup(groups: Sequence[Group], sources: Mapping[Tensor, Saved], carry: Car
         donors = []
         for weight in filter(sources.__contains__, group["params"]):
             source = sources[weight]
-            if carries := state_carries(group, source.group):
+            if leaves_muons_adamw(group, source):
+                # It is no donor, since the values of Muon's group mean other things here.
+                state = {key: value for key, value in source.state.items() if key != USE_MUON}
+                source, carries = replace(source, state=state), True
+            elif carries := state_carries(group, source.group):
                 donors.append(source)
             else:
                 result.restarted.append(weight)

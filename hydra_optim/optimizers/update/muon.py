@@ -15,25 +15,13 @@ from hydra_optim.optimizers.groups import Entry, own_attributes
 from hydra_optim.optimizers.sharding import Sharding
 from hydra_optim.optimizers.step_hooks import call_class
 from hydra_optim.optimizers.update.batches import Batch
+from hydra_optim.planning.muon import is_stack
 from hydra_optim.selection.model.inventory import Inventory
-
-_NARROWEST = 4  # timm's Muon leaves a narrower matrix to AdamW
 
 
 def stacked_names(model: nn.Module) -> frozenset[str]:
     """The parameters that are a stack of matrices: three dimensions, and no convolution's."""
-    return frozenset(
-        info.name
-        for info in Inventory(model).parameters
-        if len(info.shape) == 3
-        and info.shape[0] > 1
-        and min(info.shape[1:]) >= _NARROWEST
-        and not any(map(_is_convolution, info.owners))
-    )
-
-
-def _is_convolution(module: nn.Module) -> bool:
-    return hasattr(module, "kernel_size") or "conv" in type(module).__name__.lower()
+    return frozenset(info.name for info in Inventory(model).parameters if is_stack(info))
 
 
 def step_matrices(batch: Batch, sharding: Sharding) -> None:

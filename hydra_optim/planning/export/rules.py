@@ -14,12 +14,13 @@ from hydra_optim.planning.diff import Settings
 from hydra_optim.planning.export.factoring import Claim, as_values, factorise, find_decays, joined
 from hydra_optim.planning.export.nodes import as_data, optimizer_node
 from hydra_optim.planning.export.vocabulary import Bits, Phrase, Vocabulary, bits
+from hydra_optim.planning.muon import FALLBACK, is_stack, why_timm_falls_back
 from hydra_optim.planning.rules import MAIN
 from hydra_optim.planning.traits import traits_of
 from hydra_optim.selection.model.inventory import Inventory
 
 _RATES = ("lr", "weight_decay")
-_RULE_KEYS = (*TIMED_KEYS, *CURVE_KEYS)
+_RULE_KEYS = (*TIMED_KEYS, *CURVE_KEYS, "split")
 
 
 @dataclass
@@ -54,6 +55,9 @@ def write_config(inventory: Inventory, parts: list[Part]) -> dict[str, Any]:
         )
         for part in others
     ]
+    for part in others:
+        if kept := _falling_back(inventory, part):
+            claims.append(Claim({"options": {FALLBACK: False}}, kept, untrained))
     if untrained:
         claims.insert(0, Claim({"freeze": True}, untrained, 0))
 
@@ -79,6 +83,15 @@ def _clipping(
     for rule in order.static_order():
         members = [index for index, own in clips.items() if rule in own]
         yield vocabulary.describe(bits(members), free), {"grad_clip": clips[members[0]][rule]}
+
+
+def _falling_back(inventory: Inventory, part: Part) -> Bits:
+    """If timm's Muon gives some to its own AdamW by their shape, all that it chooses for."""
+    if not traits_of(part.optimizer).has_own_adamw:
+        return 0
+    chosen = [inventory.parameters[i] for i, each in part.members.items() if not each[FALLBACK]]
+    shapes = (info.shape[1:] if is_stack(info) else info.shape for info in chosen)
+    return bits(info.index for info in chosen) if any(map(why_timm_falls_back, shapes)) else 0
 
 
 def _rate_claims(
