@@ -163,6 +163,25 @@ class _Container:
         loop = _loop_of(next(iter(parts.values())))
         _present("optimizers.container:Container").__init__(container, parts, stages, loop)
         vars(container).update(state, _order=order)  # what is left of `state` is the user's own
+        if stages.clipping:
+            stages.skips = _skips(vars(stages.clipping).pop("_skipped", 0), container)
+
+
+class _Clipping:
+    def __setstate__(self, state: State) -> None:
+        clipping = _become(self, "optimizers.stages.clipping:Clipping")
+        clipping.__init__(state["config"], {})
+        clipping.norm = state["norm"]
+        clipping._skipped = state["_skipped"] + state["_skipped_on_device"]  # for its container
+
+
+def _device_count(total: Any = None) -> int:
+    return 0 if total is None else int(total)
+
+
+def _skips(total: int, container: Any) -> Any:
+    cls, count = map(_present, ("optimizers.stages.skips:Skips", "optimizers.stages.skips:Count"))
+    return cls(count(total), cls.loaded(None, container).step)
 
 
 def _read_container(state: State, stages: Any) -> tuple[State, list[str]]:
@@ -207,7 +226,7 @@ def _read_wrapper(state: State, stages: Any) -> tuple[State, list[str]]:
         _enclose(parts)
 
     if "_clip" in state:
-        stages.clipping = _present("optimizers.stages.clipping:Clipping")(state.pop("_clip"))
+        stages.clipping = _present("optimizers.stages.clipping:Clipping")(state.pop("_clip"), {})
         stages.clipping.norm = state.pop("grad_norm")
         del state["_alarm"]
     else:
@@ -272,7 +291,8 @@ _NAMES: dict[str, dict[str, Any]] = {
     "optimizers.clipping": {
         "Clipped": _Container,
         "_DeviceAlarm": _Record,
-        **_moved_to("optimizers.stages.clipping", "Clipping", _DeviceCount="DeviceCount"),
+        "Clipping": _Clipping,
+        "_DeviceCount": _device_count,
     },
     "optimizers.lookahead": {"Lookahead": _Container},
     "schedules.foreign": {

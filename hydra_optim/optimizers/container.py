@@ -41,7 +41,6 @@ from hydra_optim.optimizers.stages.master_weights import StandIns, has_masters
 from hydra_optim.optimizers.stages.stages import Stages
 from hydra_optim.optimizers.state import joint, loading
 from hydra_optim.optimizers.state.format import add_stages_notes
-from hydra_optim.optimizers.step_inputs import StepInputs
 from hydra_optim.optimizers.training_loop import TrainingLoop
 from hydra_optim.optimizers.update.algorithms import algorithm_of
 from hydra_optim.planning.optimizer_wrappers import register
@@ -94,9 +93,7 @@ class Container(Optimizer):
                 stages.begin_step(self)
 
             # Norm, skip, clip.
-            inputs = StepInputs()
-            if stages.clipping:
-                inputs = stages.clipping.measure(self, sharding, lambda: all(map(can_skip, parts)))
+            inputs = stages.measure(self, sharding, lambda: all(map(can_skip, parts)))
             if inputs.skip:
                 return loss
 
@@ -142,15 +139,15 @@ class Container(Optimizer):
 
     @property
     def grad_norm(self) -> Tensor | None:
-        """The last step's norm before clipping."""
+        """The last step's norm before any clipping, that of rules too."""
         if self._stages.clipping is None:
             raise AttributeError("grad_norm")
         return self._stages.clipping.norm
 
     @property
     def skipped_steps(self) -> int:
-        """How many steps clipping has skipped since this optimizer was built."""
-        own = self._stages.clipping.count_skipped() if self._stages.clipping else 0
+        """How many steps `grad_clip` has skipped in this run, also before a resume."""
+        own = self._stages.skips.count().total if self._stages.skips else 0
         return own + getattr(self._lone, "skipped_steps", 0)
 
     def __getattr__(self, name: str) -> Any:
@@ -185,7 +182,7 @@ class Container(Optimizer):
                 functools.partial(setattr, self, "param_groups"),
             )
         if clipping := self._stages.clipping:
-            check_clipping_early(groups, self._loop.model, clipping.config)
+            check_clipping_early(groups, self._loop.model, clipping.by_key)
         return groups
 
     @param_groups.setter
@@ -262,7 +259,7 @@ class Container(Optimizer):
             self._parts[name].load_state_dict(aligned)
         for copies, tensors in zip(stages.copies, loaded, strict=True):  # once nothing can fail
             copies.restore(self, tensors)
-        stages.load_notes(notes)
+        stages.load_notes(self, notes)
         stages.note_state(self)
         self._loop.loaded(self)
 

@@ -28,10 +28,10 @@ AVERAGE_DECAY = "average_decay"
 SLOW_WEIGHT, AVERAGE, MASTER = "lookahead_slow", "weight_average", "master_weight"
 COUNTER_OF = {SLOW_WEIGHT: "lookahead_step", AVERAGE: "average_step", MASTER: "master_step"}
 """Each copy of the weights in a parameter's state, and the group's key that counts its steps."""
-STATISTICS = "averaged_statistics"
-"""A key of the notes."""
 USE_MUON = "use_muon"
 """In each entry of timm's Muon: false for a tensor that its own AdamW steps."""
+STATISTICS, RECENT_NORMS, SKIPS = "averaged_statistics", "recent_norms", "skips"
+"""The keys of the stages' notes."""
 MOMENT_KEYS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum")
 """What torch's classes call their state that has the parameter's shape."""
 
@@ -85,9 +85,13 @@ def parameters(optimizer: Optimizer) -> list[Tensor]:
     return tensors_in(optimizer.param_groups)
 
 
-def gradients(optimizer: Optimizer) -> list[Tensor]:
-    found = [parameter.grad for parameter in parameters(optimizer)]
+def gradients_in(groups: Iterable[Group]) -> list[Tensor]:
+    found = [parameter.grad for parameter in tensors_in(groups)]
     return [gradient for gradient in found if gradient is not None]
+
+
+def gradients(optimizer: Optimizer) -> list[Tensor]:
+    return gradients_in(optimizer.param_groups)
 
 
 def frozen_groups(optimizer: Optimizer) -> list[Group]:

@@ -11,9 +11,9 @@ from tests.helpers import (
     Net,
     assert_identical,
     build,
-    leaves_unchanged,
     loss_at,
     model_of,
+    through_a_file,
     train,
     unit_step,
     weights,
@@ -73,8 +73,11 @@ def test_a_non_finite_norm_skips_the_whole_step(clip, bad):
     train(model, optimizer, [0])
     loss_at(model, 1).backward()
     model.head.bias.grad[0] = bad
-    with leaves_unchanged(model, optimizer), pytest.warns(OptimWarning, match="not finite"):
+    before = weights(model), through_a_file(optimizer.state_dict()["state"])
+    with pytest.warns(OptimWarning, match="not finite"):
         optimizer.step()
+    assert_identical((weights(model), optimizer.state_dict()["state"]), before)
+    assert optimizer.param_groups[0]["lookahead_step"] == 1
 
 
 @pytest.mark.gpu
@@ -135,3 +138,57 @@ def test_parts_with_nothing_around_them_may_be_stepped_alone():
         unit_step(model, part)
     unit_step(twin, whole)
     assert_identical(model, twin)
+
+
+RULES = {
+    "late": {"select": {"name": ["hidden", "head"]}, "grad_clip": {"norm": 0.2}},
+    "early": {
+        "select": {"name": ["stem", "hidden"]},
+        "grad_clip": {"norm": 0.02, "norm_type": math.inf, "value": 0.01},
+    },
+}
+
+
+@pytest.mark.parametrize("run", [{}, {"norm": 0.1}, {"norm": math.inf}, {"value": 0.02}], ids=str)
+@pytest.mark.parametrize("order", [("late", "early"), ("early", "late")], ids="-".join)
+def test_rules_clip_in_their_order_and_before_the_run(order, run):
+    """Each rule spans several groups and two optimizers, and the two share a layer."""
+    model, twin = Net(), Net()
+    apart = {"apart": {"select": {"name": "*.bias"}, "optimizer": SGD | {"fused": False}}}
+    rules = apart | {name: RULES[name] for name in order}
+    cfg = {"optimizer": SGD, "group": rules, "grad_clip": run}
+    optimizer = hydra_optim.build_optimizer(model, cfg)
+    monitor = hydra_optim.Monitor(model, optimizer, every=1)
+    reference = torch.optim.SGD(twin.parameters(), lr=0.1)
+    for step in range(3):
+        train(model, optimizer, [step])
+        loss_at(twin, step).backward()
+        raw = torch.cat([weight.grad.flatten() for weight in twin.parameters()]).norm().item()
+        assert [optimizer.grad_norm.item(), monitor.grad_norm] == pytest.approx([raw, raw])
+        clips = [(RULES[name]["select"]["name"], RULES[name]["grad_clip"]) for name in order]
+        for layers, clip in [*clips, ([""], run)]:
+            chosen = [w for layer in layers for w in twin.get_submodule(layer).parameters()]
+            norm, norm_type = clip.get("norm", math.inf), clip.get("norm_type", 2)
+            torch.nn.utils.clip_grad_norm_(chosen, norm, norm_type)
+            torch.nn.utils.clip_grad_value_(chosen, clip.get("value", math.inf))
+        reference.step()
+        reference.zero_grad()
+    torch.testing.assert_close(weights(model), weights(twin), rtol=0, atol=2e-7)
+
+
+@pytest.mark.parametrize("name", ["a", "b"])
+def test_a_rules_clipping_does_not_hide_an_infinite_gradient(name):
+    model = model_of({"a": [1], "b": [1]})
+    rule = {"select": {"name": "a"}, "grad_clip": {"value": 1}}
+    optimizer = hydra_optim.build_optimizer(model, {"optimizer": SGD, "group": {"rule": rule}})
+    with pytest.warns(OptimWarning, match="not finite"):
+        optimizer.step(lambda: (model.a + model.b + math.inf * getattr(model, name)).backward())
+    assert (model.a.item(), model.b.item(), optimizer.skipped_steps) == (1, 1, 1)
+
+
+def test_a_rule_without_gradients_is_passed_over():
+    model = model_of({"a": [1], "b": [1]})
+    rule = {"select": {"name": "a"}, "grad_clip": {"norm": 1, "value": 1}}
+    optimizer = hydra_optim.build_optimizer(model, {"optimizer": SGD, "group": {"rule": rule}})
+    optimizer.step(lambda: (5 * model.b).backward())
+    assert (model.a.item(), model.b.item()) == (1, 0.5)

@@ -6,9 +6,11 @@ on pieces.
 """
 
 import contextlib
+import itertools
+import math
 import sys
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -24,6 +26,9 @@ from hydra_optim.optimizers.sharding.interface import Sharding, obstacle_to_flat
 from hydra_optim.planning.optimizer_wrappers import layers
 from hydra_optim.planning.traits import Traits
 from hydra_optim.selection.model.class_names import lineage
+
+NEEDING_THE_NORM = ("skip_above_sigma", "max_skips", "norm")
+_ONLY_PIECES = "DeepSpeed's ZeRO steps one piece of the model at a time, so only it knows the norm."
 
 
 class Zero(Sharding):
@@ -47,14 +52,14 @@ class Zero(Sharding):
     def obstacle(self, name: str, traits: Traits, tensors: Sequence[Tensor]) -> str | None:
         return obstacle_to_flat_pieces("DeepSpeed's ZeRO", name, traits)
 
-    def check_clipping(self, clip: GradClip) -> None:
-        if clip.norm is not None:
-            fix = (
-                "DeepSpeed's ZeRO steps one piece of the model at a time, so only it knows the "
-                f'norm. Remove grad_clip.norm, and set "gradient_clipping": {clip.norm:g} in its '
-                "config."
-            )
-            raise mistake("grad_clip.norm", clip.norm, fix)
+    def check_clipping(self, clips: Mapping[str, GradClip]) -> None:
+        for (key, clip), name in itertools.product(clips.items(), NEEDING_THE_NORM):
+            if (value := getattr(clip, name)) is None:
+                continue
+            fix = f"It cannot do this in our place. Remove {key}.{name}, or use FSDP2 or DDP."
+            if len(clips) == 1 and can_clip_for_us(clip):
+                fix = f'Remove {key}.norm, and set "gradient_clipping": {value:g} in its config.'
+            raise mistake(f"{key}.{name}", value, f"{_ONLY_PIECES} {fix}")
 
     def begins_step(self, optimizer: Optimizer, stepped: set[int]) -> bool:
         tensors = tensors_in(optimizer.param_groups)
@@ -97,6 +102,12 @@ class Zero(Sharding):
                     engine._clear_fp32_optimizer_param_groups()
             _copy_to_model(engine)
             yield
+
+
+def can_clip_for_us(clip: GradClip) -> bool:
+    """Whether DeepSpeed's `gradient_clipping` can take the place of the run's `norm`."""
+    is_plain = clip.norm_type == 2 and not (clip.skip_above_sigma or clip.max_skips)
+    return is_plain and clip.norm not in (None, math.inf)
 
 
 def _is_recounted(group: Group) -> bool:

@@ -1,7 +1,7 @@
 """Every question whose answer depends on how the model is sharded."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.schema import GradClip, OptimConfig
 from hydra_optim.kernels import foreach
-from hydra_optim.optimizers.groups import Group, tensors_in
+from hydra_optim.optimizers.groups import Group, gradients_in
 from hydra_optim.planning.traits import Traits
 from hydra_optim.selection.model.models import WeakModel
 
@@ -37,8 +37,11 @@ class Sharding:
     def check_config(self, config: OptimConfig, tensors: Sequence[Tensor]) -> None:
         """At the build, raise a ConfigError for what cannot work under this engine."""
 
-    def check_clipping(self, clip: GradClip) -> None:
-        """Raise a ConfigError if we cannot clip so. The engine may have come after the build."""
+    def check_clipping(self, clips: Mapping[str, GradClip]) -> None:
+        """Raise a ConfigError, by its key, for one that we cannot do.
+
+        The engine may have come after the build.
+        """
 
     def class_flags(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
         """The `fused` and `foreach` without which a class would fail on these tensors."""
@@ -61,8 +64,7 @@ class Sharding:
 
     def gradient_norm(self, groups: Sequence[Group], norm_type: float) -> Tensor | None:
         """Of the whole model, and equal on every rank. None if there are no gradients."""
-        found = [weight.grad for weight in tensors_in(groups)]
-        grads = [grad for grad in found if grad is not None]
+        grads = gradients_in(groups)
         return foreach.total_norm(grads, norm_type) if grads else None
 
     def whole_norms(

@@ -1,96 +1,125 @@
 """The norm of all gradients, and what it means for the step: skip it, or scale them."""
 
+import functools
+import json
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hydra_optim.config.errors import warn
-from hydra_optim.config.schema import GradClip
+from hydra_optim.config.schema import GradClip, OptimConfig
 from hydra_optim.kernels import foreach
-from hydra_optim.optimizers.groups import gradients
+from hydra_optim.optimizers.groups import Group, gradients_in
 from hydra_optim.optimizers.sharding import Sharding
+from hydra_optim.optimizers.stages.recent_norms import RecentNorms
+from hydra_optim.optimizers.stages.skips import Skips
 from hydra_optim.optimizers.step_inputs import StepInputs
+from hydra_optim.planning.planned import Planned
 
 
 class Clipping:
-    def __init__(self, config: GradClip) -> None:
-        self.config = config
-        self.norm: Tensor | None = None
-        self._skipped = 0
-        self._skipped_on_device = DeviceCount()
+    """Whether to skip goes by the gradients as they came, so no clipping can hide a bad one."""
 
-    def count_skipped(self) -> int:
-        return self._skipped + self._skipped_on_device.read()
+    def __init__(self, config: GradClip, rules: dict[str, GradClip]) -> None:
+        self.config, self.rules = config, rules
+        self.by_key = {f"group.{name}.grad_clip": clip for name, clip in rules.items()}
+        """Each `grad_clip` of the config, in the order in which they act."""
+        self.by_key["grad_clip"] = config
+        self.norm: Tensor | None = None
+        sigmas = config.skip_above_sigma
+        self.recent = RecentNorms(sigmas, config.norm_type) if sigmas else None
+
+    @classmethod
+    def of(cls, config: OptimConfig) -> "Clipping | None":
+        rules = {name: rule.grad_clip for name, rule in config.group.items() if rule.grad_clip}
+        return cls(config.grad_clip, rules) if rules or config.grad_clip.is_on else None
+
+    def continue_from(self, old: "Clipping") -> None:
+        self.norm = old.norm
+        if self.recent and old.recent:
+            self.recent.load(old.recent.saved())
 
     @torch.no_grad()
     def measure(
-        self, optimizer: Optimizer, sharding: Sharding, can_skip: Callable[[], bool]
+        self, optimizer: Optimizer, sharding: Sharding, skips: Skips, can_skip: Callable[[], bool]
     ) -> StepInputs:
-        """Only clipping by value changes gradients here: a kernel divides them as it reads.
+        """The run's norm changes no gradient here: a kernel divides them as it reads.
 
         `can_skip` says whether the update can be skipped on the device, with no wait for the norm.
         """
-        sharding.check_clipping(self.config)
-        groups = optimizer.param_groups
-        if (norm := sharding.gradient_norm(groups, self.config.norm_type)) is None:
+        config, groups = self.config, optimizer.param_groups
+        sharding.check_clipping(self.by_key)
+        if (norm := sharding.gradient_norm(groups, config.norm_type)) is None:
             return StepInputs()
         self.norm = norm
-        # As in torch's clip_grad_norm_, the 1e-6 included.
-        divisor = ((norm + 1e-6) / (self.config.norm or math.inf)).clamp(min=1).float()
 
-        if norm.is_cuda and not self.config.value and can_skip():
-            found_inf = (~norm.isfinite()).float()
-            self._skipped_on_device.add(found_inf)
-            return StepInputs(grad_scale=divisor, found_inf=found_inf)
-        if not self._is_finite(norm, lambda: sharding.gradient_norm(groups, math.inf)):
-            self._skipped += 1
-            _warn_of_skip()
+        found_inf = None
+        if norm.is_cuda and not config.value and can_skip():
+            is_taken = self.recent.admit(norm) if self.recent else norm.isfinite()
+            skips.add_from_device(is_taken, norm, config.max_skips)
+            found_inf = (~is_taken).float()
+        elif not self._is_taken(norm, groups, sharding):
+            skips.add(norm.item(), config.max_skips)
             return StepInputs(skip=True)
+
+        for name, clip in self.rules.items():
+            _clip_now(_groups_of(name, groups), clip, sharding)
+        if self.rules and _limit(config) < math.inf:
+            norm = sharding.gradient_norm(groups, config.norm_type)
+            assert norm is not None
+        divisor = _divisor(norm, config)
+        if found_inf is not None:
+            return StepInputs(grad_scale=divisor, found_inf=found_inf)
         too_large = divisor.item() > 1
-        if not self.config.value:
+        if not config.value:
             return StepInputs(grad_scale=divisor if too_large else None)
-        grads = gradients(optimizer)
+        grads = gradients_in(groups)
         if too_large:
             foreach.scale_(grads, divisor.reciprocal())
-        foreach.clamp_(grads, self.config.value)
+        foreach.clamp_(grads, config.value)
         return StepInputs()
 
-    def _is_finite(self, norm: Tensor, largest: Callable[[], Any]) -> bool:
+    def _is_taken(self, norm: Tensor, groups: Sequence[Group], sharding: Sharding) -> bool:
+        if self.recent:
+            return bool(self.recent.admit(norm))
         if math.isfinite(norm.item()):
             return True
         # Clipping by value can still mend finite gradients whose norm overflows.
-        return not self.config.norm and math.isfinite(largest().item())
+        if not self.config.value or _limit(self.config) < math.inf:
+            return False
+        largest = sharding.gradient_norm(groups, math.inf)
+        return largest is not None and math.isfinite(largest.item())
 
 
-class DeviceCount:
-    """Counts the steps that a GPU skipped, and warns a little later, without waiting for it."""
-
-    def __init__(self, total: Tensor | None = None) -> None:
-        self._total, self._reported = total, 0 if total is None else int(total)
-        self._in_flight: tuple[Tensor, torch.cuda.Event] | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return DeviceCount, (self._total,)  # an event cannot be copied
-
-    def read(self) -> int:
-        return 0 if self._total is None else int(self._total)
-
-    def add(self, found_inf: Tensor) -> None:
-        self._total = found_inf if self._total is None else self._total + found_inf
-        if self._in_flight is not None:
-            total, arrived = self._in_flight
-            if not arrived.query():
-                return
-            if int(total) > self._reported:
-                self._reported = int(total)
-                _warn_of_skip()
-        total = self._total.to("cpu", non_blocking=True)
-        self._in_flight = total, torch.cuda.current_stream(found_inf.device).record_event()
+def _limit(clip: GradClip) -> float:
+    return clip.norm or math.inf
 
 
-def _warn_of_skip() -> None:
-    warn("The gradient norm is not finite, so an optimizer step was skipped.")
+def _divisor(norm: Tensor, clip: GradClip) -> Tensor:
+    """As in torch's clip_grad_norm_, the 1e-6 included."""
+    return ((norm + 1e-6) / _limit(clip)).clamp(min=1).float()
+
+
+def _clip_now(groups: list[Group], clip: GradClip, sharding: Sharding) -> None:
+    """In place, and with no wait for a GPU."""
+    if not groups:
+        return
+    grads = gradients_in(groups)
+    # Also on a rank that has none of these gradients, since the others wait for it.
+    norm = sharding.gradient_norm(groups, clip.norm_type) if _limit(clip) < math.inf else None
+    if grads and norm is not None:
+        foreach.scale_(grads, _divisor(norm, clip).reciprocal())
+    if grads and clip.value:
+        foreach.clamp_(grads, clip.value)
+
+
+def _groups_of(rule: str, groups: Sequence[Group]) -> list[Group]:
+    pairs = ((group, Planned.of(group)) for group in groups)
+    return [group for group, planned in pairs if planned and rule in _rules_in(planned.grad_clips)]
+
+
+@functools.cache
+def _rules_in(grad_clips: str | None) -> frozenset[str]:
+    return frozenset(json.loads(grad_clips or "{}"))

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,11 +12,12 @@ from torch.optim import Optimizer
 from hydra_optim.config.schema import OptimConfig
 from hydra_optim.kernels.layouts import Described, sharing_memory
 from hydra_optim.optimizers.checks import graphs
-from hydra_optim.optimizers.groups import STATISTICS, Notes, parameters
+from hydra_optim.optimizers.groups import RECENT_NORMS, SKIPS, STATISTICS, Notes, parameters
 from hydra_optim.optimizers.sharding import Sharding
 from hydra_optim.optimizers.stages.average import Average
 from hydra_optim.optimizers.stages.clipping import Clipping
 from hydra_optim.optimizers.stages.lookahead import SlowWeights
+from hydra_optim.optimizers.stages.skips import Skips
 from hydra_optim.optimizers.stages.weight_copies import WeightCopies
 from hydra_optim.optimizers.step_inputs import StepInputs
 from hydra_optim.planning.optimizer_wrappers import innermost
@@ -27,17 +28,20 @@ class Stages:
     clipping: Clipping | None = None
     slow: SlowWeights | None = None
     average: Average | None = None
+    skips: Skips | None = None
+    """Apart from `clipping`, so that the count outlasts it. A user's own Lookahead has none."""
     placed: WeightCopies | None = None
     """The copies that the model has now, inside `eval_weights` or `slow_weights`."""
     _with_state: set[int] = field(default_factory=set)
 
     @classmethod
     def of(cls, config: OptimConfig, model: nn.Module) -> "Stages":
-        clip, lookahead, average = config.grad_clip, config.lookahead, config.weight_average
+        lookahead, average = config.lookahead, config.weight_average
         return cls(
-            None if clip.norm is None and clip.value is None else Clipping(clip),
+            Clipping.of(config),
             None if lookahead.k is None else SlowWeights(lookahead, config.weight_rounding),
             None if average.decay is None else Average(average, model),
+            Skips(),
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -57,16 +61,27 @@ class Stages:
         if theirs and self.average and self.average.statistics:
             self.average.statistics.continue_from(theirs)
         if self.clipping and old.clipping:
-            config, self.clipping = self.clipping.config, copy.copy(old.clipping)
-            self.clipping.config = config
+            self.clipping.continue_from(old.clipping)
+        if self.skips and old.skips:
+            self.skips = copy.copy(old.skips)
 
     def notes(self, optimizer: Optimizer) -> Notes:
         """What is no parameter's state, as plain data for a checkpoint."""
-        dropped = self.dropped(optimizer)
-        notes = {STATISTICS: self.average and self.average.saved_statistics(optimizer, dropped)}
+        notes = {}
+        if self.average:
+            notes[STATISTICS] = self.average.saved_statistics(optimizer, self.dropped(optimizer))
+        if self.clipping and self.clipping.recent:
+            notes[RECENT_NORMS] = self.clipping.recent.saved()
+        if self.skips and ((self.clipping and self.skips.step) or self.skips.count().total):
+            notes[SKIPS] = self.skips.saved()
         return {key: value for key, value in notes.items() if value}
 
-    def load_notes(self, notes: Notes) -> None:
+    def load_notes(self, optimizer: Optimizer, notes: Notes) -> None:
+        """What a checkpoint lacks starts again."""
+        if self.skips:
+            self.skips = Skips.loaded(notes.get(SKIPS), optimizer)
+        if self.clipping and self.clipping.recent:
+            self.clipping.recent.load(notes.get(RECENT_NORMS, {}))
         if self.average and self.average.statistics:
             self.average.statistics.load(notes.get(STATISTICS, {}))
 
@@ -80,6 +95,8 @@ class Stages:
                 copies.tensors = {w: c for w, c in copies.tensors.items() if id(w) not in dropped}
             copies.begin_step(optimizer)
         self._with_state -= dropped
+        if self.skips:
+            self.skips.step += 1
 
     def _refuse_capture(self) -> None:
         decided_in_python = {
@@ -89,6 +106,13 @@ class Stages:
         }
         if fixed := [what for what, is_on in decided_in_python.items() if is_on]:
             raise graphs.refusal(fixed[0])
+
+    def measure(
+        self, optimizer: Optimizer, sharding: Sharding, can_skip: Callable[[], bool]
+    ) -> StepInputs:
+        if not (self.clipping and self.skips):
+            return StepInputs()
+        return self.clipping.measure(optimizer, sharding, self.skips, can_skip)
 
     def before_update(self, optimizer: Optimizer, inputs: StepInputs, sharding: Sharding) -> None:
         """Take the copies that are missing, and tell the update which are due."""

@@ -14,8 +14,8 @@ from hydra_optim.config.schema import OptimConfig, stated
 from hydra_optim.optimizers.groups import (
     AVERAGE,
     COUNTER_OF,
+    SKIPS,
     SLOW_WEIGHT,
-    STATISTICS,
     Entry,
     Group,
     Notes,
@@ -88,7 +88,7 @@ def add_stages_notes(saved: list[Group], notes: Notes) -> None:
     text = json.dumps(json.loads(first[UNSTARTED][0]) | {_STAGES: notes})
     first[UNSTARTED] = [text, *first[UNSTARTED][1:]]
     # An earlier release must refuse what it could only go on from with other results.
-    version = _FORMAT_WITH_STAGES_NOTES if STATISTICS in notes else _FORMAT_WITH_NOTES
+    version = _FORMAT_WITH_STAGES_NOTES if notes.keys() - {SKIPS} else _FORMAT_WITH_NOTES
     first |= (Planned.of(first) or Planned()).as_entry(format=version)
 
 
