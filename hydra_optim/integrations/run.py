@@ -24,6 +24,7 @@ from hydra_optim.optimizers.freezing import came_frozen
 from hydra_optim.optimizers.frozen_norms import FrozenNorms
 from hydra_optim.optimizers.groups import parameters
 from hydra_optim.optimizers.part import follow_tensors
+from hydra_optim.optimizers.sharding.deepspeed import can_clip_for_us
 from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.planning.plan import Plan
 from hydra_optim.schedules.lr_scheduler import Scheduler
@@ -280,18 +281,27 @@ def hand_clipping_to_deepspeed(cfg: object, deepspeed_config: dict[str, Any]) ->
     """Only it sees all gradients at once. Returns the config that is left for us."""
     config = config_of(cfg)
     clip = config.grad_clip
-    if clip.norm_type != 2 or not clip.limits:
+    if not _needs_unclipped_gradients(config):
         return cfg
-    deepspeed_config["gradient_clipping"] = clip.norm or 0.0
+    if not can_clip_for_us(clip) or any(rule.grad_clip for rule in config.group.values()):
+        deepspeed_config["gradient_clipping"] = 0.0
+        return cfg  # of which the optimizer refuses what it cannot do under ZeRO
+    deepspeed_config["gradient_clipping"] = clip.norm
     return dataclasses.replace(config, grad_clip=dataclasses.replace(clip, norm=None))
 
 
 def takes_over_clipping(cfg: object, setting: str, limit: float | None) -> bool:
     """Whether the config clips, and so the trainer must not. `limit` is what a user gave that."""
     config = config_of(cfg)
-    if config.clips and limit and limit not in (config.grad_clip.norm, config.grad_clip.value):
+    takes_over = _needs_unclipped_gradients(config)
+    if takes_over and limit and limit not in (config.grad_clip.norm, config.grad_clip.value):
         warn(f"{setting}={limit:g} is not used, because the config has grad_clip. Remove one.")
-    return config.clips
+    return takes_over
+
+
+def _needs_unclipped_gradients(config: OptimConfig) -> bool:
+    """A trainer's clipping would hide every spike, but not a gradient that is not finite."""
+    return config.clips or config.grad_clip.skip_above_sigma is not None
 
 
 @contextlib.contextmanager

@@ -6,7 +6,12 @@ from torch import nn
 
 import hydra_optim
 from hydra_optim import ConfigError, OptimWarning
-from hydra_optim.integrations.run import Run
+from hydra_optim.integrations.run import (
+    Run,
+    config_of,
+    hand_clipping_to_deepspeed,
+    takes_over_clipping,
+)
 
 
 class Wrapper:
@@ -32,3 +37,22 @@ def test_only_what_nothing_trains_or_froze_is_named():
     with pytest.warns(OptimWarning, match="Nothing trains scale: ") as caught:
         run.check_is_what_trains(run.optimizer, dict(model.named_parameters()) | others)
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("overrides", "engines", "ours"),
+    [
+        ("grad_clip.norm=2", 2, None),
+        ("grad_clip.norm=inf", "its own", float("inf")),
+        ("grad_clip.norm=2 grad_clip.skip_above_sigma=6", 0, 2),
+        ("grad_clip.norm=2 +group.own={select:{name:bias},grad_clip:{value:1}}", 0, 2),
+        ("+group.own={select:{name:bias},grad_clip:{norm:1}}", 0, None),
+        ("grad_clip.skip_above_sigma=6", 0, None),
+        ("grad_clip.max_skips=3", "its own", None),
+    ],
+)
+def test_deepspeed_gets_only_a_plain_norm_and_nothing_is_clipped_twice(overrides, engines, ours):
+    cfg, engine = hydra_optim.compose(*overrides.split()), {"gradient_clipping": "its own"}
+    left = config_of(hand_clipping_to_deepspeed(cfg, engine))
+    assert (engine["gradient_clipping"], left.grad_clip.norm) == (engines, ours)
+    assert takes_over_clipping(cfg, "max_grad_norm", None) == (engines != "its own")
