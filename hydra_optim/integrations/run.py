@@ -61,7 +61,7 @@ class Run:
         self.norms = FrozenNorms(as_module(model), left_alone)
         schedule_free = any(hasattr(part, "eval") for part in innermost(self.optimizer))
         self._averages = keeps_copies(cfg) or schedule_free
-        self._skips = plan._config.grad_clip.is_on
+        self._skips = plan._config.clips or plan._config.grad_clip.is_on
         self.configured_lr = next(iter(plan._targets.values())).setting("lr")
 
     def replan(self, model: Model, cfg: object) -> None:
