@@ -60,6 +60,8 @@ def run_job(cfg: DictConfig) -> float | None:
             folder.record_failure(error, step=0)
         raise
     if result.get("status") == "diverged" and not in_sweep:
+        if "error" in result:
+            raise RunError(result["error"])
         if cfg.trainer.max_steps == 0:
             raise RunError("The loss of these weights is not finite.")
         raise RunError(

@@ -218,7 +218,8 @@ class Job:
         at, limits, task = loop.position, self.settings.trainer, loop.trainer.task
         scores = {} if status == "diverged" else at.scores
         outcome = f"{status.capitalize()} at step {at.step}"
-        facts: dict[str, Any] = {}
+        error = {"error": loop.error} if loop.error else {}
+        facts: dict[str, Any] = dict(error)
         if chosen:
             self._save_result(chosen.weights)
             scores = chosen.scores
@@ -244,7 +245,7 @@ class Job:
         self._say(f"{outcome}{numbers}: {self.folder.path}")
         if status == "interrupted":
             self._say("To go on, give that folder to resume=")
-        return {"status": status, "steps": at.step, **scores}
+        return {"status": status, "steps": at.step, **scores, **error}
 
     def _save_result(self, weights: dict[str, Any]) -> None:
         keep, args = self.settings.trainer.keep, read_blueprint(self.cfg).timm_args()

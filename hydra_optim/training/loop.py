@@ -44,6 +44,8 @@ class Loop:
         self.trainer, self.settings, self.ranks = trainer, settings, trainer.ranks
         self.timetable, self.position, self.standing = trainer.timetable, Position(), Standing()
         self.signals = DeferredSignals()
+        self.error: str | None = None
+        """Why the run has diverged, unless it is by a loss that is not finite."""
         if state:
             self.position = Position(**{key.name: state[key.name] for key in fields(Position)})
             self.standing.load_state_dict(state, with_best=settings.trainer.select == "best")
@@ -81,8 +83,13 @@ class Loop:
                     return "diverged"
             bar.start_clock()
             while not self.has_ended:
-                loss, row = self._step([next(batches) for _ in range(limits.accumulate)])
-                if not (math.isfinite(loss) and math.isfinite(row.get("val_loss", 0))):
+                passes = [next(batches) for _ in range(limits.accumulate)]
+                try:
+                    loss, row = self._step(passes)
+                except FloatingPointError as error:
+                    self.error = str(error)
+                    return "diverged"
+                if row is None or not math.isfinite(row.get("val_loss", 0)):
                     return "diverged"
                 bar.update(at.step, loss)
                 self._report(row, bar, metrics)
@@ -98,18 +105,23 @@ class Loop:
                     return "interrupted"
         return "finished"
 
-    def _step(self, passes: list[Batch]) -> tuple[float, dict[str, float]]:
-        """The loss, and this step's row of metrics: empty unless it is logged or evaluated."""
+    def _step(self, passes: list[Batch]) -> tuple[float, dict[str, float] | None]:
+        """The loss, and this step's row of metrics: empty unless it is logged or evaluated.
+
+        There is no row if the loss ends the run.
+        """
         at, limits = self.position, self.settings.trainer
         logged = self.timetable.is_due(limits.log_every, at.step + 1)
         loss, row = self.trainer.step(passes, measure=logged and limits.log_every is not None)
-        if not math.isfinite(loss):
-            return loss, {}
+        if self.trainer.is_fatal(loss):
+            return loss, None
         at.step += 1
         at.examples += limits.batch_size * limits.accumulate
-        at.losses.append(loss)
+        if math.isfinite(loss):
+            at.losses.append(loss)
         if logged:
-            row = {"train_loss": statistics.fmean(at.losses), **row}
+            mean = {"train_loss": statistics.fmean(at.losses)} if at.losses else {}
+            row = mean | row | self.trainer.skips()
             at.losses.clear()
         if self.timetable.is_due(limits.eval_every, at.step):
             # Not the extra evaluation at the end, which a longer run would not have had.

@@ -19,6 +19,7 @@ from hydra_optim.config.parsing import mistake
 from hydra_optim.integrations.whole_weights import load_whole_weights
 from hydra_optim.optimizers.frozen_norms import FrozenNorms
 from hydra_optim.optimizers.monitor import GroupsAndRules
+from hydra_optim.optimizers.stages.norm_statistics import find_statistics
 from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.planning.traits import traits_of
 from hydra_optim.training import sharding
@@ -73,10 +74,14 @@ class Trainer:
         self._frozen_groups: list[str] | None = None
 
     def step(self, batches: list[Batch], measure: bool) -> tuple[float, dict[str, float]]:
-        """The loss over all ranks and, if asked, diagnostics. A non-finite loss changes nothing."""
+        """The loss over all ranks and, if asked, diagnostics. A fatal loss changes nothing.
+
+        Raises:
+            FloatingPointError: After `grad_clip.max_skips` skipped steps in a row.
+        """
         self._enter_training_mode()
         loss = self._backward(batches)
-        if not math.isfinite(loss):
+        if self.is_fatal(loss):
             return loss, {}
         if measure:
             self._monitor.measure_next()
@@ -90,6 +95,22 @@ class Trainer:
         if not measure or self._monitor.grad_norm is None:  # the loss scaler can skip a step
             return loss, {}
         return loss, {"grad_norm": self._monitor.grad_norm, **self._monitor.metrics}
+
+    def is_fatal(self, loss: float) -> bool:
+        """Whether the run ends here. All ranks must ask."""
+        if math.isfinite(loss):
+            return False
+        # The loss scaler would hide such steps from max_skips, and so skip for ever.
+        if not self.plan._config.grad_clip.max_skips or self.scaler.is_enabled():
+            return True
+        is_whole = all(each.tensor.isfinite().all() for each in find_statistics(self.model))
+        return not all(self.ranks.gather(is_whole))
+
+    def skips(self) -> dict[str, float]:
+        """For a logged step, if the config can skip any."""
+        config = self.plan._config
+        can_skip = config.clips or config.grad_clip.is_on
+        return {"skipped_steps": getattr(self.optimizer, "skipped_steps", 0)} if can_skip else {}
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         self.model.eval()
