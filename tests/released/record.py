@@ -15,7 +15,7 @@ import zipfile
 from pathlib import Path
 
 import hydra_optim
-from tests.released import folder_runs, muon_runs, optimizer_runs
+from tests.released import folder_runs, muon_runs, normed_runs, optimizer_runs
 
 HERE = Path(__file__).resolve().parent
 RELEASE = Path(hydra_optim.__file__).resolve().parents[1]
@@ -29,6 +29,8 @@ def _record(version, kind):
         optimizer_runs.record_pickles(version)
     elif kind == "muon":
         muon_runs.record_thin_matrices()
+    elif kind == "norms":
+        normed_runs.record_norms()
     elif kind == "folders":
         folder_runs.record_folders()
     else:
@@ -62,7 +64,9 @@ def _pack(folder, archive):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("format", choices=optimizer_runs.PICKLES)
-    parser.add_argument("kind", choices=["states", "pickles", "adapters", "folders", "muon"])
+    parser.add_argument(
+        "kind", choices=["states", "pickles", "adapters", "folders", "muon", "norms"]
+    )
     arguments = parser.parse_args()
     print(f"Recording with {hydra_optim.__file__}")
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):

@@ -102,7 +102,7 @@ class AveragedStatistics:
         """Afterwards the layers have their own buffers again, whatever a forward pass did."""
         averaged = self._averaged(weights)
         _warn_of_non_finite([each for each, _ in averaged])
-        layers = dict.fromkeys(each.layer and each.layer() for each, _ in averaged)
+        layers = dict.fromkeys(each.layer() for each, _ in averaged if each.layer is not None)
         with contextlib.ExitStack() as undo:
             for layer in (layer for layer in layers if layer is not None):
                 for name, tensor in layer.named_buffers(recurse=False):  # their counters too

@@ -15,6 +15,8 @@ FIRST_JUDGED_STEP = 64
 class RecentNorms:
     """Only those of steps that were taken, so that one spike does not let the next one pass."""
 
+    _norms: Tensor
+
     def __init__(self, sigmas: float, norm_type: float) -> None:
         self._sigmas, self._norm_type = sigmas, norm_type
         self.load({})
