@@ -38,6 +38,8 @@ class LrRatiosConfig:
     """The keys to search. Unset, `optimizer.lr` and each lr that the rules set."""
     batch: int | None = None
     """Jobs launched together. Unset, what the launcher can run, up to a quarter of the budget."""
+    bounds: Any = None
+    """The lowest and highest value of any searched key, as in `{optimizer.lr: [1e-5, 1e-2]}`."""
 
 
 ConfigStore.instance().store("lr_ratios", LrRatiosConfig, "hydra/sweeper", provider="hydra_optim")

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableSequence, Sequence
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
@@ -21,12 +21,14 @@ def dotted(address: Address) -> str:
     return ".".join(map(str, address))
 
 
-def leaves(node: Any, address: Address = ()) -> Iterator[tuple[Address, Any]]:
+def leaves(
+    node: Any, address: Address = (), in_tuples: bool = False
+) -> Iterator[tuple[Address, Any]]:
     """Every value as written: an app's own interpolations may not be resolvable here."""
     node = OmegaConf.to_container(node) if isinstance(node, Container) else _as_container(node)
-    if isinstance(node, Mapping | list):
+    if isinstance(node, Mapping | list) or (in_tuples and isinstance(node, tuple)):
         for key, value in node.items() if isinstance(node, Mapping) else enumerate(node):
-            yield from leaves(value, (*address, key))
+            yield from leaves(value, (*address, key), in_tuples)
     else:
         yield address, node
 
@@ -37,14 +39,29 @@ def read(cfg: Any, address: Address) -> Any:
     return cfg
 
 
-def changed(cfg: Config, values: Mapping[Address, float]) -> Config:
+def is_declared_float(cfg: Any, address: Address) -> bool:
+    """As in a dataclass with `gain: float = 1`."""
+    section = read(cfg, address[:-1])
+    fields = dataclasses.fields(section) if dataclasses.is_dataclass(section) else ()
+    types = (str(field.type) for field in fields if field.name == address[-1])
+    return any("float" in each and "str" not in each for each in types)
+
+
+def changed(cfg: Config, values: Mapping[Address, float | str]) -> Config:
     """A copy of `cfg` with these values."""
     cfg = copy.deepcopy(cfg)
     for address, value in values.items():
-        section = _as_container(read(cfg, address[:-1]))
-        with read_write(section) if isinstance(section, Container) else nullcontext():
-            section[address[-1]] = value
+        _set(cfg, address, value)
     return cfg
+
+
+def _set(cfg: Any, address: Address, value: object) -> None:
+    section, key = _as_container(read(cfg, address[:-1])), address[-1]
+    if isinstance(section, Sequence) and not isinstance(section, MutableSequence):
+        _set(cfg, address[:-1], (*section[:key], value, *section[key + 1 :]))
+        return
+    with read_write(section) if isinstance(section, Container) else nullcontext():
+        section[key] = value
 
 
 def excerpt(cfg: Any, addresses: list[Address]) -> dict[Any, Any]:
@@ -55,17 +72,17 @@ def excerpt(cfg: Any, addresses: list[Address]) -> dict[Any, Any]:
         for depth, key in enumerate(address, start=1):
             if depth == len(address):
                 section[key] = values[address]
-            elif OmegaConf.is_list(node := read(cfg, address[:depth])) or isinstance(node, list):
-                section[key] = node
+            elif isinstance(node := read(cfg, address[:depth]), Sequence):
+                section[key] = list(node) if isinstance(node, tuple) else node
                 break
             else:
                 section = section.setdefault(key, {})
     return kept
 
 
-def override(address: Address, value: float) -> str:
+def override(address: Address, value: float | str) -> str:
     """In Hydra's grammar, where a key with a dot or a space can stand only inside braces."""
-    keys, text = [str(key) for key in address], repr(value)
+    keys, text = [str(key) for key in address], str(value)
     while len(keys) > 1 and not all(re.fullmatch(r"[A-Za-z_][\w-]*|\d+", key) for key in keys):
         key = re.sub(r"([\\()\[\]{}:=,])", r"\\\1", keys.pop())
         text = f"{{{key}:{text}}}"

@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
 from typing import Any, Generic
 
@@ -10,6 +11,7 @@ from omegaconf import OmegaConf
 
 from hydra_optim.config.errors import some
 from hydra_optim.tuning.addresses import Address, Config, excerpt
+from hydra_optim.tuning.scales import Scale, amount_of, shown
 from hydra_optim.tuning.search import Search
 from hydra_optim.tuning.trial import Trial
 
@@ -59,7 +61,7 @@ def _table(search: Search, best: Trial) -> list[str]:
     rows = [["run", *search.space.start, "score", ""]]
     for trial in search.ended:
         score = trial.status if trial.score is None else f"{trial.score:.5g}"
-        values = (f"{value:g}" for value in trial.values.values())
+        values = (shown(trial.values[key]) for key in search.space.start)
         rows.append([str(trial.number), *values, score, "best" if trial is best else ""])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -67,12 +69,15 @@ def _table(search: Search, best: Trial) -> list[str]:
 
 def _remarks(search: Search) -> list[str]:
     (best, noise), first = search.verdict(), search.ended[0]
-    luckiest = min(search.scored, key=search.loss)
+    luckiest = min(search.eligible, key=search.loss)
     before = first.status if first.score is None else f"scored {first.score:.5g}"
+    origin = "the config" if first.values == search.space.start else f"run {first.number}"
     if best is not first:
-        lines = [f"Run {best.number} scored {best.score:.5g}, where the config {before}."]
-    else:
+        lines = [f"Run {best.number} scored {best.score:.5g}, where {origin} {before}."]
+    elif first.values == search.space.start:
         lines = [f"The config {before} and stays as it is."]
+    else:
+        lines = [f"Run {first.number} {before}, and no other did clearly better."]
     lines[0] += f" {'Lower' if search.mode == 'min' else 'Higher'} is better."
     if noise is None:
         lines.append("These are too few runs to tell a gain from noise.")
@@ -86,13 +91,32 @@ def _remarks(search: Search) -> list[str]:
             f"The best lies at the edge of what was tried for {some(edges, 8)}. "
             "A larger budget goes on from here."
         )
+    lines += _about_the_axes(search, best)
     if failed := [trial for trial in search.ended if trial.error]:
         numbers = ", ".join(str(trial.number) for trial in failed)
         lines.append(f"Raised, and so counted as diverged: run {numbers} ({failed[0].error!r}).")
     return lines
 
 
+def _about_the_axes(search: Search, best: Trial) -> list[str]:
+    axes, start = search.space.axes, search.space.start
+    remarks = {
+        "The config lies outside the bounds of {}.": [
+            axis.key for axis in axes if not axis.allows(start[axis.key])
+        ],
+        "The best lies on a bound of {}. Wider bounds may give a better one.": [
+            axis.key for axis in axes if amount_of(best.values[axis.key]) in (axis.low, axis.high)
+        ],
+        "Only whole numbers were tried for {}. To try fractions, write a decimal point.": [
+            axis.key for axis in axes if axis.scale == Scale("whole", is_guess=True)
+        ],
+    }
+    return [text.format(some(keys, 8)) for text, keys in remarks.items() if keys]
+
+
 def _at_an_edge(search: Search, best: Trial) -> list[str]:
-    points, here = search.points(search.ended), search.space.point(best.values)
+    """Not at a limit, beyond which no budget leads."""
+    points, here = search.points(search.placed), search.space.point(best.values)
     at_edge = np.isclose(here, points.min(0)) | np.isclose(here, points.max(0))
-    return [axis.key for axis, edge in zip(search.space.axes, at_edge, strict=True) if edge]
+    axes = compress(search.space.axes, at_edge)
+    return [axis.key for axis in axes if amount_of(best.values[axis.key]) not in axis.limits]

@@ -18,8 +18,9 @@ from filelock import FileLock, Timeout
 from hydra_optim.config.errors import ConfigError, first_line, some
 from hydra_optim.config.newer_keys import is_newer_default
 from hydra_optim.tuning.addresses import dotted, leaves
+from hydra_optim.tuning.axis import Axis
 from hydra_optim.tuning.search import Search
-from hydra_optim.tuning.space import Axis, Space
+from hydra_optim.tuning.space import Space
 from hydra_optim.tuning.trial import Trial
 
 FORMAT = 1
@@ -48,16 +49,17 @@ class SearchFolder:
             config = {key: _stable_text(value) for key, value in values.items()}
             if self.exists:
                 defaults = {key for key in values if is_newer_default(key, values[key])}
-                self._refuse_another(search, config, defaults)
+                earlier = self.load()
+                self._refuse_another(earlier, search, config, defaults)
+                search.trials = earlier.trials
+                search.space = search.space.after(
+                    [trial.values for trial in earlier.trials.values() if trial.score is not None]
+                )
             elif any(self.folder.glob("trials/*")):
                 raise ConfigError(
                     f"{self.folder} has trials but no search.json. Use another folder."
                 )
-            else:
-                axes = [asdict(axis) for axis in search.space.axes]
-                header = {"format": FORMAT, "mode": search.mode, "axes": axes, "config": config}
-                _write(self.folder / "search.json", header)
-            search.trials = self.load().trials
+            self._write_header(search, config)
             yield
         finally:
             lock.release()
@@ -69,10 +71,11 @@ class SearchFolder:
                     f"{self.folder} holds a search of format {header['format']}, not {FORMAT}. "
                     "Upgrade hydra_optim, or use another folder."
                 )
-            axes = [Axis(tuple(a["address"]), a["start"], a["base"]) for a in header["axes"]]
+            axes = [Axis.restored(fields) for fields in header["axes"]]
             search = Search(Space(axes), header["mode"])
         numbers = (int(p.stem) for p in self.folder.glob("trials/*.json") if p.stem.isdecimal())
-        search.trials = {number: self.trial(number) for number in sorted(numbers)}
+        for number in sorted(numbers):
+            search.add(self.trial(number).reconsidered())
         return search
 
     def trial(self, number: int) -> Trial:
@@ -86,17 +89,33 @@ class SearchFolder:
         shutil.rmtree(self.folder / "trials")
         (self.folder / "search.json").unlink()
 
-    def _refuse_another(self, search: Search, config: dict[str, str], defaults: set[str]) -> None:
-        earlier = self.load()
+    def _write_header(self, search: Search, config: dict[str, str]) -> None:
+        """The bounds may have changed since it was written."""
+        path, axes = self.folder / "search.json", [axis.stored() for axis in search.space.axes]
+        header = {"format": FORMAT, "mode": search.mode, "axes": axes, "config": config}
+        if self.exists:
+            with _reading(path) as stored:
+                if stored["axes"] == axes:
+                    return
+                header = stored | {"axes": axes}
+        _write(path, header)
+
+    def _refuse_another(
+        self, earlier: Search, search: Search, config: dict[str, str], defaults: set[str]
+    ) -> None:
         with _reading(self.folder / "search.json") as header:
-            old = header["config"] | {"the mode": earlier.mode, "the keys": earlier.space.start}
-        new = config | {"the mode": search.mode, "the keys": search.space.start}
+            old = header["config"] | {"the mode": earlier.mode, "the keys": _starts(earlier)}
+        new = config | {"the mode": search.mode, "the keys": _starts(search)}
         new = {key: value for key, value in new.items() if key in old or key not in defaults}
         changed = [key for key in old | new if old.get(key) != new.get(key)]
         if changes := [f"{key}: {old.get(key)} -> {new.get(key)}" for key in changed]:
             raise ConfigError(
                 f"{self.folder} holds another search ({some(changes)}). Use another folder."
             )
+
+
+def _starts(search: Search) -> dict[str, float]:
+    return {axis.key: axis.start for axis in search.space.axes}
 
 
 def _stable_text(value: object) -> str:

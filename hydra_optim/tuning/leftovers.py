@@ -24,6 +24,11 @@ def _promotions() -> list[int]:
     return [generation["collections"] for generation in gc.get_stats()[1:]]
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """An error that is a frozen dataclass refuses its own method for this."""
+    vars(error).setdefault("__notes__", []).append(note)
+
+
 def drop_frames(error: BaseException, spare: BaseException | None = None) -> None:
     """Turn the tracebacks of an error and its causes into notes, since frames hold the model.
 
@@ -37,8 +42,7 @@ def drop_frames(error: BaseException, spare: BaseException | None = None) -> Non
         seen.add(id(each))
         if each.__traceback__:
             lines = "".join(traceback.format_tb(each.__traceback__))
-            # Not by `add_note`, which an error that is a frozen dataclass refuses.
-            vars(each).setdefault("__notes__", []).append(f"It was raised at:\n{lines.rstrip()}")
+            add_note(each, f"It was raised at:\n{lines.rstrip()}")
             BaseException.with_traceback(each, None)
         if isinstance(each, AttributeError):
             object.__setattr__(each, "obj", None)  # often the model itself

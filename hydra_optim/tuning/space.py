@@ -1,88 +1,104 @@
-"""What a search moves: an axis for each key, along which that part's own lr changes in decades."""
+"""What a search moves: an axis for each key, and a point's place on each in decades."""
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from hydra_optim.config.errors import ConfigError, nearest, warn
 from hydra_optim.config.parsing import mistake, number
-from hydra_optim.tuning.addresses import Address, changed, dotted, leaves, override, read
+from hydra_optim.tuning.addresses import (
+    Address,
+    changed,
+    dotted,
+    is_declared_float,
+    leaves,
+    override,
+    read,
+)
+from hydra_optim.tuning.axis import Axis
+from hydra_optim.tuning.bounds import with_bounds
+from hydra_optim.tuning.scales import Scale, Value, amount_of, split
 from hydra_optim.tuning.surface import Floats
 
-Values = dict[str, float]
+Values = dict[str, Value]
 
-_FURTHEST = 10  # decades from the config
-_TYPICAL_DEPTH = 6  # a layer decay's axis follows the lr of a layer this far below the head
 _RULE_KEYS = (("lr",), ("lr_mult",), ("layer_decay",), ("optimizer", "lr"))
-
-
-@dataclass(frozen=True)
-class Axis:
-    address: Address
-    start: float
-    base: str | None = None
-    """For an `lr_mult`: the key of the lr that it multiplies, if that is searched too."""
-
-    @property
-    def key(self) -> str:
-        return dotted(self.address)
-
-    @property
-    def is_decay(self) -> bool:
-        return bool(self.address[-1] == "layer_decay")
-
-    @property
-    def stretch(self) -> int:
-        return _TYPICAL_DEPTH if self.is_decay else 1
-
-    def own(self, values: Values) -> float:
-        """The part's own lr, which stays put when only the base moves."""
-        return values[self.key] * (values[self.base] if self.base else 1)
 
 
 class Space:
     def __init__(self, axes: list[Axis]) -> None:
         self.axes = axes
-        self.start = {axis.key: axis.start for axis in axes}
+        self.start = {axis.key: axis.scale.written(axis.start) for axis in axes}
 
     @classmethod
-    def of(cls, cfg: Any, keys: Iterable[str] | None = None) -> "Space":
-        written = dict(leaves(cfg))
+    def of(cls, cfg: Any, keys: Iterable[str] | None = None, bounds: Any = None) -> "Space":
+        written = dict(leaves(cfg, in_tuples=True))
         addresses = _default(cfg, written) if keys is None else _named(written, keys)
-        return cls([Axis(each, _start(cfg, each), _base(each, addresses)) for each in addresses])
+        return cls(with_bounds([_axis(cfg, each, addresses) for each in addresses], bounds))
 
-    def point(self, values: Values) -> Floats:
-        return np.array(
-            [a.stretch * math.log10(a.own(values) / a.own(self.start)) for a in self.axes]
+    def after(self, scored: list[Values]) -> "Space":
+        """Without the guesses at a scale that these runs of an earlier release disprove."""
+        return Space(
+            [
+                replace(axis, scale=Scale())
+                if axis.scale.is_guess and not all(axis.scale.has(v[axis.key]) for v in scored)
+                else axis
+                for axis in self.axes
+            ]
         )
 
+    def has(self, values: Values) -> bool:
+        """Whether they have a point. An earlier release may have tried a beta of 3."""
+        return all(axis.scale.has(values[axis.key]) for axis in self.axes)
+
+    def allows(self, values: Values) -> bool:
+        return self.has(values) and all(axis.allows(values[axis.key]) for axis in self.axes)
+
+    def point(self, values: Values) -> Floats:
+        return np.array([a.scale.decades(a.own(values), a.own(self.start)) for a in self.axes])
+
+    @property
+    def widths(self) -> Floats:
+        return np.array([high - low for low, high in (axis.reach for axis in self.axes)])
+
     def clip(self, points: Floats) -> Floats:
-        """A layer decay stops at 1, where all layers have one lr."""
-        highest = [
-            max(0, -axis.stretch * math.log10(axis.start)) if axis.is_decay else _FURTHEST
-            for axis in self.axes
-        ]
-        return points.clip(-_FURTHEST, highest)
+        """The nearest points within the limits. Those of a multiplier move with its base."""
+        lows, highs = np.array([axis.reach for axis in self.axes]).T
+        clipped = points.clip(lows, highs)
+        for index, axis in enumerate(self.axes):
+            if axis.base and (axis.low or axis.high):
+                base = clipped[..., list(self.start).index(axis.base)]
+                clipped[..., index] = points[..., index].clip(
+                    base + lows[index], base + highs[index]
+                )
+        return clipped
 
     def values(self, point: Floats) -> Values:
-        """Rounded to two digits, as a person would write them."""
+        """Rounded, and within the limits."""
         values: Values = {}
         decades = self.clip(point).tolist()
         for axis, x in sorted(zip(self.axes, decades, strict=True), key=lambda p: bool(p[0].base)):
-            exact = axis.own(self.start) * 10 ** (x / axis.stretch)
-            exact /= values[axis.base] if axis.base else 1
-            is_start = math.isclose(exact, axis.start)
-            values[axis.key] = axis.start if is_start else float(f"{exact:.2g}")
+            exact = axis.scale.amount(x, axis.own(self.start))
+            exact /= amount_of(values[axis.base]) if axis.base else 1
+            low, high = axis.limits
+            # Rounding would move these off the very numbers that the user wrote.
+            given = (each for each in (axis.start, low, high) if math.isclose(exact, each))
+            amount = next(given, axis.scale.rounded(exact))
+            values[axis.key] = axis.scale.written(min(max(amount, low), high))
         return {key: values[key] for key in self.start}
 
     def applied(self, cfg: Any, values: Values) -> Any:
-        return changed(cfg, {axis.address: values[axis.key] for axis in self.axes})
+        return changed(cfg, self._by_address(values))
 
     def overrides(self, values: Values) -> list[str]:
-        return [override(axis.address, values[axis.key]) for axis in self.axes]
+        return [override(*pair) for pair in self._by_address(values).items()]
+
+    def _by_address(self, values: Values) -> dict[Address, Value]:
+        """Written anew, since an earlier release stored 320 steps as 320.0."""
+        return {a.address: a.scale.written(amount_of(values[a.key])) for a in self.axes}
 
 
 def _default(cfg: Any, written: dict[Address, Any]) -> list[Address]:
@@ -128,7 +144,7 @@ def _default(cfg: Any, written: dict[Address, Any]) -> list[Address]:
 def _follows(cfg: Any, key: Address, written: dict[Address, Any], others: list[Address]) -> bool:
     """Whether `key` is an interpolation of another, a tie that the search must not cut."""
     return "${" in str(written[key]) and any(
-        read(changed(cfg, {other: 2 * _start(cfg, other)}), key) != read(cfg, key)
+        read(changed(cfg, {other: 2 * _axis(cfg, other, []).start}), key) != read(cfg, key)
         for other in others
         if other != key
     )
@@ -146,12 +162,17 @@ def _named(written: dict[Address, Any], keys: Iterable[str]) -> list[Address]:
     return [known[name] for name in names]
 
 
-def _start(cfg: Any, address: Address) -> float:
-    value = read(cfg, address)
-    if value is None or number(value, dotted(address)) <= 0:
-        fix = "the search multiplies this value, so it must start above 0."
-        raise mistake(dotted(address), value, fix)
-    return float(value)
+def _axis(cfg: Any, address: Address, searched: list[Address]) -> Axis:
+    key, value = dotted(address), read(cfg, address)
+    if value is not None:
+        start = number(split(value, key)[0], key)
+        scale = Scale.of(address, start if is_declared_float(cfg, address) else value)
+        if scale.has(start):
+            return Axis(address, start, _base(address, searched), scale)
+        if scale.kind == "near_one":
+            fix = "the search multiplies its distance from 1, so it must start from 0 to below 1."
+            raise mistake(key, value, fix)
+    raise mistake(key, value, "the search multiplies this value, so it must start above 0.")
 
 
 def _base(address: Address, searched: list[Address]) -> str | None:

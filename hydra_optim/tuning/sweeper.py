@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,7 +57,14 @@ class Sweep:
             hydra_context=context, task_function=_Recorded(task, self.record), config=config
         )
 
-    def run(self, budget: int, mode: str | None, keys: list[str] | None, batch: int | None) -> None:
+    def run(
+        self,
+        budget: int,
+        mode: str | None,
+        keys: list[str] | None,
+        batch: int | None,
+        bounds: Any = None,
+    ) -> None:
         from hydra_optim.tuning.sensitivity_plot import plot_sensitivity  # jobs need no matplotlib
 
         folder = self.record.folder
@@ -72,6 +80,7 @@ class Sweep:
                 budget=budget,
                 mode=mode or self.default_mode,
                 keys=keys,
+                bounds=bounds,
                 batch=batch,
             )
         finally:
@@ -117,7 +126,7 @@ class Sweep:
             ]
             for trial, job in zip(row, self.launcher.launch(jobs, row[0].number), strict=True):
                 ended = self.record.trial(trial.number)
-                if ended.status == "waiting":
+                if ended.status == "waiting" and not ended.error:
                     raise ConfigError(
                         f"Job {trial.number} left no score in {self.record.folder}. The jobs must "
                         "see that folder. If one was killed, give the same command that folder."
@@ -153,10 +162,7 @@ def _is_within(key: str, section: str) -> bool:
 def _sets_an_axis(override: Override, space: Space) -> bool:
     """As `optimizer.lr=1` and `optimizer={lr:1}` do, but not the preset in `optimizer=sgd`."""
     key = override.key_or_group
-    is_section = isinstance(override.value(), dict | list) and not _names_presets(override)
+    if isinstance(override.value(), list):  # of values if it has positions, and else of presets
+        return any(re.match(rf"{re.escape(key)}\.\d+(\.|$)", each) for each in space.start)
+    is_section = isinstance(override.value(), dict)
     return key in space.start or (is_section and any(_is_within(each, key) for each in space.start))
-
-
-def _names_presets(override: Override) -> bool:
-    value = override.value()
-    return isinstance(value, list) and all(isinstance(item, str) for item in value)

@@ -6,21 +6,39 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from hydra_optim.config.errors import ConfigError, first_line
+from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import mistake
+from hydra_optim.tuning.failures import as_text, is_outage, tells_of_divergence, tells_of_outage
 from hydra_optim.tuning.leftovers import collected_afterwards, drop_frames
+
+_ABSURD = 1e30  # such as the largest float, which programs return in the place of infinity
 
 
 @dataclass(frozen=True)
 class Trial:
     number: int
-    values: dict[str, float]
-    """By key, as in `{"optimizer.lr": 0.001}`."""
+    values: dict[str, Any]
+    """By key, as in `{"optimizer.lr": 0.001, "schedule.warmup": "5%"}`."""
     status: Literal["waiting", "finished", "diverged", "failed", "refused"] = "waiting"
-    """`diverged`: it returned NaN or inf. `failed`: it raised. `refused`: with a ConfigError."""
+    """`diverged`: by its score. `failed`: it raised. `refused`: with a ConfigError."""
     score: float | None = None
     """None unless it finished."""
     error: str | None = None
+    """What it raised. A trial that the machine failed has this, and is still waiting."""
+
+    @property
+    def is_unexplained(self) -> bool:
+        """It raised, and the error does not tell whether its values are to blame."""
+        return self.error is not None and not tells_of_divergence(self.error)
+
+    def again(self) -> "Trial":
+        return Trial(self.number, self.values)
+
+    def reconsidered(self) -> "Trial":
+        """A stored trial as it would be judged now."""
+        if self.error and tells_of_outage(self.error):
+            return self.again()
+        return self if self.score is None else self._with_score(self.score)
 
     def attempt(self, objective: Callable[[], Any]) -> tuple["Trial", Exception | None]:
         """This trial with its outcome, and what the objective raised. Its model is freed."""
@@ -34,19 +52,25 @@ class Trial:
     def _outcome(self, objective: Callable[[], Any]) -> tuple["Trial", Exception | None]:
         try:
             score = _as_score(objective())
-        except ConfigError as error:
-            return replace(self, status="refused", error=str(error)), error
         except Exception as error:
-            text = f"{type(error).__name__}: {first_line(error)}"
-            return replace(self, status="failed", error=text), error
-        if not math.isfinite(score):
-            return replace(self, status="diverged"), None
-        return replace(self, status="finished", score=score), None
+            if is_outage(error):
+                return replace(self, status="waiting", error=as_text(error)), error
+            if isinstance(error, ConfigError):
+                return replace(self, status="refused", error=str(error)), error
+            return replace(self, status="failed", error=as_text(error)), error
+        return self._with_score(score), None
+
+    def _with_score(self, score: float) -> "Trial":
+        if abs(score) < _ABSURD:
+            return Trial(self.number, self.values, "finished", score)
+        return Trial(self.number, self.values, "diverged")
 
 
 def _as_score(returned: Any) -> float:
     try:
         return float(returned)
+    except OverflowError:
+        return math.inf
     except (TypeError, ValueError, RuntimeError):  # the last is torch's, for several elements
         fix = "a search needs each run to return one number, such as its validation loss."
         raise mistake("score", returned, fix) from None

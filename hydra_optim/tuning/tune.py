@@ -1,7 +1,7 @@
 """The search as a function."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Literal, SupportsFloat
@@ -24,19 +24,23 @@ def tune(
     mode: Literal["min", "max"] = "min",
     keys: Iterable[str] | None = None,
     folder: str | os.PathLike[str] | None = None,
+    bounds: Mapping[str, Sequence[float | str | None]] | None = None,
 ) -> Found[Config]:
     """Search for the best lrs, starting from those in `cfg`. It needs no ranges.
 
     Args:
         objective: Trains with the copy of `cfg` that it is given, and returns a score. A run that
-            returns NaN or inf, or raises, counts as diverged, and the search backs away from it.
+            returns NaN or inf, or raises at some values only, counts as diverged, and the search
+            backs away from it.
         cfg: A DictConfig, a dict or a dataclass. It is not changed.
         budget: The most calls of `objective`, counting those already in `folder`.
         mode: Whether a lower or a higher score is better.
         keys: The dotted keys of positive numbers. By default `optimizer.lr`, and every `lr`,
-            `lr_mult` and `layer_decay` that the rules set.
+            `lr_mult` and `layer_decay` that the rules set. A beta moves by its distance from 1, and
+            whole numbers and durations keep their unit.
         folder: Where to keep each run's score, so that the same call goes on after a kill. It also
             gets a preset with the result, and a plot.
+        bounds: The lowest and highest value of any searched key: `{"optimizer.lr": (1e-5, 1e-2)}`.
 
     Returns:
         The result, with `.cfg`, `.overrides`, `.best` and `.trials`. Print it for a report.
@@ -44,7 +48,8 @@ def tune(
     Raises:
         ConfigError: There is nothing to search, `folder` holds another search, `objective`
             returns no number, or every run diverges.
-        Exception: What `objective` raised, if it raises even with lrs a hundred times lower.
+        Exception: What `objective` raised, if the machine failed, as with an OSError or a lack of
+            memory, or if it raises at lower lrs too. The same call with `folder` goes on.
 
     >>> import math
     >>> from hydra_optim import compose
@@ -60,7 +65,7 @@ def tune(
             yield trial.attempt(partial(objective, space.applied(cfg, trial.values)))
 
     record = None if folder is None else SearchFolder(Path(folder).expanduser().absolute())
-    search = run_search(run, cfg, record, budget=budget, mode=mode, keys=keys)
+    search = run_search(run, cfg, record, budget=budget, mode=mode, keys=keys, bounds=bounds)
     found = Found.of(search, cfg)
     if errors := [trial.error for trial in found.trials if trial.error]:
         warn(f"{len(errors)} of the runs raised, and counted as diverged. The first: {errors[0]}")

@@ -19,6 +19,8 @@ def main(cfg):
         os.kill(os.getpid(), signal.SIGKILL)
     with Path(cfg.calls).open("a") as calls:
         print(cfg.lr, cfg.head_lr, cfg.note, cfg.optim, file=calls)
+    if os.environ.get("FULL_DISK") == str(HydraConfig.get().job.get("num")):
+        raise OSError("the disk is full")
     if cfg.lr > 0.1:
         raise FloatingPointError("the loss is NaN")
     return math.log10(cfg.lr / 0.03) ** 2 + math.log10(cfg.head_lr / 1e-4) ** 2

@@ -1,5 +1,6 @@
 """Objectives whose best lrs are known. None of them trains anything."""
 
+import json
 import math
 
 BEST = {"base": 2e-2, "vision": 5e-4, "text": 3e-5}
@@ -32,3 +33,19 @@ class Counted:
             raise KeyboardInterrupt
         self.calls.append(cfg)
         return self.objective(cfg)
+
+
+def write_record(folder, cfg, key, runs):
+    """A search of one key, as the first releases stored it. A run is a value and its outcome."""
+    axes = [{"address": [key], "start": float(cfg[key]), "base": None}]
+    texts = {name: repr(value) for name, value in cfg.items()}
+    header = {"format": 1, "mode": "min", "axes": axes, "config": texts}
+    (folder / "search.json").write_text(json.dumps(header))
+    (folder / "trials").mkdir()
+    for number, (value, outcome) in enumerate(runs):
+        trial = {"number": number, "values": {key: value}, "score": None, "error": None}
+        if isinstance(outcome, str):
+            trial |= {"status": "failed", "error": outcome}
+        else:
+            trial |= {"status": "waiting" if outcome is None else "finished", "score": outcome}
+        (folder / f"trials/{number}.json").write_text(json.dumps(trial))

@@ -84,6 +84,34 @@ def test_a_kill_in_mid_batch_loses_only_the_run_in_progress(app):
     assert len(set(app.calls)) == len(app.calls) == 5
 
 
+@pytest.mark.slow
+def test_an_outage_stops_it_after_its_batch_and_a_resume_runs_that_job(app):
+    arguments = app.search(4, KEYS, "hydra.sweeper.batch=3")
+    app.monkeypatch.setenv("FULL_DISK", "1")
+    with pytest.raises(OSError, match="the disk is full"):
+        app.run(arguments)
+    assert len(app.calls) == 3
+    app.monkeypatch.delenv("FULL_DISK")
+    app.run(arguments)
+    assert app.calls[3] == app.calls[1] and len(app.calls) == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        "hydra.sweeper.bounds={optim.warmup.0:[1%,4%]}",
+        "+hydra.sweeper.bounds.optim.warmup.0=[1%,4%]",
+    ],
+)
+def test_bounds_and_units_on_the_command_line(app, capsys, bounds):
+    app.run(app.search(1, "hydra.sweeper.keys=optim.warmup.0", bounds, "+optim.warmup=[5%,9%]"))
+    output = capsys.readouterr().out
+    app.run(after("Overrides", output))
+    app.run(after("Or as a preset", output))
+    assert app.calls == ["0.001 0.001  {'warmup': ['4%', '9%']}"] * 3
+
+
 def test_jobs_keep_their_numbers_when_only_some_of_a_batch_are_left(app):
     arguments = app.search(3, KEYS, "hydra.sweeper.batch=3")
     app.run(arguments)

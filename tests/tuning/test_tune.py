@@ -15,11 +15,6 @@ from tests.tuning.landscapes import Counted, bowl, config, own_lrs
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
-@pytest.fixture
-def no_plot(monkeypatch):
-    monkeypatch.setattr("hydra_optim.tuning.sensitivity_plot.plot_sensitivity", lambda *_: None)
-
-
 @pytest.mark.parametrize(("mode", "sign"), [("min", 1), ("max", -1)])
 def test_it_finds_each_parts_lr_within_its_budget(mode, sign):
     cfg, objective = config(), Counted(lambda cfg: sign * bowl(cfg))
