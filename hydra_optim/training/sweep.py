@@ -4,7 +4,6 @@ Hydra hands no results to `on_multirun_end`, and skips it once a job has raised.
 a record in the sweep's folder, from whichever process runs it, and `summarised` reads them back.
 """
 
-import gc
 import json
 import shutil
 from collections.abc import Iterator
@@ -27,7 +26,7 @@ from hydra_optim.training.reports.subject import title
 from hydra_optim.training.reports.summary import JobResult, Summary
 from hydra_optim.training.runs.atomic_files import replacing
 from hydra_optim.training.runs.results import read_result
-from hydra_optim.tuning.leftovers import drop_frames
+from hydra_optim.tuning.leftovers import Leftovers, drop_frames
 
 _RECORDS = ".jobs"
 
@@ -79,6 +78,7 @@ class RecordJobs(Callback):
         _started_sweep.set(sweep)
 
     def on_job_start(self, config: DictConfig, **kwargs: Any) -> None:
+        self._leftovers = Leftovers()
         self._record(config, {"status": "interrupted"})  # stands if the job never comes back
 
     def on_job_end(self, config: DictConfig, job_return: JobReturn, **kwargs: Any) -> None:
@@ -98,7 +98,7 @@ class RecordJobs(Callback):
         if result["status"] != "finished":
             job_return.status = JobStatus.COMPLETED
             job_return.return_value = _NoMetric(result["status"])
-        gc.collect()  # or its model, which is in reference cycles, stays beside the next job's
+        self._leftovers.collect()
 
     def _record(self, config: DictConfig, result: dict[str, Any]) -> None:
         if self._folder is None:

@@ -6,18 +6,17 @@ which knows nothing of a GPU's bytes.
 
 import gc
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 
-@contextmanager
-def collected_afterwards() -> Iterator[None]:
-    before = _promotions()
-    try:
-        yield
-    finally:
+class Leftovers:
+    """Make one before a run, and call `collect` after it."""
+
+    def __init__(self) -> None:
+        self._before = _promotions()
+
+    def collect(self) -> None:
         # A full collection outlasts a cheap objective, and is needless if nothing has grown old.
-        gc.collect(1 if _promotions() == before else 2)
+        gc.collect(1 if _promotions() == self._before else 2)
 
 
 def _promotions() -> list[int]:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import mistake
 from hydra_optim.tuning.failures import as_text, is_outage, tells_of_divergence, tells_of_outage
-from hydra_optim.tuning.leftovers import collected_afterwards, drop_frames
+from hydra_optim.tuning.leftovers import Leftovers, drop_frames
 
 _ABSURD = 1e30  # such as the largest float, which programs return in the place of infinity
 
@@ -42,11 +42,11 @@ class Trial:
 
     def attempt(self, objective: Callable[[], Any]) -> tuple["Trial", Exception | None]:
         """This trial with its outcome, and what the objective raised. Its model is freed."""
-        callers_error = sys.exception()
-        with collected_afterwards():
-            trial, error = self._outcome(objective)
-            if error is not None:
-                drop_frames(error, spare=callers_error)
+        callers_error, leftovers = sys.exception(), Leftovers()
+        trial, error = self._outcome(objective)
+        if error is not None:
+            drop_frames(error, spare=callers_error)
+        leftovers.collect()
         return trial, error
 
     def _outcome(self, objective: Callable[[], Any]) -> tuple["Trial", Exception | None]:
