@@ -22,7 +22,7 @@ NEEDS_OLD_GROUPS = [
     ("needs_a_group", "sharded"),
     ("needs_a_group", "flattened"),
 ]
-"""torch reads these into a template of the present groups, and stops at a key that one side lacks."""
+"""torch reads these into a template of our groups, and stops at a key that one side lacks."""
 
 
 @pytest.fixture(scope="module", params=["1", "1.1"])
@@ -75,7 +75,7 @@ def test_the_main_optimizer_goes_on_from_its_moments_and_its_step(stored, name, 
 
 @pytest.mark.parametrize(("name", "form"), NEEDS_OLD_GROUPS)
 def test_other_forms_fail_aloud_and_go_on_as_before_under_use_fallback_false(stored, name, form):
-    with pytest.raises((CheckpointException, KeyError), match="Missing key|state.thin.weight"):
+    with pytest.raises((CheckpointException, KeyError), match=r"Missing key|state.thin.weight"):
         resume(stored / name, form, *start(name))
     model, *others = start(name, AS_BEFORE)
     resume(stored / name, form, model, *others)
