@@ -58,3 +58,8 @@ weight_average:
   buffers: null
 
 weight_rounding: auto
+
+lr_transfer:
+  base_model: null
+  base_batch_size: null
+  batch_size: null

@@ -22,6 +22,8 @@ _DEFAULTS: dict[str, Any] = {
     "grad_clip": None,
     "grad_clips": None,
     "split": None,
+    "fan_in_axis": None,
+    **dict.fromkeys(("base_model", "base_batch_size", "batch_size")),
 }
 
 

@@ -192,7 +192,10 @@ def _ignored(key: str, ours: str) -> str:
 
 def _is_stated(cfg: Mapping[Any, Any], key: str) -> bool:
     """Whether the run or a rule has this key of ours, which may be an interpolation."""
-    return bool(cfg.get(key)) or _in_a_rule(cfg, key)
+    node = cfg.get(key)
+    # The presets list its keys, as null.
+    is_set = any(node[name] is not None for name in node) if isinstance(node, Mapping) else node
+    return bool(is_set) or _in_a_rule(cfg, key)
 
 
 def _in_a_rule(cfg: Mapping[Any, Any], key: str) -> bool:

@@ -113,7 +113,8 @@ def _takes_new_keys(cause: OmegaConfBaseException) -> bool:
     section, _, name = str(cause.full_key).rpartition(".")
     if section in ("model", "data") and "kind" in cast(Any, cause.parent_node):
         return name == "args"
-    return section not in ("", "lookahead", "grad_clip", "weight_average", "trainer", "augment")
+    ours = ("lookahead", "grad_clip", "weight_average", "lr_transfer")
+    return section not in ("", *ours, "trainer", "augment")
 
 
 def _likely_key(cause: OmegaConfBaseException) -> str:

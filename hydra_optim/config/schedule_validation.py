@@ -65,13 +65,19 @@ class RunSchedules(NamedTuple):
     average_decay: Curve | None = None
     functions: dict[str, GivenFunction] | None = None
     """Those that rules were given as objects, by the text that their groups carry."""
+    batch_ratio: float = 1.0
+    """The average's decay is raised to this."""
 
     @classmethod
     def of(cls, config: OptimConfig) -> "RunSchedules":
         decay = config.weight_average.decay
-        curves = config.option_schedules, decay if isinstance(decay, Curve) else None
         return cls(
-            config.schedule, config.weight_decay_schedule, *curves, functions_in(config.group)
+            config.schedule,
+            config.weight_decay_schedule,
+            config.option_schedules,
+            decay if isinstance(decay, Curve) else None,
+            functions_in(config.group),
+            config.lr_transfer.batch_ratio,
         )
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 from omegaconf import MISSING
@@ -227,6 +227,8 @@ class Rule:
     """Clips these parameters together, before the run's clipping; all matching rules apply."""
     split: Any = _option(min=1, count_or_sizes=True)
     """Muon takes slices of the outputs as matrices of their own: this many, or of these sizes."""
+    fan_in_axis: list[int] | None = None
+    """For `lr_transfer`: the axis, or axes, over which a bare parameter sums its inputs."""
 
 
 @dataclass
@@ -297,6 +299,24 @@ class WeightAverage:
 
 
 @dataclass
+class LrTransfer:
+    """The model and the batch size at which the config's values were tuned."""
+
+    base_model: Any = None
+    """A node with `_target_`, built on the meta device; a module; or the path of a plan.json."""
+    base_batch_size: float | None = _option(above=0)
+    """The batch size at the base."""
+    batch_size: float | None = _option(above=0)
+    """This run's, in the same unit. The adapters and the trainer know theirs, in examples."""
+
+    @property
+    def batch_ratio(self) -> float:
+        if self.base_batch_size is None or self.batch_size is None:
+            return 1.0
+        return self.batch_size / self.base_batch_size
+
+
+@dataclass
 class OptimConfig:
     """The keys that the library reads.
 
@@ -329,6 +349,15 @@ class OptimConfig:
     """How small updates reach bf16 and fp16 weights."""
     option_schedules: dict[str, Curve] = field(default_factory=dict)
     """Curves for options of the optimizer, such as `momentum`."""
+    lr_transfer: LrTransfer = field(default_factory=LrTransfer)
+    """Scales lrs and decays from a smaller model or batch, off by default."""
+
+    @property
+    def average_in_effect(self) -> WeightAverage:
+        """A fixed decay is raised to the ratio of the batch sizes. The scheduler raises a curve."""
+        average, ratio = self.weight_average, self.lr_transfer.batch_ratio
+        is_moved = ratio != 1 and isinstance(average.decay, float)
+        return replace(average, decay=average.decay**ratio) if is_moved else average
 
     @property
     def clips(self) -> bool:

@@ -1,11 +1,14 @@
 """Reads the library's keys out of an app's config, and checks what concerns several fields."""
 
+import copy
 import dataclasses
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
+
+from omegaconf import DictConfig, open_dict, read_write
 
 from hydra_optim.config import other_frameworks
 from hydra_optim.config.errors import ConfigError, warn
@@ -26,6 +29,7 @@ from hydra_optim.config.schema import (
     GivenFunction,
     GradClip,
     LookaheadConfig,
+    LrTransfer,
     OptimConfig,
     Rule,
     Selector,
@@ -87,10 +91,11 @@ def read_config(cfg: object) -> OptimConfig:
 
 def read_schedules(cfg: object) -> RunSchedules:
     """All that a scheduler takes from a config, which need not name an optimizer."""
-    raw = _pick(cfg, ("schedule", *CURVE_KEYS, "weight_average"))
+    raw = _pick(cfg, ("schedule", *CURVE_KEYS, "weight_average", "lr_transfer"))
     take_presets_momentum(raw)
     average = parse(WeightAverage, raw["weight_average"] or {}, "weight_average")
-    config = OptimConfig(None, weight_average=average)
+    transfer = parse(LrTransfer, raw["lr_transfer"] or {}, "lr_transfer")
+    config = OptimConfig(None, weight_average=average, lr_transfer=transfer)
     config.schedule = read_lr_schedule(raw["schedule"])
     config.weight_decay_schedule = read_decay_schedule(raw["weight_decay_schedule"])
     curves = raw["option_schedules"] or {}
@@ -104,6 +109,21 @@ def read_schedules(cfg: object) -> RunSchedules:
 def read_rules_functions(cfg: object) -> dict[str, GivenFunction]:
     """A group can carry only the key of a function that its rule was given as an object."""
     return functions_in(parse(dict[str, Rule], _pick(cfg, ["group"])["group"] or {}, "group"))
+
+
+def with_batch_size(cfg: Any, count: Callable[[], float | None]) -> Any:
+    """For a trainer, which knows how many examples make a step. It counts only if they matter."""
+    section = _pick(cfg, ["lr_transfer"])["lr_transfer"]
+    transfer = parse(LrTransfer, section or {}, "lr_transfer")
+    if transfer.base_batch_size is None or transfer.batch_size is not None:
+        return cfg
+    section = section | {"batch_size": count()}
+    if isinstance(cfg, DictConfig):
+        cfg = copy.deepcopy(cfg)
+        with read_write(cfg), open_dict(cfg):
+            cfg.lr_transfer.batch_size = section["batch_size"]
+        return cfg
+    return {**_as_mapping(cfg), "lr_transfer": section}
 
 
 def _as_mapping(cfg: object) -> Mapping[Any, Any]:

@@ -1,6 +1,7 @@
 """Carries out the rules' `freeze`, and remembers what it took out of training."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 
 from torch import Tensor, nn
@@ -8,8 +9,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hydra_optim.config.errors import ConfigError, some, warn
+from hydra_optim.config.schema import LrTransfer
+from hydra_optim.config.validation import read_config
 from hydra_optim.planning.plan import Plan
-from hydra_optim.planning.resolve import resolve
+from hydra_optim.planning.resolve import plan_for
 from hydra_optim.selection.model.inventory import Inventory, Slot
 from hydra_optim.selection.model.models import Collection, Model, as_module
 
@@ -33,7 +36,9 @@ def freeze(model: Model, cfg: object) -> None:
     >>> model.bias.requires_grad
     False
     """
-    apply_freezing(resolve(model, cfg), as_module(model))
+    # It freezes nothing, and a trainer may not know its batch size yet.
+    config = dataclasses.replace(read_config(cfg), lr_transfer=LrTransfer())
+    apply_freezing(plan_for(model, config), as_module(model))
 
 
 def apply_freezing(plan: Plan, model: nn.Module) -> None:

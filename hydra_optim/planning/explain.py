@@ -30,5 +30,5 @@ def _arithmetic(setting: str, product: Product) -> list[str]:
     return [
         f"  {setting} = {brief(product.value)}",
         f"      {brief(product.base):<10} {product.source}",
-        *(f"    × {brief(f.value):<10} group.{f.rule}: {f.reason}" for f in product.factors),
+        *(f"    × {brief(f.value):<10} {f.source}: {f.reason}" for f in product.factors),
     ]

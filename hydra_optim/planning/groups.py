@@ -109,7 +109,7 @@ def group_parameters(parameters: Iterable[ParameterPlan], config: OptimConfig) -
     for group in sorted(members.values(), key=lambda group: rank[group[0]._outcome.optimizer]):
         outcomes = list(dict.fromkeys(parameter._outcome for parameter in group))
         first = outcomes[0]
-        name = label = _label(outcomes, rank)
+        name = label = _with_fan_in(_label(outcomes, rank), outcomes)
         while taken[name]:
             taken[label] += 1
             name = f"{label}#{taken[label]}"
@@ -180,6 +180,14 @@ def _label(outcomes: Sequence[Outcome], rank: Mapping[str, int]) -> str:
     if len(names) > _MOST_ALTERNATIVES:
         names[_MOST_ALTERNATIVES - 1 :] = ["others"]
     return "|".join(names)
+
+
+def _with_fan_in(label: str, outcomes: Sequence[Outcome]) -> str:
+    """`muon+fan_in_x8` has eight times the fan-in of the base model."""
+    ratio, *others = {outcome.fan_in_ratio for outcome in outcomes}
+    if others or ratio == 1:
+        return label
+    return f"fan_in_x{ratio:.3g}" if label == MAIN else f"{label}+fan_in_x{ratio:.3g}"
 
 
 def _hit_label(hit: Hit) -> str:

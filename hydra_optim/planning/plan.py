@@ -182,7 +182,7 @@ class Plan(Mapping[str, ParameterPlan]):
         }
         if self._config.weight_average.decay is not None:
             data["weight_average"] = without_newer_defaults(
-                stated(vars(self._config.weight_average))
+                stated(vars(self._config.average_in_effect))
             )
         if self._config.option_schedules:
             data["option_schedules"] = stated(self._config.option_schedules)

@@ -14,6 +14,7 @@ from hydra_optim.planning.plan import Plan
 from hydra_optim.planning.rules import MAIN, Hit, Outcome, stack
 from hydra_optim.planning.table import Findings
 from hydra_optim.planning.targets import read_target
+from hydra_optim.planning.transfer import transferred
 from hydra_optim.selection.model.inventory import Inventory
 from hydra_optim.selection.model.models import Model
 from hydra_optim.selection.selectors import Matcher
@@ -34,7 +35,10 @@ def resolve(model: Model, cfg: object) -> Plan:
     >>> plan["weight"].weight_decay, plan["bias"].weight_decay
     (0.05, 0.0)
     """
-    config = read_config(cfg)
+    return plan_for(model, read_config(cfg))
+
+
+def plan_for(model: Model, config: OptimConfig) -> Plan:
     targets = {MAIN: read_target(config.optimizer, "optimizer")} | {
         name: read_target(rule.optimizer, f"group.{name}.optimizer")
         for name, rule in config.group.items()
@@ -55,6 +59,7 @@ def resolve(model: Model, cfg: object) -> Plan:
         parameters.append(ParameterPlan(info.name, tuple(info.names[1:]), info.shape, outcome))
 
     _refuse_forbidden(parameters, config)
+    parameters = transferred(parameters, inventory, config.lr_transfer, targets)
     groups = group_parameters(parameters, config)
     if not groups:
         _refuse_nothing_to_train(parameters, config)

@@ -17,7 +17,12 @@ MAIN = "default"
 class Factor(NamedTuple):
     value: float
     rule: str
+    """Empty for a factor of `lr_transfer`."""
     reason: str
+
+    @property
+    def source(self) -> str:
+        return f"group.{self.rule}" if self.rule else "lr_transfer"
 
 
 class Hit(NamedTuple):
@@ -70,6 +75,9 @@ class Outcome:
     split: Split | None = None
     not_on_muon: str | None = None
     """If the rules give it to a Muon that would not orthogonalise it: what steps it, and why."""
+    fan_in_axis: list[int] | None = None
+    fan_in_ratio: float = 1.0
+    """To the base model's, if `lr_transfer` has changed the lr for that."""
 
     @property
     def rules(self) -> list[str]:
@@ -86,6 +94,7 @@ def assignments(rule: Rule) -> dict[str, Any]:
         "weight_decay_schedule",
         "independent_decay",
         "split",
+        "fan_in_axis",
     )
     values = {name: getattr(rule, name) for name in names}
     for section in ("options", "option_schedules"):
@@ -159,6 +168,7 @@ def stack(
         weight_decay_schedule=values.get("weight_decay_schedule"),
         option_schedules=_section(values, "option_schedules") or None,
         grad_clips=clips or None,
+        fan_in_axis=values.get("fan_in_axis"),
     )
 
 

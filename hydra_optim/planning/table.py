@@ -139,10 +139,12 @@ def table(
     if sigma := config.grad_clip.skip_above_sigma:
         parts.append(f"skip above {sigma:g} sigma")
     parts += [f"{name.strip('_')} {_outline(c)}" for name, c in config.option_schedules.items()]
-    if (decay := config.weight_average.decay) is not None:
+    if (decay := config.average_in_effect.decay) is not None:
         shown = f" {_outline(decay)}" if isinstance(decay, Curve) else f"={decay:g}"
         every = config.weight_average.every
         parts.append(f"average decay{shown}" + (f" every {every} steps" if every > 1 else ""))
+    if (ratio := config.lr_transfer.batch_ratio) != 1:
+        parts.append(f"batch ×{ratio:g}")
     if config.weight_rounding != "auto":
         parts.append(f"{config.weight_rounding} rounding")
     total = size(list(parameters))

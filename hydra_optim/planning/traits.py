@@ -53,6 +53,8 @@ class Traits:
     """It keeps small updates to bf16 weights."""
     fused_flag: Literal["adam", "sgd"] | None = "adam"
     """Whose limits hold for its `fused=True`, if it takes that. None: never choose it."""
+    scales_as: Literal["adam", "muon", "sgd"] | None = None
+    """Whose rule its best lr follows when the width or the batch size changes, if that is known."""
     refusal: str | None = None
     """Why it cannot be used at all, and what to use."""
     same_as: str | None = None
@@ -61,12 +63,22 @@ class Traits:
     """Its step is exactly that of this record in `optimizers/update/algorithms.py`."""
 
 
+_KIN_OF_ADAM = (
+    *("adam", "adamw", "*adam8bit", "*adamw8bit", "*adamw4bit", "*fusedadam", "fused_adam"),
+    *("nadam", "nadamw", "radam", "adamax", "adamp", "adabelief", "adan", "ademamix", "lion"),
+    *("rmsprop", "rmsproptf", "stableadamw", "adamwschedulefree", "deepspeedcpuadam"),
+)
+
 # `package.Class`, as a glob in any case. A class has the facts of every row that it or a base
 # class matches; nearer classes and later rows win.
 _TABLE: dict[str, dict[str, Any]] = {
     "*.*AdamW*": {"decouples_decay": True},
     "*.*Lion*": {"decouples_decay": True},
     "*.*Muon*": {"decouples_decay": True},
+    # Their step has about the size of the lr in each element, whatever the size of the gradient.
+    **{f"*.{name}": {"scales_as": "adam"} for name in _KIN_OF_ADAM},
+    **{f"*.{name}": {"scales_as": "sgd"} for name in ("SGD", "FusedSGD", "fused_sgd")},
+    **{f"{package}.muon": {"scales_as": "muon"} for package in ("timm", "torch")},
     "*.*Lamb*": {"needs_tensor_norms": True},
     "*.*Lars*": {"needs_tensor_norms": True},
     "*.*NovoGrad*": {"needs_tensor_norms": True},
@@ -118,7 +130,7 @@ _TABLE: dict[str, dict[str, Any]] = {
     "hydra_optim.NativeLamb": {"same_as": "FusedLAMB", "kernel": "apex_lamb"},
     "hydra_optim.NativeNovoGrad": {"same_as": "FusedNovoGrad", "kernel": "apex_novograd"},
 }
-_ABOUT_THE_STEP = ("same_as", "kernel")  # someone else's subclass may have changed it
+_ABOUT_THE_STEP = ("same_as", "scales_as", "kernel")  # someone else's subclass may have changed it
 
 
 def traits_of(target: object) -> Traits:

@@ -78,10 +78,10 @@ class GroupSchedules:
         found = []
         for track in self._tracks:
             values = {}
-            for slot, (line, peak, multiplier, zero) in track.settings.items():
+            for slot, (line, peak, multiplier, zero, power) in track.settings.items():
                 if peak is not None:
                     moment, drop = moments[line]
-                    values[slot] = shapes.value(moment, peak, multiplier, drop) or zero
+                    values[slot] = shapes.value(moment, peak, multiplier, drop) ** power or zero
             if track.trains and LR in values and track.is_frozen_at(self.step):
                 values[LR] = 0.0
             found.append(values)

@@ -68,6 +68,7 @@ class Setting(NamedTuple):
     multiplier: float = 1.0
     zero: float = 0.0
     """What is written for a value of 0."""
+    power: float = 1.0
 
 
 @dataclass
@@ -124,7 +125,7 @@ class Tracks:
             settings[WEIGHT_DECAY] = Setting(line, planned.weight_decay)
         if curve := self._schedules.average_decay:
             line = self._timeline("weight_average.decay", _as_schedule(curve), AVERAGES_DECAY)
-            settings[Slot(AVERAGE_DECAY)] = Setting(line)
+            settings[Slot(AVERAGE_DECAY)] = Setting(line, power=self._schedules.batch_ratio)
         for key, slot, curve, of_rule in self._option_curves(group, planned, rule):
             limits = _limits(slot, group)
             line = self._timeline(key, _as_schedule(curve), limits, own if of_rule else None)

@@ -45,6 +45,10 @@ class TrainerSettings:
                 raise mistake(f"trainer.{key}", 0, "must be at least 1. For never, write null.")
 
     @property
+    def examples_per_step(self) -> int:
+        return self.batch_size * self.accumulate
+
+    @property
     def only_scores(self) -> bool:
         return self.max_steps == 0
 

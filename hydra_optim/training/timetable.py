@@ -11,7 +11,7 @@ class Timetable:
     """In fractions, since an epoch need not end with a step, and floats would miss some ends."""
 
     def __init__(self, settings: TrainerSettings, train_examples: int) -> None:
-        self.epoch = Fraction(train_examples, settings.batch_size * settings.accumulate)
+        self.epoch = Fraction(train_examples, settings.examples_per_step)
         self.steps = settings.max_steps
         if settings.epochs and not settings.only_scores:
             self.steps = math.ceil(Fraction(str(settings.epochs)) * self.epoch)

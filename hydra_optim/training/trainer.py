@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import hydra_optim
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import mistake
+from hydra_optim.config.validation import with_batch_size
 from hydra_optim.integrations.whole_weights import load_whole_weights
 from hydra_optim.optimizers.frozen_norms import FrozenNorms
 from hydra_optim.optimizers.monitor import GroupsAndRules
@@ -41,6 +42,7 @@ class Trainer:
         self.timetable = Timetable(settings, len(task.train_set))
         if settings.only_scores:  # no rule or schedule has to suit a run that takes no step
             cfg = hydra_optim.compose("group=none")
+        cfg = with_batch_size(cfg, lambda: settings.examples_per_step)
         self.sharded = ranks.distributed and settings.strategy == "fsdp"
 
         self.plan = hydra_optim.resolve(self.model, cfg)

@@ -14,6 +14,7 @@ from hydra_optim.config.validation import read_config
 from tests.helpers import ADAMW, Net, presets
 
 KEYS = [
+    "lr_transfer",
     "option_schedules",
     "weight_average",
     "weight_rounding",

@@ -36,7 +36,7 @@ class Stages:
 
     @classmethod
     def of(cls, config: OptimConfig, model: nn.Module) -> "Stages":
-        lookahead, average = config.lookahead, config.weight_average
+        lookahead, average = config.lookahead, config.average_in_effect
         return cls(
             Clipping.of(config),
             None if lookahead.k is None else SlowWeights(lookahead, config.weight_rounding),

@@ -40,7 +40,7 @@ def run_settings(config: OptimConfig) -> dict[str, str | None]:
     keys = ("schedule", "weight_decay_schedule", "lookahead", "grad_clip")
     settings = {key: stated(getattr(config, key)) for key in keys}
     if config.weight_average.decay is not None:  # a new key would stop older checkpoints loading
-        settings["weight_average"] = stated(config.weight_average)
+        settings["weight_average"] = stated(config.average_in_effect)
     if config.option_schedules:
         settings["option_schedules"] = stated(config.option_schedules)
     if settings["schedule"] == {"kind": "constant"}:

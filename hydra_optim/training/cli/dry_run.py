@@ -7,6 +7,7 @@ from omegaconf import DictConfig
 import hydra_optim
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import plain
+from hydra_optim.config.validation import with_batch_size
 from hydra_optim.schedules.preview import Preview, preview_schedule
 from hydra_optim.training.console import show
 from hydra_optim.training.data import read_source
@@ -21,6 +22,7 @@ from hydra_optim.training.trained import earlier_inputs
 def dry_run(cfg: DictConfig, settings: Settings, folder: Path) -> None:
     limits = settings.trainer
     earlier = earlier_inputs(limits.init) if limits.init else None
+    cfg = with_batch_size(cfg, lambda: limits.examples_per_step)
     plan = hydra_optim.resolve(outline_model(cfg, earlier), cfg)
     explanation = None if settings.explain is None else plan.explain(settings.explain)
     if settings.dry_run and limits.only_scores:

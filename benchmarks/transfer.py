@@ -1,0 +1,190 @@
+"""Does the best lr of a narrow model stay the best at a larger width, and at a larger batch?
+
+python benchmarks/transfer.py [width] [batch] [search] --plot docs/transfer.png
+
+Finished runs are kept in --cache, so the command can be stopped and given again. Two processes with
+different --tasks can share that file.
+"""
+
+import argparse
+import functools
+import json
+import math
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from omegaconf import OmegaConf
+from transfer_tasks import TASKS
+
+import hydra_optim
+from hydra_optim.tuning.figures import figure, label_log_axis, legend_below
+
+GROUPS = {"AdamW": "no_decay", "Muon": "muon"}
+BATCH_RATIO = 4
+FIRST_LR = 8e-3
+
+Losses = dict[float, float]
+"""The mean over the seeds, by lr."""
+
+
+class Runs:
+    """Trains each config once, and remembers its loss and the processor's seconds."""
+
+    def __init__(self, path: Path, base_width: int) -> None:
+        self.path, self.base_width = path, base_width
+        path.touch()
+        self.done = dict(map(json.loads, path.read_text().splitlines()))
+
+    def result(
+        self, task: str, cfg: dict, width: int, seed: int, transfer: bool, batch_ratio: int = 1
+    ) -> tuple[float, float]:
+        transfer = transfer and (width, batch_ratio) != (self.base_width, 1)
+        key = json.dumps([task, cfg, width, seed, transfer and self.base_width, batch_ratio])
+        if key not in self.done:
+            if transfer:
+                with torch.device("meta"):
+                    base = TASKS[task].model(self.base_width)
+                sizes = {"base_batch_size": 1, "batch_size": batch_ratio}
+                cfg = cfg | {"lr_transfer": {"base_model": base, **sizes}}
+            start = time.process_time()
+            loss = TASKS[task].run(cfg, width, seed, batch_ratio)
+            self.done[key] = loss, time.process_time() - start
+            with self.path.open("a") as file:
+                print(json.dumps([key, self.done[key]]), file=file)
+        return self.done[key]
+
+
+@functools.cache
+def config(group: str, lr: float) -> dict:
+    cfg = hydra_optim.compose(f"group={group}", f"optimizer.lr={lr}")
+    whole = OmegaConf.to_container(cfg, resolve=True)
+    kept = {key: whole[key] for key in ("optimizer", "group")}
+    return kept | {"grad_clip": {"norm": 1}, "schedule": {"kind": "linear", "warmup": 0.1}}
+
+
+def around_the_best(loss_at: Callable[[float], float], start: float, margin: int) -> Losses:
+    """Doubles and halves the lr from `start`, until the best has `margin` others on each side."""
+    losses = {0: loss_at(start)}
+    while True:
+        best = min(losses, key=losses.get)
+        nearest_first = sorted(range(best - margin, best + margin + 1), key=lambda n: abs(n - best))
+        if (power := next((n for n in nearest_first if n not in losses), None)) is None:
+            return {start * 2**n: losses[n] for n in sorted(losses)}
+        losses[power] = loss_at(start * 2**power)
+
+
+def sweep(
+    runs: Runs, task: str, group: str, seeds: int, start: float, margin: int, **run
+) -> Losses:
+    def loss_at(lr: float) -> float:
+        cfg = config(group, lr)
+        return statistics.mean(runs.result(task, cfg, seed=s, **run)[0] for s in range(seeds))
+
+    return around_the_best(loss_at, start, margin)
+
+
+def best_of(losses: Losses) -> float:
+    return min(losses, key=losses.get)
+
+
+def cells(losses: Losses, base_lr: float) -> str:
+    best = best_of(losses)
+    return f"{best:g} ({losses[best]:.3f}) | {losses[base_lr] / losses[best] - 1:.1%}"
+
+
+def compare(runs: Runs, options: argparse.Namespace, heading: str, settings: dict) -> dict:
+    """A table, with a row for each of the `settings`. Returns the curves."""
+    print(f"\n| model | optimizer | {heading} | base's best lr | without: best lr (loss) ", end="")
+    print("| base's is worse by | with: best lr (loss) | base's is worse by |\n" + "|---" * 8 + "|")
+    curves = {}
+    for task in options.tasks:
+        for name, group in GROUPS.items():
+            go = functools.partial(sweep, runs, task, group, options.seeds)
+            base = go(FIRST_LR, margin=2, width=runs.base_width, transfer=False)
+            curves[task, name] = found = {transfer: {"base": base} for transfer in (False, True)}
+            for label, run in settings.items():
+                for transfer, each in found.items():
+                    each[label] = go(best_of(base), margin=1, transfer=transfer, **run)
+                both = " | ".join(cells(each[label], best_of(base)) for each in found.values())
+                print(f"| {task} | {name} | {label} | {best_of(base):g} | {both} |", flush=True)
+    return curves
+
+
+def plot(curves: dict, base_width: int, path: Path) -> None:
+    with figure(path, 3 * len(curves), 5.6) as drawing:
+        panels = drawing.subplots(2, len(curves), sharex="col", sharey="col", squeeze=False)
+        for column, ((task, name), found) in zip(panels.T, curves.items(), strict=True):
+            for axes, (transfer, widths) in zip(column, found.items(), strict=True):
+                for index, (width, losses) in enumerate(widths.items()):
+                    style = {"color": f"C{index}", "marker": "."}
+                    label = f"width {base_width if width == 'base' else width}"
+                    axes.plot(list(losses), list(losses.values()), label=label, **style)
+                    axes.plot(best := best_of(losses), losses[best], **style | {"marker": "o"})
+                axes.axvline(best_of(widths["base"]), color="0.5", linestyle=":")
+                how = "with lr_transfer" if transfer else "one lr for all"
+                axes.set(title=f"{task}, {name}: {how}", xscale="log")
+                label_log_axis(axes.xaxis, decades=2)
+            column[-1].set_xlabel("optimizer.lr")
+        for axes in panels[:, 0]:
+            axes.set_ylabel("validation loss")
+        legend_below(drawing, columns=len(widths))
+
+
+def whole_use(runs: Runs, task: str, width: int, seeds: int) -> None:
+    """Searches three lrs at the base and at full width. Each choice is scored on fresh seeds."""
+    start = config("no_decay", 1e-3)
+    rules = {role: {"select": {"role": role}, "lr_mult": 1} for role in ("embedding", "head")}
+    start = start | {"group": start["group"] | rules}
+    print(f"\n| {task}, width {width} | loss | processor seconds |\n|---|---|---|")
+    for label, searched, transfer in (
+        ("no search", None, False),
+        (f"16 runs at width {runs.base_width}, then one with lr_transfer", runs.base_width, True),
+        ("16 runs at full width", width, False),
+    ):
+        spent = []
+
+        def objective(cfg: dict, searched: int = searched, spent: list = spent) -> float:
+            loss, seconds = runs.result(task, cfg, searched, seed=0, transfer=False)
+            spent.append(seconds)
+            return loss if math.isfinite(loss) else math.nan
+
+        chosen = hydra_optim.tune(objective, start, budget=16).cfg if searched else start
+        fresh = [runs.result(task, chosen, width, 100 + s, transfer) for s in range(seeds)]
+        losses = [loss for loss, _ in fresh]
+        cost = sum(spent) + (0 if searched == width else fresh[0][1])
+        spread = f" ± {statistics.stdev(losses):.3f}" if seeds > 1 else ""
+        print(f"| {label} | {statistics.mean(losses):.3f}{spread} | {cost:.0f} |", flush=True)
+
+
+def main() -> None:
+    parts = ("width", "batch", "search")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=parts, metavar="|".join(parts))
+    parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=list(TASKS))
+    parser.add_argument("--widths", nargs="+", type=int, default=[32, 128, 512])
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--plot", type=Path)
+    parser.add_argument("--cache", type=Path, default=Path(tempfile.gettempdir(), "transfer.jsonl"))
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    base, *larger = options.widths
+    runs = Runs(options.cache, base)
+    if "width" in options.parts:
+        curves = compare(runs, options, "width", {width: {"width": width} for width in larger})
+        if options.plot:
+            plot(curves, base, options.plot)
+    if "batch" in options.parts:
+        ratios = (BATCH_RATIO, BATCH_RATIO**2)
+        compare(
+            runs, options, "batch", {f"×{n}": {"width": base, "batch_ratio": n} for n in ratios}
+        )
+    if "search" in options.parts:
+        whole_use(runs, options.tasks[0], larger[-1], options.seeds)
+
+
+if __name__ == "__main__":
+    main()
