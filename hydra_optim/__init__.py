@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from hydra_optim.optimizers.replan import replan
     from hydra_optim.optimizers.stages.eval_weights import eval_weights
     from hydra_optim.planning.export.document import export
+    from hydra_optim.planning.pinning import pin_rules
     from hydra_optim.planning.plan import Plan
     from hydra_optim.planning.resolve import resolve
     from hydra_optim.schedules.build import build_scheduler
@@ -53,6 +54,7 @@ __all__ = [
     "eval_weights",
     "export",
     "freeze",
+    "pin_rules",
     "replan",
     "resolve",
     "tune",
@@ -69,6 +71,7 @@ _LAZY = {
     "eval_weights": "optimizers.stages.eval_weights",
     "export": "planning.export.document",
     "freeze": "optimizers.freezing",
+    "pin_rules": "planning.pinning",
     "replan": "optimizers.replan",
     "resolve": "planning.resolve",
     "tune": "tuning.tune",

@@ -25,6 +25,7 @@ from hydra_optim.training.reports.plots import plot_curves
 from hydra_optim.training.reports.predictions import write_predictions
 from hydra_optim.training.runs.atomic_files import replacing
 from hydra_optim.training.runs.checkpoints import latest_checkpoint, load_checkpoint, save_tensors
+from hydra_optim.training.runs.earlier_plan import as_planned_then
 from hydra_optim.training.runs.folder import Inputs, RunFolder, RunRecord
 from hydra_optim.training.runs.inputs import class_changes, describe_inputs, refuse_other_classes
 from hydra_optim.training.runs.results import Status, read_result, write_result
@@ -130,7 +131,14 @@ class Job:
         if state and self._scores_change(start) and state.pop("stale", None) is not None:
             self._notes.append("The data has changed, so earlier scores no longer count as best.")
         self._check_length(Timetable(limits, len(task.train_set)), state if start.changes else {})
-        return Loop(Trainer(task, self.cfg, limits, self.ranks), self.settings, state)
+        cfg, pinned = (
+            as_planned_then(self.cfg, task.model, start.source) if state else (self.cfg, [])
+        )
+        if pinned:
+            self._notes.append(
+                f"These rules would now select other parameters, and keep the run's: {some(pinned)}"
+            )
+        return Loop(Trainer(task, cfg, limits, self.ranks), self.settings, state)
 
     def _check_length(self, timetable: Timetable, changed_run: dict[str, Any]) -> None:
         limits = self.settings.trainer

@@ -48,6 +48,10 @@ from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.traits import traits_of
 
 _HOOK_TABLES = ("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks")
+_PIN_RULES = (
+    " If you have changed nothing but the version of hydra_optim, a role has been corrected. To "
+    "keep that plan, train with the config that hydra_optim.pin_rules(cfg, this_state) gives."
+)
 _ADOPT = (
     " It has no names, so it was matched by position. To keep the plan's settings and match by "
     "tensor, load it into the optimizer that saved it, and call hydra_optim.adopt(optimizer, old)."
@@ -154,7 +158,7 @@ def _align(optimizer: Optimizer, state_dict: Any, sharding: Sharding) -> tuple[A
     aligned = Aligned(state_dict, **as_aligned(optimizer, regrouped, own_entries, sharding))
     aligned.sources = regrouped.sources if not report or by_name else ()
     aligned.notes = read_stages_notes(state_dict["param_groups"])
-    return aligned, report + (_ADOPT if report and not by_name else "")
+    return aligned, report and report + (_PIN_RULES if by_name else _ADOPT)
 
 
 def _as_named_now(groups: list[Group], saved: list[Group], sharding: Sharding) -> list[Group]:
