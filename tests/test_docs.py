@@ -26,6 +26,7 @@ LIBRARY_PAGES = ["README.md"] + [
         "precision",
         "schedules",
         "recipes",
+        "transfer",
         "migrating",
     )
 ]

@@ -132,7 +132,7 @@ def lost_in_scheduler(cfg: Mapping[Any, Any], schedule: object) -> Iterator[str]
             yield f"The lr will stay constant: {_ignored(key, ours)}"
             break
     if not _is_stated(cfg, "weight_decay_schedule"):
-        keys = (key for key, _ in _named(cfg, _DECAY_SCHEDULES))
+        keys = (key for key, _ in _named(cfg, _DECAY_SCHEDULES) if key != "weight_decay_schedule")
         yield from _held_still("weight decay", next(keys, None), "weight_decay_schedule")
     cycles = isinstance(schedule, Mapping) and "cycl" in str(schedule.get("_target_")).lower()
     cycles = cycles or _peek(cfg, f"schedule.{PRESETS_MOMENTUM}") is not None

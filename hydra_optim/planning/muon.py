@@ -49,7 +49,7 @@ def _is_convolution(module: nn.Module) -> bool:
     return hasattr(module, "kernel_size") or "conv" in type(module).__name__.lower()
 
 
-def shape_factor(is_timms: bool, options: Mapping[str, Any], rows: int, columns: int) -> float:
+def shape_factor(is_timms: bool, options: Mapping[str, Any], rows: float, columns: float) -> float:
     """What `adjust_lr_fn` multiplies the lr by. Raises a KeyError for a value that we lack."""
     name = options["adjust_lr_fn"]
     if not is_timms:
@@ -66,7 +66,7 @@ def shape_factor(is_timms: bool, options: Mapping[str, Any], rows: int, columns:
 
 
 def update_scale(
-    target: Target, options: Mapping[str, Any], out_features: int, in_features: int
+    target: Target, options: Mapping[str, Any], out_features: float, in_features: float
 ) -> float:
     """The factor by which this Muon multiplies a matrix's orthogonalised update.
 

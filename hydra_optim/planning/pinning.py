@@ -109,8 +109,8 @@ def _pins_from_state(config: OptimConfig, groups: list[dict[str, Any]]) -> Pins:
     for group in groups:
         planned = Planned.of(group) or Planned()
         hits = _hits_in(group["name"], config.group)
-        for rule in {planned.optimizer, *(hit.rule for hit in hits)}:
-            members[rule] += group["param_names"]
+        for name in {planned.optimizer, *(hit.rule for hit in hits)}:
+            members[name] += group["param_names"]
         if not _explains(hits, planned, config):
             unexplained += group["param_names"]
     trained = _by_name([name for group in groups for name in group["param_names"]])

@@ -15,9 +15,10 @@ from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import LrTransfer
 from hydra_optim.planning.base_model import KEY, BaseModel
 from hydra_optim.planning.groups import ParameterPlan
+from hydra_optim.planning.muon import is_stack, update_scale
 from hydra_optim.planning.rules import Factor, Outcome, Product
 from hydra_optim.planning.targets import Target
-from hydra_optim.selection.model.inventory import Inventory, Slot
+from hydra_optim.selection.model.inventory import Inventory, ParameterInfo, Slot
 from hydra_optim.selection.roles import fan_in
 from hydra_optim.selection.roles.fan_in import FanIn, Shape
 
@@ -122,7 +123,8 @@ def _widths(
         if then == parameter.shape:
             continue
         if axes := axes or _by_rule(outcome, slots[0]) or fan_in.by_growth(slots[0], then):
-            widths[parameter.name] = _width(axes, parameter, then, targets[outcome.optimizer])
+            target = targets[outcome.optimizer]
+            widths[parameter.name] = _width(axes, slots[0].parameter, then, outcome, target)
         else:
             undecided.append((parameter, then))
     if lacking:
@@ -158,7 +160,25 @@ def _open_fan_in(undecided: Sequence[tuple[ParameterPlan, Shape]]) -> ConfigErro
     )
 
 
-def _width(axes: FanIn, parameter: ParameterPlan, then: Shape, target: Target) -> _Width:
-    now_in, then_in = axes.size(parameter.shape), axes.size(then)
-    ratio = now_in / then_in if then_in else 1.0
-    return _Width(1 / ratio, ratio, f"fan-in {then_in} at the base, {now_in} here")
+def _width(
+    axes: FanIn, info: ParameterInfo, then: Shape, outcome: Outcome, target: Target
+) -> _Width:
+    now_in, then_in = axes.size(info.shape), axes.size(then)
+    if not math.prod(then) * math.prod(info.shape):
+        return _Width()
+    ratio = now_in / then_in
+    if target.traits.scales_as != "muon" or outcome.not_on_muon:
+        return _Width(1 / ratio, ratio, f"fan-in {then_in} at the base, {now_in} here")
+
+    def suitable_lr(shape: Shape) -> float:
+        """That at which the update's spectral norm is sqrt(out / in)."""
+        inputs, sides = axes.size(shape), list(map(float, shape))
+        if split := outcome.split:  # its slices keep their proportions, so the first will do
+            sides[split.axis] *= (split.sizes(info.shape) or (1,))[0] / info.shape[split.axis]
+        rows, *columns = sides[is_stack(info) :]
+        scale = update_scale(target, outcome.options, rows, math.prod(columns))
+        return math.sqrt(rows * math.prod(columns)) / inputs / scale
+
+    factor = round(suitable_lr(info.shape) / suitable_lr(then), 14)
+    reason = f"Muon's spectral norm, from {list(then)} at the base to {list(info.shape)} here"
+    return _Width(factor, ratio, reason)

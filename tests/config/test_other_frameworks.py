@@ -8,6 +8,7 @@ import torch
 import yaml
 from omegaconf import OmegaConf
 
+import hydra_optim
 from hydra_optim import ConfigError, build_optimizer, build_scheduler
 from tests.helpers import ADAMW, model_of, unit_step
 from tests.schedules.helpers import one_warning
@@ -74,6 +75,9 @@ def test_a_schedule_is_lost_only_if_our_scheduler_runs_without_one(text, ours):
 def test_an_lr_schedule_does_not_make_up_for_another_values(text, ours):
     with one_warning(f"stay constant: {text.partition(':')[0]}.* as {ours},"):
         build_both(config(f"{text}\nschedule: {{kind: cosine}}"))
+    presets = OmegaConf.to_container(hydra_optim.compose("schedule=cosine"), resolve=True)
+    with one_warning(f"stay constant: {text.partition(':')[0]}.* as {ours},"):
+        build_both(OmegaConf.merge(presets, OmegaConf.create(text)))
 
 
 RULE = "group: {slow: {select: all, lr_mult: 0.1}}"

@@ -87,7 +87,7 @@ def test_resume_pins_by_itself_but_follows_an_edited_selector(tmp_path, monkeypa
         return [name for name, entry in plan["parameters"].items() if "muon" in entry["rules"]]
 
     app.skip_slow_parts(monkeypatch)
-    app.train(tmp_path / "run", "group=muon")
+    app.train(tmp_path / "run", "group=muon", "schedule=constant")
     roles = hydra_optim.selection.roles.builtin.BuiltInRoles
     monkeypatch.setattr(
         roles,

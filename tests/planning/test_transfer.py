@@ -111,6 +111,33 @@ def test_the_layers_class_tells_the_axis(layer, expected):
     assert [entry.lr for entry in plan.values()] == expected
 
 
+def test_group_muon_goes_with_the_root_and_the_rest_with_the_fan_in():
+    cfg = compose("group=muon", "optimizer.lr=1")
+    plan = planned(Language(32, depth=1), Language(8), cfg.optimizer, cfg.group)
+    hidden = {"blocks.0.0.weight": 1 / 2, "blocks.0.2.weight": 1 / 2}
+    assert scaled(plan) == hidden | {"head.weight": 1 / 4}
+    assert [group.name for group in plan.groups][-2:] == ["fan_in_x4", "muon+fan_in_x4"]
+
+
+@pytest.mark.parametrize("adjust", ["original", "match_rms_adamw", "rms_to_rms"])
+@pytest.mark.parametrize("layer", [nn.Linear, lambda inputs, outputs: Conv1D(outputs, inputs)])
+def test_a_real_muon_step_has_the_spectral_norm_of_root_out_over_in(adjust, layer):
+    def norm_of_a_step(inputs, outputs):
+        node = {"_target_": "timm.optim.Muon", "lr": 1, "adjust_lr_fn": adjust, "weight_decay": 0}
+        cfg = {"optimizer": node, "lr_transfer": {"base_model": layer(8, 16)}}
+        model = layer(inputs, outputs)
+        optimizer, before = build_optimizer(model, cfg), model.weight.detach().clone()
+        model.weight.grad = torch.zeros_like(before)
+        model.weight.grad[0, 0] = 1  # of rank one, so that the iteration treats each size alike
+        optimizer.step()
+        return torch.linalg.matrix_norm(model.weight - before, 2).item()
+
+    base = norm_of_a_step(8, 16)
+    assert norm_of_a_step(32, 64) == approx(base, rel=0.01)
+    assert norm_of_a_step(32, 16) == approx(base / 2, rel=0.01)
+    assert norm_of_a_step(8, 64) == approx(base * 2, rel=0.01)
+
+
 def test_a_vit_needs_no_rule():
     def vit(width):
         return timm.create_model("test_vit", embed_dim=width, depth=1, num_heads=2)
