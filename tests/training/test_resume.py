@@ -247,7 +247,8 @@ def test_a_run_of_format_1_resumes(tmp_path):
         pytest.skip("this torch draws other dropout than the one that began the run")
     rows = (tmp_path / "anew/metrics.csv").read_text().splitlines(keepends=True)
     (tmp_path / "anew/metrics.csv").write_text("".join([rows[0], *rows[2:]]))  # it had no step 0
-    assert_same_run(tmp_path / "old", tmp_path / "anew", tolerance=1e-5, but="/rule:")
+    newer_columns = "/rule:|skipped_steps"
+    assert_same_run(tmp_path / "old", tmp_path / "anew", tolerance=1e-5, but=newer_columns)
 
 
 def test_keys_that_a_run_of_format_1_lacks_are_no_change(tmp_path):

@@ -1,6 +1,7 @@
 """A model and data small enough to train hundreds of times, and ways to compare their runs."""
 
 import random
+import re
 import signal
 
 import numpy as np
@@ -107,7 +108,9 @@ def assert_same_run(folder, expected, tolerance=0.0, but=None):
 
     def numbers(run):
         saved = last_checkpoint(run)
-        rows = [{k: row[k] for k in row if not (but and but in k)} for row in read_metrics(run)]
+        rows = [
+            {k: row[k] for k in row if not (but and re.search(but, k))} for row in read_metrics(run)
+        ]
         return saved["model"], saved["optimizer"]["state"], final_weights(run), rows
 
     torch.testing.assert_close(
