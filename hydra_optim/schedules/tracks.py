@@ -178,7 +178,8 @@ class Tracks:
         """The numbers that the group's class reads from it at each step."""
         part = self._part_of(group)
         fixed = {"lr", "weight_decay", "step", "max_grad_norm", *traits_of(part).whole_options}
-        slots = [Slot(key) for key in part.defaults if key in group and key not in fixed]
+        options = part.defaults or group  # a class may leave every option to its groups
+        slots = [Slot(key) for key in options if key in group and key not in fixed]
         slots += [Slot("betas", index) for index in range(len(group.get("betas") or ()))]
         return {slot.name: slot for slot in slots if _is_number(slot.read(group))}
 

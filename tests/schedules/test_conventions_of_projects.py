@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import torch
 
 from hydra_optim import ConfigError, build_optimizer, build_scheduler, compose
 from tests.helpers import model_of
@@ -93,3 +94,12 @@ def test_one_cycles_momentum_follows_an_override_of_the_peaks_time():
     scheduler.step()
     [group] = optimizer.param_groups
     assert (group["lr"], group["betas"][0]) == pytest.approx((1e-3, 0.85))
+
+
+def test_a_curve_finds_the_momentum_of_a_class_that_has_no_defaults():
+    weight, bias = torch.nn.Linear(1, 1).parameters()
+    groups = [{"params": weight, "momentum": 0.9}, {"params": bias, "betas": (0.9, 0.99)}]
+    optimizer = torch.optim.Optimizer([group | {"lr": 1} for group in groups], defaults={})
+    build_scheduler(optimizer, {"option_schedules": {"momentum": {"points": [[0, 0.5]]}}})
+    first, second = optimizer.param_groups
+    assert (first["momentum"], second["betas"]) == (0.5, (0.5, 0.99))
