@@ -42,7 +42,7 @@ def locate(schedule: Schedule, step: float, span: Span) -> Moment:
     milestones = (round(span.steps(milestone)) for milestone in schedule.milestones or ())
     reached = sum(min(step, span.length) >= milestone for milestone in milestones)
     if schedule.drop_every:
-        reached = span.count(min(step, span.length), schedule.drop_every)
+        reached = span.times_passed(min(step, span.length), schedule.drop_every)
     drop = (schedule.gamma or 0.1) ** reached
     follows = schedule.warmup_method == "follow"
     warmth = None if ended else _warmth(schedule, exact if follows else step, warmup)

@@ -36,7 +36,7 @@ class Span(NamedTuple):
         """As `steps`, for a duration that is counted from the end."""
         return Span(self.length, self.steps_per_epoch).steps(duration)
 
-    def count(self, step: float, every: Duration) -> int:
+    def times_passed(self, step: float, every: Duration) -> int:
         """How many whole durations have passed at `step`."""
         if isinstance(every, str):
             return math.floor(round(self._epoch_of(step) / float(every.split()[0]), 9))
@@ -44,8 +44,8 @@ class Span(NamedTuple):
 
     def round_down(self, step: float, every: Duration) -> float:
         if isinstance(every, str):
-            return self._step_of(self.count(step, every) * float(every.split()[0]))
-        return round(self.count(step, every) * self.steps(every), 9)
+            return self._step_of(self.times_passed(step, every) * float(every.split()[0]))
+        return round(self.times_passed(step, every) * self.steps(every), 9)
 
     def having_made(self, step: int, epochs: float) -> "Span":
         """The span in which `step` steps make so many epochs. Other changes stay as they were."""
