@@ -11,6 +11,7 @@ group:
   muon:
     select: {name: backbone.blocks, min_ndim: 2}
     optimizer: {_target_: timm.optim.Muon, lr: 0.02, weight_decay: 0.28}
+    options: {use_fallback: false}  # the tiny model's matrices are too thin for Muon otherwise
     weight_decay_schedule: {kind: cosine, end_ratio: 0}
     option_schedules:
       momentum:
