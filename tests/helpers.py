@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import importlib.util
 import io
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from omegaconf import OmegaConf
@@ -24,6 +26,14 @@ ADAMW = {"_target_": "torch.optim.AdamW", "lr": 1e-3, "weight_decay": 0.05}
 
 def presets(folder):
     return sorted(path.stem for path in (ROOT / "conf" / folder).glob("*.yaml"))
+
+
+def optimizer_presets(but=()):
+    """For `parametrize`. One that needs an extra is skipped without it."""
+    lacks = importlib.util.find_spec("bitsandbytes") is None
+    marks = {"adamw8bit": pytest.mark.skipif(lacks, reason="needs bitsandbytes")}
+    names = (name for name in presets("optimizer") if name not in but)
+    return [pytest.param(name, marks=marks.get(name, ())) for name in names]
 
 
 def model_of(shapes):

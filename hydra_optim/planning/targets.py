@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import importlib.util
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
@@ -202,6 +203,8 @@ def _why_not_found(name: str, error: Exception, namespace: Any) -> str:
             "NVIDIA's apex cannot be imported; it is built from github.com/NVIDIA/apex. "
             "The fused* presets work without it."
         )
+    if name.startswith("bitsandbytes.") and importlib.util.find_spec("bitsandbytes") is None:
+        return "this needs an extra. Run: pip install 'hydra-optim[bitsandbytes]'"
     if "not in the Hydra execution whitelist" in str(error):
         return "not in your app's execution whitelist. Add it there."
     known = {

@@ -29,6 +29,8 @@ class Traits:
     """It is right on FSDP2's tensors, but not on the flat pieces of FSDP1 and ZeRO."""
     needs_one_tensor_kind: bool = False
     """It takes one norm over all its tensors, so they must all be sharded or all be plain."""
+    needs_plain_tensors: bool = False
+    """Its kernels take the flat pieces of FSDP1 and ZeRO, but not FSDP2's tensors."""
     needs_closure: bool = False
     """It evaluates the model itself."""
     sets_own_step_size: Switched = False
@@ -104,7 +106,10 @@ _TABLE: dict[str, dict[str, Any]] = {
     "*.Rprop": {"ignores_lr": True},  # but for the size of its first step
     "*.SGDP": {"needs_whole_tensors": True},
     "*.SparseAdam": {"sparse_gradients": "only"},
-    "bitsandbytes.*": {"whole_options": ("optim_bits", "min_8bit_size", "is_paged")},
+    "bitsandbytes.*": {
+        "whole_options": ("optim_bits", "min_8bit_size", "is_paged"),
+        "needs_plain_tensors": True,
+    },
     "optimi.*": {"rounds_for_itself": "kahan_sum"},
     "pytorch_optimizer.AdaFactor": {"ignores_lr": "relative_step"},
     "pytorch_optimizer.StableAdamW": {"rounds_for_itself": "kahan_sum"},

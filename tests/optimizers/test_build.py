@@ -141,6 +141,13 @@ def test_an_optimizer_that_cannot_take_shards_is_refused_by_name(mesh, override)
         build(override, model=fully_shard(Net(), mesh=mesh))
 
 
+@pytest.mark.slow
+def test_8_bit_state_is_refused_on_shards_with_a_class_that_takes_them(mesh):
+    pytest.importorskip("bitsandbytes")
+    with pytest.raises(ConfigError, match=r"AdamW8bit cannot work on sharded.*torchao"):
+        build("optimizer=adamw8bit", model=fully_shard(Net(), mesh=mesh))
+
+
 def test_a_schedule_that_was_never_built_warns_once():
     model, optimizer = build("schedule=cosine")
     with pytest.warns(OptimWarning, match="never built") as caught:

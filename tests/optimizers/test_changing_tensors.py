@@ -20,7 +20,7 @@ from tests.helpers import (
     leaves_unchanged,
     loss_at,
     model_of,
-    presets,
+    optimizer_presets,
     through_a_file,
     train,
     unit_step,
@@ -31,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("error::hydra_optim.OptimWarning")
 
 BF16 = torch.bfloat16
 ALL_STAGES = ("grad_clip.norm=1", "lookahead.k=2", "weight_average.decay=0.5")
-CLASSES = [name for name in presets("optimizer") if name != "adahessian"]
+CLASSES = optimizer_presets(but=["adahessian"])
 
 
 @pytest.mark.parametrize("rows", [24, 64])

@@ -22,7 +22,7 @@ from tests.helpers import (
     distributed_round_trip,
     loss_at,
     model_of,
-    presets,
+    optimizer_presets,
     through_a_file,
     train,
     unit_step,
@@ -75,7 +75,7 @@ def by_hand(cls, model, **arguments):
 
 
 @pytest.mark.parametrize("prefix", ["", "lookahead_"])
-@pytest.mark.parametrize("name", presets("optimizer"))
+@pytest.mark.parametrize("name", optimizer_presets(but=["adamw8bit"]))  # see test_adamw8bit.py
 def test_a_preset_equals_its_class_step_for_step(name, prefix):
     cls, arguments = BY_HAND[name]
     settings = ("optimizer.lr=0.01", "optimizer.weight_decay=0.1", *TO_MATCH.get(name, ()))
@@ -93,7 +93,7 @@ def test_a_preset_equals_its_class_step_for_step(name, prefix):
 
 
 @pytest.mark.parametrize("how", ["fp32", "bf16", "distributed"])
-@pytest.mark.parametrize("name", presets("optimizer"))
+@pytest.mark.parametrize("name", optimizer_presets())
 def test_a_preset_resumes_bit_for_bit(name, how, tmp_path):
     def fresh(seed):
         dtype = torch.bfloat16 if how == "bf16" else torch.float32
@@ -112,7 +112,7 @@ def test_a_preset_resumes_bit_for_bit(name, how, tmp_path):
     assert_identical(optimizer.state_dict()["state"], resumed.state_dict()["state"])
 
 
-@pytest.mark.parametrize("name", [*presets("optimizer"), "lookahead_adamw"])
+@pytest.mark.parametrize("name", [*optimizer_presets(), "lookahead_adamw"])
 def test_a_preset_trains_through_the_app(name, tmp_path):
     result = run_trainer(tmp_path, f"optimizer={name}", "trainer.log_every=1")
     assert (result["status"], result["steps"]) == ("finished", 3)

@@ -26,6 +26,8 @@ class Fsdp2(Sharding):
     def obstacle(self, name: str, traits: Traits, tensors: Sequence[Tensor]) -> str | None:
         if traits.needs_whole_tensors and not traits.steps_each_matrix:
             return cannot_work(name, "it needs each one whole", "DDP")
+        if traits.needs_plain_tensors:
+            return cannot_work(name, "its kernels take no DTensor", "torchao.optim.AdamW8bit")
         if traits.needs_one_tensor_kind and not all(map(is_sharded, tensors)):
             return cannot_work(name, "only some of its tensors are sharded", "DDP")
         return None
