@@ -39,7 +39,7 @@ def is_decoupled(build: Build, device: str) -> bool | None:
 
 def _weights(build: Build, decay: float, device: str) -> Tensor:
     """Before each step, and after the last."""
-    with _unnoticed(device):
+    with unnoticed(device):
         ramp = torch.arange(64, dtype=torch.float32).view(8, 8)
         weight = torch.nn.Parameter(_SIZE * (1 + ramp / 128) * ramp.cos().sign())
         optimizer = build({"params": [weight], "lr": _LR, "weight_decay": decay})
@@ -58,7 +58,7 @@ def _weights(build: Build, decay: float, device: str) -> Tensor:
 
 
 @contextlib.contextmanager
-def _unnoticed(device: str) -> Iterator[None]:
+def unnoticed(device: str) -> Iterator[None]:
     """Also gives a class that draws noise the same draws each time."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:

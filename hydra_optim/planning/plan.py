@@ -19,6 +19,7 @@ from hydra_optim.planning.curves import Curves, live_curves, planned_curves
 from hydra_optim.planning.explain import explanation
 from hydra_optim.planning.groups import GroupPlan, ParameterPlan
 from hydra_optim.planning.intervals import Reading, read_length, readings
+from hydra_optim.planning.memory import Memory, Storage, memory_note, memory_of
 from hydra_optim.planning.table import WIDTH, Findings, Table, table
 from hydra_optim.planning.targets import Target
 
@@ -41,6 +42,8 @@ class Plan(Mapping[str, ParameterPlan]):
     """
 
     _findings: Findings | None = None  # a pickled plan may have none
+    _storage: Storage | None = None
+    _memory: Memory | None = None
 
     def __init__(
         self,
@@ -50,6 +53,7 @@ class Plan(Mapping[str, ParameterPlan]):
         config: OptimConfig,
         tensors: Mapping[str, Tensor],
         findings: Findings | None = None,
+        storage: Storage | None = None,
     ) -> None:
         self.groups = groups
         self._parameters = {parameter.name: parameter for parameter in parameters}
@@ -58,6 +62,15 @@ class Plan(Mapping[str, ParameterPlan]):
         self._config = config
         self._tensors = tensors
         self._findings = findings
+        self._storage = storage
+
+    @property
+    def memory(self) -> Memory:
+        """The bytes of `weights`, `gradients` and `state`, unsharded. An unknown one is None."""
+        self._memory = self._memory or memory_of(
+            self._parameters, self.groups, self._targets, self._config, self._storage
+        )
+        return dict(self._memory)
 
     def __getitem__(self, name: str) -> ParameterPlan:
         return self._parameters.get(name) or self._aliases[name]
@@ -82,7 +95,8 @@ class Plan(Mapping[str, ParameterPlan]):
 
     def _table(self) -> Table:
         findings = self._findings or Findings([])
-        return table(self._parameters, self.groups, self._targets, self._config, findings)
+        shown = table(self._parameters, self.groups, self._targets, self._config, findings)
+        return dataclasses.replace(shown, notes=memory_note(self.memory) + shown.notes)
 
     def explain(self, name: str) -> str:
         """The arithmetic behind a parameter's settings.

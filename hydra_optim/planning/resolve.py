@@ -9,6 +9,7 @@ from hydra_optim.config.schema import OptimConfig, Rule, Selector
 from hydra_optim.config.validation import read_config
 from hydra_optim.planning.audit import audit_options, audit_roles, audit_rules, roles_in
 from hydra_optim.planning.groups import ParameterPlan, group_parameters
+from hydra_optim.planning.memory import Storage
 from hydra_optim.planning.muon import Router
 from hydra_optim.planning.plan import Plan
 from hydra_optim.planning.rules import MAIN, Hit, Outcome, stack
@@ -74,6 +75,7 @@ def plan_for(model: Model, config: OptimConfig) -> Plan:
         config,
         weakref.WeakValueDictionary({info.name: info.tensor for info in inventory.parameters}),
         findings,
+        Storage.of(inventory),
     )
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from hydra_optim import ConfigError, OptimConfig, build_optimizer, compose, resolve
-from tests.helpers import ADAMW, Net, model_of, presets
+from tests.helpers import ADAMW, Net, model_of, optimizer_presets
 from tests.selection.helpers import Parts, image_trunk, text_trunk
 
 SLOW = "+group.slow={select:{name:stem},lr_mult:0.1}"
@@ -30,6 +30,7 @@ def test_the_table():
         "no_decay             3      48   0.001      0  no_decay        norm.weight, hidden.bias",
         "default              1     256   0.001   0.05  -               hidden.weight",
         "(frozen)             2      51       -      -  still           head.weight, head.bias",
+        "memory: weights 1.56 kB, gradients 1.36 kB, state 2.74 kB",
         "no_decay: stem.bias, norm, hidden.bias, head.bias",
     ]
 
@@ -143,7 +144,7 @@ def test_diff_ignores_grouping_and_back_end_and_finds_each_difference():
     assert plan.diff(torch.optim.AdamW(Net().parameters()))[-1].endswith("trained there only")
 
 
-@pytest.mark.parametrize("name", presets("optimizer"))
+@pytest.mark.parametrize("name", optimizer_presets())
 def test_a_plan_equals_the_optimizer_built_from_it(name):
     model, cfg = Net(), compose(f"optimizer=lookahead_{name}", "group=muon", "grad_clip.norm=1")
     optimizer = build_optimizer(model, cfg)
