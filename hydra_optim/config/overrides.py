@@ -123,7 +123,7 @@ def _likely_key(cause: OmegaConfBaseException) -> str:
     name, prefix = str(cause.key), str(cause.full_key).removesuffix(str(cause.key))
     if prefix == "group." and (presets := _presets_with_rule(name)):
         return f"That rule comes with {' or '.join(presets)}."
-    for other, keys in section.items():
+    for other, keys in ({"trainer": section.get("trainer")} | section).items():  # its own first
         if isinstance(keys, dict) and name in keys:
             return f"Did you mean '{prefix}{other}.{name}'?"
     return suggest(name, section)

@@ -104,7 +104,7 @@ def _suggest_key(key: str, config: dict[str, object], known: list[str]) -> str:
         return "No experiment/ or conf/experiment/ is here. Give its parent as --config-dir."
     if key in ("recipe", "experiment"):
         return LOST_HEADER
-    for name, section in config.items():
+    for name, section in {"trainer": config.get("trainer"), **config}.items():  # its own first
         if name != key and isinstance(section, dict) and key in section:
             return f"Did you mean '{name}.{key}'?"
     return suggest(key, known)
