@@ -1,8 +1,9 @@
-"""The tutorial and the page on fine-tuning, typed into a shell as a reader would."""
+"""The pages that walk through a job, typed into a shell as a reader would."""
 
 import csv
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.helpers import ROOT
 from tests.test_docs import blocks
@@ -72,3 +74,20 @@ def test_fine_tuning_through_a_kill():
     shell("hydra-optim hydra.run.dir=towers trainer.max_steps=1")
     exec(towers, names)
     assert names["logits"].shape == (1, 2)
+
+
+def test_pretraining_a_language_model():
+    (_, config), (_, app), *commands = blocks("docs/language-models.md")
+    Path("config.yaml").write_text(config)
+    Path("pretrain.py").write_text(app)
+    printed = shell("".join(code for _, code in commands))
+    *small, large, branch = map(float, re.findall(r"validation loss: (\S+)", printed))
+    assert len(small) == 12
+    assert large < branch < min(small) < small[0]
+    assert "muon+fan_in_x4" in printed and "batch ×2" in printed
+
+    def shares_of_the_peak(folder, step):
+        state = torch.load(f"{folder}/checkpoint-{step}/optimizer.pt", weights_only=True)
+        return [group["lr"] / group["initial_lr"] for group in state["param_groups"]]
+
+    assert set(shares_of_the_peak("large", 80)) == {1} and set(shares_of_the_peak("branch", 100)) == {0}
