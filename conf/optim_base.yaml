@@ -37,6 +37,7 @@ schedule:
   decay_from_start: null
   every: null
   cooldown_shape: null
+  count_from: null
   own_clock: null
   points: null
   between: null
@@ -45,6 +46,7 @@ schedule:
 weight_decay_schedule:
   kind: null
   end_ratio: null
+  count_from: null
   points: null
   between: null
   function: null

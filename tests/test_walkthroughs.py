@@ -90,4 +90,6 @@ def test_pretraining_a_language_model():
         state = torch.load(f"{folder}/checkpoint-{step}/optimizer.pt", weights_only=True)
         return [group["lr"] / group["initial_lr"] for group in state["param_groups"]]
 
-    assert set(shares_of_the_peak("large", 80)) == {1} and set(shares_of_the_peak("branch", 100)) == {0}
+    assert set(shares_of_the_peak("large", 80)) == {1} and set(
+        shares_of_the_peak("branch", 100)
+    ) == {0}

@@ -9,6 +9,7 @@ _DEFAULTS: dict[str, Any] = {
     "decay_from_start": False,
     "every": 1,
     "cooldown_shape": "linear",
+    "count_from": 0,
     "own_clock": False,
     "points": None,
     "between": "linear",

@@ -80,7 +80,7 @@ def explain_composition_error(error: Exception) -> ConfigError:
     if found := re.match(r"Ambiguous value for argument '(.*?)=(.*)'", text):
         key, value = found.groups()
         fix = f"For a list, write '{key}=[{value}]'."
-        if re.fullmatch(r"\d+,\d+(e-?\d+)?", value):
+        if re.fullmatch(r"\d+,\d+(e-?\d+)?", value) and not key.endswith("milestones"):
             fix = _decimal_point(value)
         return ConfigError(f"{key}={value}: several values make a sweep, which needs -m. {fix}")
     message = re.split(r"\n\s*(?:Config search path|See https|full_key)", text)[0]

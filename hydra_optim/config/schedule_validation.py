@@ -135,6 +135,9 @@ def check_curve(curve: Curve | Schedule, key: str, limits: Limits) -> None:
         return
     for when, value in curve.points:
         number(value, f"{key}.points at {named(when)}", limits)
+        if curve.between == "exponential" and value <= 0:
+            fix = "an exponential never reaches 0. Give a value above it."
+            raise mistake(f"{key}.points at {named(when)}", value, fix)
     for (first, _), (second, _) in itertools.pairwise(curve.points):
         (then, unit), (now, other_unit) = _in_its_unit(first), _in_its_unit(second)
         if unit == other_unit and now <= then:
@@ -170,6 +173,8 @@ def _in_its_unit(when: Duration) -> tuple[float, type]:
 
 def _check_option_curves(curves: Mapping[str, Curve], key: str) -> None:
     for name, curve in curves.items():
+        if name == "betas":
+            raise ConfigError(f"{key}.betas: a curve moves one number. Name beta1 or beta2.")
         if own_key := _HAS_OWN_KEY.get(name):
             raise ConfigError(
                 f"{key}.{name} would give all its groups one value, whatever the rules say. Write "
@@ -195,7 +200,13 @@ def _check_schedule(schedule: Schedule, key: str) -> None:
         if name == "own_clock" and key != "schedule":
             fix = "a scheduler has one clock. Write it as the run's schedule.own_clock."
             raise mistake(f"{key}.{name}", value, fix)
-        if kind == "stages" and name not in ("stages", "cycles", "every", "own_clock"):
+        if kind == "stages" and name not in (
+            "stages",
+            "cycles",
+            "every",
+            "count_from",
+            "own_clock",
+        ):
             raise mistake(f"{key}.{name}", value, "set it in each stage's own schedule.")
         if kind not in (kinds := _KINDS_THAT_READ.get(name, (kind,))):
             fix = f"has no effect on kind {kind!r}, only on {', '.join(kinds)}. Set it to null."

@@ -41,7 +41,7 @@ SCHEDULE_KINDS = (
 WARMUP_RAMPS = {"t/w": (0, 0), "(t+1)/w": (1, 0), "(t+1)/(w+1)": (1, 1), "t/(w-1)": (0, -1)}
 """What each adds to `t` and to `w`."""
 
-_BETWEEN = ("linear", "cosine", "step")
+_BETWEEN = ("linear", "cosine", "exponential", "step")
 
 
 def _option(default: Any = None, **checks: Any) -> Any:
@@ -162,6 +162,8 @@ class Schedule:
     """The step is rounded down to a multiple of this, such as `"1 epoch"`."""
     cooldown_shape: str = _option("linear", choices=("linear", "cosine", "one_minus_sqrt"))
     """`wsd`: the shape of the final fall."""
+    count_from: int = _option(0, min=0, max=1)
+    """With 1, the first step has `t = 1`, as in a loop that steps its scheduler first."""
     own_clock: bool = False
     """The loop steps the scheduler when it likes, and all durations count those calls."""
     points: list[Any] | None = _option(points=True)

@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,8 @@ from hydra_optim.config.schema import GivenFunction, Schedule, Stage
 from hydra_optim.schedules.span import Span
 
 Functions = Mapping[str, GivenFunction]
+
+_LOWEST_LIKELY_PEAK = 0.01
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ def value_at(curve: Schedule, step: float, span: Span) -> float:
         return float(curve.points[max(0, after - 1)][1])
     (left, first), (right, second) = curve.points[after - 1 : after + 1]
     done = (step - span.steps(left)) / (span.steps(right) - span.steps(left))
+    if curve.between == "exponential":
+        return float(first * (second / first) ** done)
     if curve.between == "cosine":
         done = (1 - math.cos(math.pi * done)) / 2
     return float(first + (second - first) * done)
@@ -71,6 +75,19 @@ def check_points_fit(curve: Schedule, span: Span, key: str) -> None:
         if steps[index] < steps[index - 1]:
             run = f": in this run they are steps {steps[index]:g} and {steps[index - 1]:g}"
             raise out_of_order(key, times[index - 1], times[index], run)
+
+
+def lr_curve_warnings(curve: Schedule, span: Span, key: str) -> Iterator[str]:
+    """Points that look as if they were meant in another unit."""
+    if not curve.points:
+        return
+    if (highest := max(share for _, share in curve.points)) <= _LOWEST_LIKELY_PEAK:
+        yield (
+            f"{key}.points reach only {highest:g}. They are shares of each group's lr, not lrs. "
+            "Give the highest lr as optimizer.lr, and 1 for it here."
+        )
+    elif curve.points[-1] == [1, 0] and span.length > 2:
+        yield f"{key}.points bring the lr to 0 after one step. For the whole run, write '100%'."
 
 
 def with_functions(schedule: Schedule, key: str, limits: Limits, given: Functions) -> Schedule:

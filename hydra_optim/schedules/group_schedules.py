@@ -10,10 +10,10 @@ from hydra_optim.config.schedule_validation import RunSchedules
 from hydra_optim.optimizers.attachment import loop_of
 from hydra_optim.optimizers.checks.schedule import FEED_PLATEAU
 from hydra_optim.optimizers.groups import SCHEDULED_STEP, Group
-from hydra_optim.schedules import shapes
+from hydra_optim.schedules import curves, shapes
 from hydra_optim.schedules.span import Span
 from hydra_optim.schedules.timeline import Timeline, parts, short_run_warnings
-from hydra_optim.schedules.tracks import CONSTANT, LR, WEIGHT_DECAY, Slot, Tracks
+from hydra_optim.schedules.tracks import CONSTANT, LR, WEIGHT_DECAY, Slot, Track, Tracks
 
 Values = dict[Slot, float]
 """For one group."""
@@ -32,7 +32,9 @@ class GroupSchedules:
         self.own_clock = bool(getattr(schedules.lr, "own_clock", False))
         self._maker = Tracks(optimizer, schedules, run)
         self._maker.refuse_unknown_options()
-        self._tracks = list(map(self._maker.of, optimizer.param_groups))
+        self._tracks: list[Track] = []
+        self._keys: dict[str, None] = {}
+        self._track_new_groups()
         self.first_added = loop_of(optimizer).planned_groups or len(self._tracks)
         """Groups from this one on were added by hand, and keep their own peaks."""
         self._end, self._end_key = self._find_end()
@@ -42,7 +44,7 @@ class GroupSchedules:
     @property
     def keys(self) -> list[str]:
         """Those of the groups' values that it sets."""
-        return list({slot.key: None for track in self._tracks for slot in track.settings})
+        return list(self._keys)
 
     @property
     def metric_modes(self) -> set[str]:
@@ -95,10 +97,11 @@ class GroupSchedules:
             if track.trains is not None:
                 group["frozen"] = track.is_frozen_at(self.step)
             for slot, value in values.items():
-                if slot in _PEAK_KEYS:
-                    group[_PEAK_KEYS[slot]] = track.settings[slot].peak
-                # That is timm's layer decay, in an optimizer that it built.
-                slot.write(group, value * group.get("lr_scale", 1) if slot == LR else value)
+                if peak_key := _PEAK_KEYS.get(slot):
+                    group[peak_key] = track.settings[slot].peak
+                if "lr_scale" in group and slot == LR:  # timm's layer decay, if it built this
+                    value *= group["lr_scale"]
+                slot.write(group, value)
 
     def new_groups(self) -> list[Group]:
         return self.optimizer.param_groups[len(self._tracks) :]
@@ -156,6 +159,10 @@ class GroupSchedules:
             yield from short_run_warnings(line.schedule, line.span, line.key)
             if (floor := line.schedule.min_lr) and floor >= self._highest_peak(line):
                 yield f"{line.key}.min_lr={floor:g} is not below any lr, so nothing will decay."
+            if line.key == "schedule":
+                yield from curves.lr_curve_warnings(line.schedule, line.span, line.key)
+        if "lr" in self.moving_keys() and not any(self.peaks):
+            yield "Every lr is 0, so nothing will train. optimizer.lr is the peak of the schedule."
         steps = "its" if self.run.endless else self.run.length
         for group, track in zip(self.optimizer.param_groups, self._tracks, strict=True):
             if track.trains and track.trains[0] >= min(track.trains[1], self.run.length):
@@ -164,10 +171,15 @@ class GroupSchedules:
     def _highest_peak(self, line: Timeline) -> float:
         return max(t.peak or 0 for t in self._tracks if t.settings[LR].timeline is line)
 
+    def _track_new_groups(self) -> None:
+        for track in map(self._maker.of, self.new_groups()):
+            self._tracks.append(track)
+            self._keys |= {slot.key: None for slot in track.settings}
+
     def _follow_added_groups(self) -> None:
         """No config states their peaks, so those stand in the groups, for a load to replace."""
         groups = self.optimizer.param_groups
-        self._tracks += map(self._maker.of, groups[len(self._tracks) :])
+        self._track_new_groups()
         added = zip(groups[self.first_added :], self._tracks[self.first_added :], strict=False)
         for group, track in added:
             for slot, key in _PEAK_KEYS.items():

@@ -25,6 +25,7 @@ class Moment(NamedTuple):
 
 def locate(schedule: Schedule, step: float, span: Span) -> Moment:
     """The moment after `step` steps of `span`."""
+    step += schedule.count_from
     warmup = span.steps(schedule.warmup) / schedule.cycles
     ended, cycle = step >= span.length and schedule.kind != "inverse_sqrt", 0
     exact = step

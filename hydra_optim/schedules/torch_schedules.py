@@ -56,7 +56,7 @@ class TorchSchedules(GroupSchedules):
 
     @property
     def keys(self) -> list[str]:
-        cycles = any(map(self._cycles, self._stand_in.param_groups))
+        cycles = self._cycles(self._stand_in.param_groups[0])
         return list(dict.fromkeys([*super().keys, *(_MOMENTUM_KEYS if cycles else ())]))
 
     @property
@@ -153,7 +153,7 @@ class TorchSchedules(GroupSchedules):
         return self._stand_in.param_groups[index], self._twin_peaks[index]
 
     def _period(self, step: int) -> float:
-        return self.run.round_down(step, self._every_as_written)
+        return step if self._every == 1 else self.run.times_passed(step, self._every_as_written)
 
     def _calls(self) -> Span:
         """The run, counted in the steps of the torch scheduler."""

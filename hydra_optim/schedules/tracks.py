@@ -46,8 +46,9 @@ class Slot(NamedTuple):
         return group[self.key] if self.position is None else group[self.key][self.position]
 
     def write(self, group: Group, value: float) -> None:
-        old = self.read(group) if self.key in group else None
-        if isinstance(old, Tensor):  # captured graphs read it in place
+        if type(group.get(self.key, 0.0)) is float:
+            group[self.key] = value
+        elif isinstance(old := self.read(group), Tensor):  # captured graphs read it in place
             old.fill_(value)
         elif self.position is not None:
             others = group[self.key]

@@ -299,3 +299,9 @@ def test_what_no_config_can_say_is_refused():
     ]:
         with pytest.raises(ConfigError, match=message):
             export(model, old)
+
+
+def test_lrs_that_wait_for_a_hand_written_warmup_are_warned_of():
+    model = torch.nn.Linear(2, 2)
+    with pytest.warns(OptimWarning, match="Every lr is 0"):
+        export(model, torch.optim.SGD(model.parameters(), lr=0))

@@ -160,7 +160,7 @@ def test_transformers_restarts_after_a_warmup():
     assert ours({"kind": "stages", "stages": stages}) == pytest.approx(theirs)
 
 
-def test_transformers_other_cosine_is_one_step_ahead():
+def test_transformers_other_cosine_counts_from_one():
     name = "cosine_warmup_with_min_lr"
     lrs = ours(keys_for(f"transformers `{name}`") | {"warmup": 4, "end_ratio": 0.1})
-    assert lrs[1:] == pytest.approx(transformers_own(name, 4, min_lr_rate=0.1)[:-1])
+    assert lrs == pytest.approx(transformers_own(name, 4, min_lr_rate=0.1))

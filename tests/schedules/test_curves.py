@@ -100,6 +100,30 @@ def test_warmup_ramps(name, expected):
     assert lrs(2, kind="constant", warmup=1, warmup_ramp=name)[1] == 1
 
 
+def test_counting_from_one_shifts_the_warmup_and_the_decay():
+    assert lrs(6, kind="linear", warmup=2, count_from=1) == [0.5, 1, 0.75, 0.5, 0.25, 0]
+
+
+def test_points_joined_by_an_exponential():
+    points = [[0, 1], ["100%", 1e-4]]
+    assert lrs(4, kind="curve", points=points, between="exponential") == approx(
+        [1, 0.1, 0.01, 1e-3]
+    )
+
+
+@pytest.mark.parametrize(
+    ("cfg", "message"),
+    [
+        ({"schedule": {"kind": "curve", "points": [[0, 1], [1, 0]]}}, "write '100%'"),
+        ({"schedule": {"kind": "curve", "points": [[0, 0], [5, 1e-3]]}}, "shares of each group's"),
+        ({"schedule": {"kind": "cosine"}, "optimizer": UNIT | {"lr": 0}}, "Every lr is 0"),
+    ],
+)
+def test_an_lr_that_stays_near_zero_by_mistake_is_warned_of(cfg, message):
+    with one_warning(message):
+        built(10, **cfg)
+
+
 def test_a_decay_from_the_start_runs_under_the_warmup():
     assert lrs(5, kind="linear", warmup=2, decay_from_start=True) == approx([0, 0.5, 0.6, 0.4, 0.2])
     found = lrs(4, kind="linear", warmup=1, decay_from_start=True, extend=6)
@@ -289,6 +313,8 @@ def share(**keys):
         (share(points=[[8, 1], ["50%", 0]]), r"50% is listed after step 8.* steps 5 and 8"),
         (share(points=[[0, 1], [3, -1]]), r"schedule.points at step 3=-1.0: must be at least 0"),
         (share(points=[[0, 1], [1.0, 0]]), r"points.1.0=1.0: ambiguous"),
+        (share(points=[[0, 1], [5, 0]], between="exponential"), r"step 5=0.0: an exponential"),
+        ({"option_schedules": {"betas": RISE}}, r"Name beta1 or beta2"),
         (share(points=[0, 1]), r"points.0=0: expected pairs"),
         (share(points=[[0, math.nan]]), r"points.0.1=nan: expected a finite"),
         (share(), r"needs either schedule.points or schedule.function"),

@@ -36,6 +36,11 @@ def blind_spots(optimizer: Optimizer) -> Iterator[str]:
                 "The lrs are the base_lr of a CyclicLR, whose max_lr the optimizer does not show. "
                 "Add a `schedule` whose _target_ is that class, with its arguments."
             )
+        if all(settings["lr"] == 0 for _, settings in live_groups(part)):
+            yield (
+                "Every lr is 0, as at the start of a warm-up that the loop sets by hand. Set them "
+                "once to their peak values, and export again."
+            )
         if keys := _keys_for_the_loop(part):
             yield (
                 f"The groups differ in {some(keys, 8)}, which {type(part).__name__} does not read, "
