@@ -101,6 +101,14 @@ FEATURES = {
         "count layers by a model's group_matcher",
         {"timm.models._manipulate:group_with_matcher": NAME},
     ),
+    "recording": Feature(
+        "record an example's run, and undo what it writes",
+        {
+            "torch.utils._python_dispatch:TorchDispatchMode": NAME,
+            "torch:Tensor._base": NAME,
+            "torch:ops.aten.add_.Tensor._schema": NAME,
+        },
+    ),
     # Wrappers around models
     "find_compiled": Feature(
         "recognise a compiled model", {_COMPILED: THEY_SET}, if_imported="torch._dynamo"

@@ -22,6 +22,7 @@ from hydra_optim.planning.groups import ParameterPlan
 from hydra_optim.planning.optimizer_wrappers import ATTACHMENT, layers
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.traits import traits_of
+from hydra_optim.selection.examples import Recording
 
 old_pickles.serve_names_once_in(__name__)
 
@@ -58,6 +59,8 @@ class Attachment:
     plans: dict[str, ParameterPlan] = field(default_factory=dict)
     """Each parameter's own entry in the plan, by name: its group may merge several rules."""
     roles: dict[str, Selector] = field(default_factory=dict)
+    recording: Recording | None = None
+    """What an example showed, so that a monitor and `replan` find the same roles."""
     stacked: frozenset[str] = frozenset()
     """The names of stacked matrices, for a class that updates each matrix by itself."""
 

@@ -31,15 +31,17 @@ from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.resolve import resolve
 from hydra_optim.planning.targets import Target
 from hydra_optim.planning.traits import Traits, holds, traits_of
+from hydra_optim.selection.examples import Example
 from hydra_optim.selection.model.models import Model, WeakModel, as_module
 
 
-def build_optimizer(model: Model, cfg: object) -> Optimizer:
+def build_optimizer(model: Model, cfg: object, *, example: Example | None = None) -> Optimizer:
     """The optimizer that `cfg` describes for `model`. Also applies the rules' freezing.
 
     Args:
         model: A module, or a mapping of modules and parameters, whose keys start their names.
         cfg: An app's whole config, as a `DictConfig`, a dict or an `OptimConfig`.
+        example: As for `resolve`.
 
     Raises:
         ConfigError: For a mistake in `cfg`, or a class that cannot work on this model.
@@ -49,7 +51,7 @@ def build_optimizer(model: Model, cfg: object) -> Optimizer:
     >>> [(group["name"], group["weight_decay"]) for group in optimizer.param_groups]
     [('default', 0.0001), ('no_decay', 0.0)]
     """
-    plan, model = resolve(model, cfg), as_module(model)
+    plan, model = resolve(model, cfg, example=example), as_module(model)
     loop, stages = TrainingLoop(), Stages.of(plan._config, model)
     loop.take_up(model, plan._config, len(plan.groups))
     contained = bool(stages) or len(plan._targets) > 1 or _has_masters(plan)
@@ -96,6 +98,7 @@ def _attachment_for(
         contained,
         plans={key: entry for key, entry in plan.items() if entry.optimizer == name},
         roles=plan._config.roles,
+        recording=plan._findings.recording if plan._findings else None,
         stacked=stacked_names(model) if traits_of(part).steps_each_matrix else frozenset(),
         rounding=plan._config.weight_rounding,
         initial_keys=initial_keys,

@@ -13,6 +13,7 @@ from hydra_optim.config.schema import LrTransfer
 from hydra_optim.config.validation import read_config
 from hydra_optim.planning.plan import Plan
 from hydra_optim.planning.resolve import plan_for
+from hydra_optim.selection.examples import Example, record
 from hydra_optim.selection.model.inventory import Inventory, Slot
 from hydra_optim.selection.model.models import Collection, Model, as_module
 
@@ -20,12 +21,13 @@ from hydra_optim.selection.model.models import Collection, Model, as_module
 _FROZEN_BY_RULES = WeakIdKeyDictionary()
 
 
-def freeze(model: Model, cfg: object) -> None:
+def freeze(model: Model, cfg: object, *, example: Example | None = None) -> None:
     """Apply only the rules' freezing, for trainers that wrap the model in DDP first.
 
     Args:
         model: A module, or a mapping of modules and parameters.
         cfg: As for `build_optimizer`.
+        example: As for `resolve`.
 
     Raises:
         ConfigError: For a mistake in `cfg`, or if DDP has wrapped the model already.
@@ -38,7 +40,7 @@ def freeze(model: Model, cfg: object) -> None:
     """
     # It freezes nothing, and a trainer may not know its batch size yet.
     config = dataclasses.replace(read_config(cfg), lr_transfer=LrTransfer())
-    apply_freezing(plan_for(model, config), as_module(model))
+    apply_freezing(plan_for(model, config, record(model, example)), as_module(model))
 
 
 def apply_freezing(plan: Plan, model: nn.Module) -> None:

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from hydra_optim import private_api
 from hydra_optim.config.errors import ConfigError, some, warn
+from hydra_optim.config.validation import read_config
 from hydra_optim.optimizers.attachment import Attachment, attachment_of, require_built
 from hydra_optim.optimizers.build import build_parts
 from hydra_optim.optimizers.container import Container, contain
@@ -18,11 +19,14 @@ from hydra_optim.optimizers.state.loading import undone_on_error
 from hydra_optim.optimizers.state.takeover import take_over
 from hydra_optim.planning.optimizer_wrappers import ATTACHMENT, layers
 from hydra_optim.planning.plan import Plan
-from hydra_optim.planning.resolve import resolve
+from hydra_optim.planning.resolve import plan_for
+from hydra_optim.selection.examples import Example, record
 from hydra_optim.selection.model.models import Model, as_module
 
 
-def replan(optimizer: Optimizer, model: Model, cfg: object) -> None:
+def replan(
+    optimizer: Optimizer, model: Model, cfg: object, *, example: Example | None = None
+) -> None:
     """Apply `cfg` to the model as it is now, in the same optimizer object.
 
     This is the answer to a new layer or adapter, a resize, a cast, an unfreeze, and a new lr in
@@ -33,6 +37,8 @@ def replan(optimizer: Optimizer, model: Model, cfg: object) -> None:
         optimizer: What `build_optimizer` gave, or a trainer's wrapper around it.
         model: A module, or a mapping of modules and parameters.
         cfg: As for `build_optimizer`.
+        example: As for `resolve`. Without one, what the last example showed still holds, unless
+            the model has gained or lost parameters.
 
     Raises:
         ConfigError: For a mistake in `cfg`; if a plain optimizer would need another class or a
@@ -57,7 +63,7 @@ def replan(optimizer: Optimizer, model: Model, cfg: object) -> None:
 
     model, loop = as_module(model), attachment.loop
     with earlier_freezes_lifted(model):
-        plan = resolve(model, cfg)
+        plan = plan_for(model, read_config(cfg), record(model, example) or attachment.recording)
     _refuse_unsynchronised(plan, model)
     parts = build_parts(plan, model, loop, attachment.contained)
     stages = Stages.of(plan._config, model)

@@ -16,37 +16,41 @@ from hydra_optim.planning.rules import MAIN, Hit, Outcome, stack
 from hydra_optim.planning.table import Findings
 from hydra_optim.planning.targets import read_target
 from hydra_optim.planning.transfer import transferred
+from hydra_optim.selection.examples import Example, Recording, record
 from hydra_optim.selection.model.inventory import Inventory
 from hydra_optim.selection.model.models import Model
 from hydra_optim.selection.selectors import Matcher
 
 
-def resolve(model: Model, cfg: object) -> Plan:
+def resolve(model: Model, cfg: object, *, example: Example | None = None) -> Plan:
     """The plan for `model`. Changes nothing, and works on the meta device.
 
     Args:
         model: A module, or a mapping of modules and parameters, whose keys start their names.
         cfg: An app's whole config, as a `DictConfig`, a dict or an `OptimConfig`.
+        example: A function without arguments that runs the model once, as training does. Roles and
+            depth then come from that run, and not from the source. All that it changes is undone.
 
     Raises:
-        ConfigError: For a mistake in `cfg`, such as a rule that matches nothing.
+        ConfigError: For a mistake in `cfg`, such as a rule that matches nothing, or for an
+            example that raises or does not run this model.
 
     >>> import torch, hydra_optim
     >>> plan = resolve(torch.nn.Linear(2, 2), hydra_optim.compose("optimizer=adamw"))
     >>> plan["weight"].weight_decay, plan["bias"].weight_decay
     (0.05, 0.0)
     """
-    return plan_for(model, read_config(cfg))
+    return plan_for(model, read_config(cfg), record(model, example))
 
 
-def plan_for(model: Model, config: OptimConfig) -> Plan:
+def plan_for(model: Model, config: OptimConfig, recording: Recording | None = None) -> Plan:
     targets = {MAIN: read_target(config.optimizer, "optimizer")} | {
         name: read_target(rule.optimizer, f"group.{name}.optimizer")
         for name, rule in config.group.items()
         if rule.optimizer is not None
     }
     inventory = Inventory(model)
-    hits, warnings, findings = _match_rules(inventory, config)
+    hits, warnings, findings = _match_rules(inventory, config, recording)
 
     outcomes: dict[tuple[tuple[Hit, ...], bool], Outcome] = {}
     parameters, router = [], Router(config.group, targets)
@@ -80,12 +84,12 @@ def plan_for(model: Model, config: OptimConfig) -> Plan:
 
 
 def _match_rules(
-    inventory: Inventory, config: OptimConfig
+    inventory: Inventory, config: OptimConfig, recording: Recording | None
 ) -> tuple[list[tuple[Hit, ...]], list[str], Findings]:
     """Each parameter's hits, in rule order; the warnings that matching gave; and what it found."""
-    matcher = Matcher(inventory, config.roles)
+    matcher = Matcher(inventory, config.roles, recording)
     hits: list[tuple[Hit, ...]] = [()] * len(inventory.parameters)
-    findings = Findings(inventory.names)
+    findings = Findings(inventory.names, recording=recording)
     warnings: list[str] = []
 
     def matching(selector: Selector, key: str, required: bool) -> frozenset[int]:

@@ -14,6 +14,7 @@ from hydra_optim.planning.fitting import labelled_list, shared_prefix, shortened
 from hydra_optim.planning.groups import GroupPlan, ParameterPlan
 from hydra_optim.planning.rules import Outcome
 from hydra_optim.planning.targets import Target
+from hydra_optim.selection.examples import Recording
 from hydra_optim.selection.model.outline import outline_of_depths, outline_of_role
 
 WIDTH = 100
@@ -32,6 +33,7 @@ class Findings:
     names: list[str]
     roles: dict[str, set[int]] = field(default_factory=dict)
     depths: dict[str, dict[int, int]] = field(default_factory=dict)
+    recording: Recording | None = None
 
     def notes(self) -> list[tuple[str, list[str]]]:
         notes = [

@@ -15,6 +15,7 @@ from hydra_optim.selection.depth.blocks import Stack, StackFinder
 from hydra_optim.selection.depth.chains import stated_order
 from hydra_optim.selection.depth.layers_above import Depths, by_parameter
 from hydra_optim.selection.depth.timm_count import timm_depths
+from hydra_optim.selection.examples import Recording
 from hydra_optim.selection.model import model_hooks
 from hydra_optim.selection.model.inventory import Inventory, slots_of
 from hydra_optim.selection.model.patterns import glob_test
@@ -62,10 +63,15 @@ class Layers:
 class Matcher:
     """Answers questions about one model. What is costly is worked out on demand, once."""
 
-    def __init__(self, inventory: Inventory, roles: Mapping[str, Selector]) -> None:
+    def __init__(
+        self,
+        inventory: Inventory,
+        roles: Mapping[str, Selector],
+        recording: Recording | None = None,
+    ) -> None:
         self._inventory = inventory
         self._user_roles = roles
-        self._structure = Structure(inventory)
+        self._structure = Structure(inventory, recording.graph_of(inventory) if recording else None)
         self._towers = Towers(self._structure)
         self._built_in = BuiltInRoles(
             self._structure, self._towers, self._by_role, self._add_warning

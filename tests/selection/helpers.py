@@ -1,7 +1,10 @@
+from itertools import pairwise
+
 from torch import nn
 
 from hydra_optim import Selector
 from hydra_optim.config.parsing import parse
+from hydra_optim.selection.examples import record
 from hydra_optim.selection.model.inventory import Inventory
 from hydra_optim.selection.selectors import Matcher
 
@@ -10,17 +13,18 @@ def selector(**keys):
     return parse(Selector, keys, "select")
 
 
-def matcher(model, **roles):
-    return Matcher(Inventory(model), {name: selector(**keys) for name, keys in roles.items()})
+def matcher(model, example=None, **roles):
+    recording, roles = record(model, example), {n: selector(**keys) for n, keys in roles.items()}
+    return Matcher(Inventory(model), roles, recording)
 
 
-def match(model, roles=None, **keys):
-    return matcher(model, **roles or {}).match(selector(**keys), "select")
+def match(model, roles=None, example=None, **keys):
+    return matcher(model, example, **roles or {}).match(selector(**keys), "select")
 
 
-def selected(model, roles=None, **keys):
+def selected(model, roles=None, example=None, **keys):
     parameters = Inventory(model).parameters
-    return {parameters[index].name for index in match(model, roles, **keys).indices}
+    return {parameters[index].name for index in match(model, roles, example, **keys).indices}
 
 
 def under(model, *paths):
@@ -31,9 +35,9 @@ def under(model, *paths):
     return set().union(*found)
 
 
-def depths(model):
+def depths(model, example=None):
     parameters = Inventory(model).parameters
-    above = matcher(model).layers_above(range(len(parameters)), "group.r").above
+    above = matcher(model, example).layers_above(range(len(parameters)), "group.r").above
     return {parameter.name: above[parameter.index] for parameter in parameters}
 
 
@@ -54,6 +58,12 @@ class Block(Parts):
         super().__init__(
             norm=nn.LayerNorm(width), fc1=nn.Linear(width, width), fc2=nn.Linear(width, width)
         )
+
+
+def mlp(*widths):
+    """Linear layers at 0, 2, 4..."""
+    pairs = ((nn.Linear(*pair), nn.ReLU()) for pair in pairwise(widths))
+    return nn.Sequential(*[layer for pair in pairs for layer in pair][:-1])
 
 
 def blocks(count, width=8):

@@ -41,7 +41,8 @@ def find_series(model: nn.Module, optimizer: Optimizer, by: By) -> Series:
         return _gathered([(str(g.get("name", i)), w) for i, g in groups for w in g["params"]])
     inventory = Inventory(model)
     roles = {k: v for each in built_parts(optimizer).values() for k, v in each.roles.items()}
-    matcher = Matcher(inventory, roles)
+    recording = next((each.recording for each in built_parts(optimizer).values()), None)
+    matcher = Matcher(inventory, roles, recording)
     named = _by_selector(matcher, by) if isinstance(by, Mapping) else _by_layer(matcher, inventory)
     trained = set(parameters(optimizer))
     pairs = ((name, inventory.parameters[index].tensor) for name, index in named)

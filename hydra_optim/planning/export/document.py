@@ -18,6 +18,7 @@ from hydra_optim.planning.export.rules import Part, write_config
 from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.resolve import resolve
+from hydra_optim.selection.examples import Example, record, run_once
 from hydra_optim.selection.model.inventory import Inventory
 from hydra_optim.selection.model.models import Model
 
@@ -30,7 +31,9 @@ defaults:  # as conf/recipe/NAME.yaml, this file replaces the default optimizer 
 """
 
 
-def export(model: Model, old_optimizer: Optimizer | Sequence[Optimizer]) -> str:
+def export(
+    model: Model, old_optimizer: Optimizer | Sequence[Optimizer], *, example: Example | None = None
+) -> str:
     """The config, as YAML, that trains `model` as a hand-built optimizer does.
 
     Its plan has an empty diff against that optimizer. What the optimizer does not train, the
@@ -40,6 +43,7 @@ def export(model: Model, old_optimizer: Optimizer | Sequence[Optimizer]) -> str:
     Args:
         model: A module, or a mapping of modules and parameters.
         old_optimizer: An optimizer over the model's own parameters, or a list of them.
+        example: As for `resolve`. Give it to `build_optimizer` too, with this config.
 
     Raises:
         ConfigError: If the optimizer is of another model, or no config can say what it does.
@@ -50,8 +54,11 @@ def export(model: Model, old_optimizer: Optimizer | Sequence[Optimizer]) -> str:
     >>> OmegaConf.create(export(model, torch.optim.SGD(groups, lr=0.1))).group
     {'bias': {'select': {'role': 'bias'}, 'lr_mult': 2}}
     """
+    example = run_once(example)
+    recording = record(model, example)
     optimizers, inventory = as_given(old_optimizer, "old_optimizer"), Inventory(model)
-    config = write_config(inventory, _read_parts(inventory, optimizers)) | run_nodes(optimizers)
+    parts = _read_parts(inventory, optimizers)
+    config = write_config(inventory, parts, recording) | run_nodes(optimizers)
     if given := re.search(r"'function': '<(.*?)>'", repr(config)):
         raise ConfigError(
             f"YAML cannot hold the function that {given[1]} was given. Name it by its dotted path."
@@ -63,7 +70,7 @@ def export(model: Model, old_optimizer: Optimizer | Sequence[Optimizer]) -> str:
     text = "\n".join([_HEADER, *notes, *sections])
     try:
         with warnings.catch_warnings(action="ignore", category=OptimWarning):
-            lines = resolve(model, OmegaConf.create(text)).diff(optimizers)
+            lines = resolve(model, OmegaConf.create(text), example=example).diff(optimizers)
     except ConfigError as error:
         raise ConfigError(f"No config can say what this optimizer does. {error}") from error
     if lines:

@@ -17,6 +17,7 @@ from hydra_optim.planning.export.vocabulary import Bits, Phrase, Vocabulary, bit
 from hydra_optim.planning.muon import FALLBACK, is_stack, why_timm_falls_back
 from hydra_optim.planning.rules import MAIN
 from hydra_optim.planning.traits import traits_of
+from hydra_optim.selection.examples import Recording
 from hydra_optim.selection.model.inventory import Inventory
 
 _RATES = ("lr", "weight_decay")
@@ -37,8 +38,10 @@ class Part:
         return {i: float(settings[key]) for i, settings in self.members.items() if settings[key]}
 
 
-def write_config(inventory: Inventory, parts: list[Part]) -> dict[str, Any]:
-    vocabulary = Vocabulary(inventory)
+def write_config(
+    inventory: Inventory, parts: list[Part], recording: Recording | None
+) -> dict[str, Any]:
+    vocabulary = Vocabulary(inventory, recording)
     untrained = vocabulary.all.members & ~bits(i for part in parts for i in part.members)
     decays = find_decays(vocabulary, [part.positive("lr") for part in parts])
     factors = {index: factor for decay in decays for index, factor in decay.factors.items()}

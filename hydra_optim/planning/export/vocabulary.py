@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import parse
 from hydra_optim.config.schema import Selector
+from hydra_optim.selection.examples import Recording
 from hydra_optim.selection.model.inventory import Inventory
 from hydra_optim.selection.roles.builtin import BUILT_IN
 from hydra_optim.selection.selectors import Match, Matcher
@@ -55,8 +56,8 @@ def indices_of(members: Bits) -> list[int]:
 class Vocabulary:
     """All that can be said of one model's parameters in a word."""
 
-    def __init__(self, inventory: Inventory) -> None:
-        self._inventory, self.matcher = inventory, Matcher(inventory, {})
+    def __init__(self, inventory: Inventory, recording: Recording | None) -> None:
+        self._inventory, self.matcher = inventory, Matcher(inventory, {}, recording)
         self._blocks = list(self._each_block())
         self.all = Term({}, (1 << len(inventory.parameters)) - 1, 0.5)
         found = sorted([self.all, *self._paths(), *self._kinds()], key=lambda term: term.cost)

@@ -1,36 +1,14 @@
-"""The data flow between a model's layers."""
+"""The data flow between a model's layers. The reader or the recorder fills it."""
 
-import inspect
+import enum
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from itertools import groupby
-from typing import Any
 
-from torch import jit, nn
-
-from hydra_optim.selection.flow.expressions import Expressions
-from hydra_optim.selection.flow.running_order import in_running_order
-from hydra_optim.selection.flow.source import encloses_module, is_torchs, source_of
-from hydra_optim.selection.flow.values import (
-    FROM_ELSEWHERE,
-    FROM_INPUT,
-    UNKNOWN,
-    UPSAMPLED,
-    Bound,
-    Data,
-    Endless,
-    blend,
-)
-from hydra_optim.selection.model.class_names import per_class
+from hydra_optim.selection.flow.values import FROM_INPUT, UNKNOWN, UPSAMPLED, Data, blend
 from hydra_optim.selection.model.inventory import Inventory, Node
-from hydra_optim.selection.model.patterns import vocabulary, words
+from hydra_optim.selection.model.patterns import vocabulary
 
-_UPSAMPLING = vocabulary("upsample upsampling interpolate unpool")
-_UPSAMPLING_LAYERS = (nn.ConvTranspose2d, nn.ConvTranspose3d, nn.PixelShuffle)
-_LISTING_METHODS = vocabulary("children named_children keys values items")
-_LISTS = (nn.ModuleList, nn.Sequential)
-_LONG_LIST = 8
+UPSAMPLING = vocabulary("upsample upsampling interpolate unpool")
 
 
 def mask_of(slots: Iterable[int]) -> int:
@@ -47,33 +25,102 @@ def slots_in(mask: int) -> Iterator[int]:
     return (digit.start() for digit in re.finditer("1", f"{mask:b}"[::-1]))
 
 
-class DataFlow:
-    """What has gone into the data by the time that it reaches each slot.
+class Use(enum.Enum):
+    """What was done with a parameter."""
 
-    Where the code branches on its input, both sides count. So an edge may be one that no run takes.
-    """
+    LOOKED_UP = enum.auto()
+    MULTIPLIED = enum.auto()  # as a matrix or a kernel
+    JOINED = enum.auto()  # concatenated or added to the data, or itself taken as data
+    OTHER = enum.auto()
 
-    def __init__(self, inventory: Inventory, weights: set[int]) -> None:
-        self.weights = mask_of(weights)
-        reader = _Reader(inventory, self.weights)
-        try:
-            output = reader.read(inventory.root.module)
-        except Exception:  # no code that we fail to follow may keep a model from being planned
-            reader = _Reader(inventory, self.weights, reads_source=False)
-            output = reader.read(inventory.root.module)
-        self.before = reader.before
+
+class Graph:
+    """What has gone into the data by the time that it reaches each slot."""
+
+    def __init__(self, inventory: Inventory, weights: int, is_recorded: bool = False) -> None:
+        self.weights = weights
+        self.is_recorded = is_recorded
+        self.before: dict[int, Data] = {}
         """By slot. A slot that the code never reaches is absent."""
-        self.unread = reader.unread
+        self.output = UNKNOWN
+        self.count = 0
+        """How often a layer was used."""
+        self.used_as = dict.fromkeys(Use, 0)
+        self.multiplied: dict[int, Data] = {}
+        """For a table that was looked up, what it was then multiplied with."""
+        self.reading_input = 0
+        """The slots that are seen to read the input at one use, whatever they read at others."""
+        self.giving_input = 0
+        """The weights that feed those at the other uses, as a generator feeds a discriminator."""
+        self.unread: set[Node] = set()
         """Modules with several parts, and no code that we can read to say how they connect."""
-        self.entered_blindly = reader.entered_blindly
+        self.entered_blindly: set[Node] = set()
         """Those of `unread` whose first part is only assumed to read the input."""
+        self._aliases = _aliases(inventory)
+        self._aliased = mask_of(self._aliases)
+
+    def use(self, slots: Iterable[int], data: Data, how: Use = Use.OTHER) -> Data:
+        """Pass the data through one layer."""
+        self.count += 1
+        own = self.with_aliases(mask_of(slots))
+        for slot in slots_in(own):
+            known = self.before.get(slot)
+            if known is None:
+                self.before[slot] = data
+            elif not data.layers & own:  # else a loop has come round, which adds no depth
+                self.before[slot] = known | data
+            if how is Use.MULTIPLIED and self.used_as[Use.LOOKED_UP] >> slot & 1:
+                self.multiplied[slot] = self.multiplied.get(slot, UNKNOWN) | data
+        self.used_as[how] |= own
+        nearest = data.nearest if how is Use.JOINED else own & self.weights or data.nearest
+        return Data(data.layers | own, data.gradient | own, 0, data.marks, nearest)
+
+    def with_aliases(self, mask: int) -> int:
+        for slot in slots_in(mask & self._aliased):
+            mask |= self._aliases[slot]
+        return mask
+
+    def upsampled(self, data: Data) -> Data:
+        """Resizing the input, or a table of positions, starts no decoder."""
+        has_features = (data.layers & self.weights).bit_count() > 1
+        return data | Data(marks=UPSAMPLED) if has_features else data
+
+    def only(self, how: Use) -> set[int]:
+        """The slots that were used in this way, and in no other."""
+        mask = self.used_as[how]
+        for other in set(Use) - {how}:
+            mask &= ~self.used_as[other]
+        return set(slots_in(mask))
+
+
+class DataFlow:
+    """What roles and depth ask of a graph."""
+
+    def __init__(self, graph: Graph, weights: set[int]) -> None:
+        self.weights = mask_of(weights)
+        self.is_recorded = graph.is_recorded
+        self.before = graph.before
+        self.unread = graph.unread
+        self.entered_blindly = graph.entered_blindly
+        self.with_aliases = graph.with_aliases
+        self._reading_input = graph.reading_input
         self._reaching: dict[range, Data] = {}
-        fed = _union(data for slot, data in self.before.items() if slot in weights)
-        self.last_weights = set(slots_in(output.gradient & self.weights & ~fed.gradient))
-        """Those that reach the output, with no other weight after them."""
+        output = graph.output
         self.output_weights = set(slots_in(output.nearest))
         """Those that reach the output directly, whatever else they feed."""
-        self.with_aliases = reader.with_aliases
+        self.tied_heads = self.output_weights & graph.multiplied.keys()
+        """Tables that also give the output, as in `x @ table.T`."""
+        pasts = [data for slot, data in self.before.items() if slot in weights]
+        fed = _union([*pasts, *(graph.multiplied[slot] for slot in self.tied_heads)])
+        last = output.gradient & ~fed.gradient | graph.giving_input
+        self.last_weights = set(slots_in(last & self.weights))
+        """Those that reach the output, with no other weight after them."""
+        self.output_weights.update(slots_in(graph.giving_input))
+
+    def reads_input(self, slot: int) -> bool:
+        data = self.before.get(slot, UNKNOWN)
+        is_first = data.marks == FROM_INPUT and not data.layers & self.weights
+        return is_first or bool(self._reading_input >> slot & 1)
 
     def reaching(self, slots: range) -> Data:
         """All that comes to any of them."""
@@ -94,190 +141,9 @@ class DataFlow:
         return {s for s, data in self.before.items() if data.gradient & own and others >> s & 1}
 
 
-class _Reader(Expressions):
-    def __init__(self, inventory: Inventory, weights: int, reads_source: bool = True) -> None:
-        super().__init__()
-        self.before: dict[int, Data] = {}
-        self.unread: set[Node] = set()
-        self.entered_blindly: set[Node] = set()
-        self._slots = inventory.slots
-        self._weights = weights
-        self._reads_source = reads_source
-        self._uses = 0
-        self._nodes = {id(node.module): node for node in reversed(inventory.nodes)}
-        self._previous = dict(pair for node in inventory.nodes for pair in _middle_blocks(node))
-        for position, slot in enumerate(inventory.slots):
-            self.parameters.setdefault(id(slot.parameter.tensor), position)
-        self._aliases = _aliases(inventory)
-        self._aliased = mask_of(self._aliases)
-
-    def read(self, model: nn.Module) -> Data:
-        anything = [_anything(Data(marks=FROM_INPUT))]
-        # A Lightning module's `forward` is for inference, if it has one.
-        if self._reads_source and type(step := self.attribute(model, "training_step")) is Bound:
-            loss = blend([self.call(step, anything, {})])
-            if self.before:
-                return loss
-        return blend([self.call_module(model, anything, {})])
-
-    def progress(self) -> int:
-        return len(self.before)
-
-    def call_module(self, module: nn.Module, arguments: list[Any], named: dict[str, Any]) -> Any:
-        node, forward = self._nodes.get(id(module)), self._forward_of(module)
-        if forward.function is nn.Sequential.forward:
-            return self.call(forward, arguments, named)
-        if isinstance(module, nn.Identity) and len(arguments) == 1:
-            return arguments[0]
-        data = blend([*arguments, *named.values()])
-        if node is None or not node.span:
-            wraps_layers = self._reads_source and any(map(encloses_module, vars(module).values()))
-            if wraps_layers and source_of(forward.function):
-                return self.call(forward, arguments, named)
-            return self._resized(module, data)
-        if self._repeats_previous(node, data):
-            return self._use(node.span, data)
-        has_forward = forward.function is not nn.Module.forward
-        is_standard = has_forward and is_torchs(forward.function)
-        if isinstance(module, jit.ScriptModule):
-            is_standard = not node.children
-        if is_standard or self._is_one_layer(node):
-            return self._through(node, data)
-        if self._reads_source and source_of(forward.function):
-            uses = self._uses
-            result = self.call(forward, arguments, named)
-            if self._uses > uses:
-                return result
-        return self._guess(node, data, has_forward)
-
-    def _forward_of(self, module: nn.Module) -> Bound:
-        """One that was set on the instance replaces that of the class."""
-        own = vars(module).get("forward")
-        if own is None or isinstance(module, jit.ScriptModule):
-            return Bound(_forward_of_class(type(module)), (module,))
-        own = self.admit(inspect.unwrap(own, stop=inspect.ismethod))
-        return own if type(own) is Bound else Bound(own, ())
-
-    def call_torch(self, name: str, arguments: list[Any], named: dict[str, Any]) -> Any:
-        module, *arguments = arguments
-        if name in _LISTING_METHODS:
-            return tuple(getattr(module, name)())
-        if name == "forward" and isinstance(module, nn.Sequential):
-            return self.call(tuple(module._modules.values()), arguments, named)
-        if name.endswith("forward") and (node := self._nodes.get(id(module))):
-            return self._through(node, blend([*arguments, *named.values()]))
-        if "call" in name or "checkpoint" in name:
-            return self.call_module(module, arguments, named)
-        return UNKNOWN
-
-    def operation(self, name: str, operands: list[Any]) -> Data:
-        data = blend(operands)
-        if name == "detach":
-            return replace(data, gradient=0)
-        if words(name) & _UPSAMPLING or name == "pixel_shuffle":
-            data = self._upsampled(data)
-        if not (data.unused and data.marks):
-            return data
-        # One call may apply several weights in turn, as attention does. Those that were merged into
-        # one tensor are one layer.
-        waiting, data = data.unused, replace(data, unused=0)
-        for operand in operands:
-            own = blend([operand]).unused & waiting
-            waiting &= ~own
-            slots = list(slots_in(own))
-            for layer in [slots] if slots and type(operand) is Data else zip(slots):
-                data = self._use(layer, data)
-        return data
-
-    def _repeats_previous(self, node: Node, data: Data) -> bool:
-        """In a long series of like blocks, nothing is learnt by following the code of each."""
-        if (previous := self._previous.get(node)) is None:
-            return False
-        ours, theirs = ([self._slots[s].parameter.shape for s in n.span] for n in (node, previous))
-        return ours == theirs and bool(data.layers & mask_of(previous.span))
-
-    def _is_one_layer(self, node: Node) -> bool:
-        if not node.children:
-            return (mask_of(node.span) & self._weights).bit_count() < 2
-        return _is_adapted(node)
-
-    def _through(self, node: Node, data: Data) -> Data:
-        """Pass the module's layers in the order of their declaration."""
-        data = self._resized(node.module, data)
-        if data.unused:  # learned queries, say
-            data = replace(data, unused=0) | self._use(list(slots_in(data.unused)), UNKNOWN)
-        if _is_adapted(node):
-            return self._use(node.span, data)
-        for _, layer in groupby(node.span, lambda slot: self._slots[slot].owner):
-            data = self._use(list(layer), data)
-        return data
-
-    def _guess(self, node: Node, data: Data, has_forward: bool) -> Any:
-        """Parts run in the order in which `forward` names them. With no `forward`, side by side."""
-        parts = in_running_order(node)
-        layers = [part for part in parts if mask_of(part.span) & self._weights]
-        if len(layers) == 1 and not isinstance(node.module, nn.ModuleList | nn.ModuleDict):
-            return self.call_module(layers[0].module, [_anything(data)], {})
-        in_series = has_forward or isinstance(node.module, nn.ModuleList)
-        if len(layers) > 1:
-            self.unread.add(node)
-            if has_forward and data.marks == FROM_INPUT and not data.layers & self._weights:
-                self.entered_blindly.add(node)
-        # A guess gives an order of depth and a first layer, but it makes no head.
-        result = data = data | Data(marks=FROM_ELSEWHERE)
-        for part in parts:
-            given = result if in_series else data
-            if node in self.entered_blindly and part is layers[0]:
-                given = replace(given, marks=FROM_INPUT)
-            output = self.call_module(part.module, [_anything(given)], {})
-            result |= replace(blend([output]), gradient=0)
-        return result
-
-    def _use(self, slots: Iterable[int], data: Data) -> Data:
-        self._uses += 1
-        own = mask_of(slots)
-        if own & self._aliased:
-            own = self.with_aliases(own)
-            slots = slots_in(own)
-        for slot in slots:
-            known = self.before.get(slot)
-            if known is None:
-                self.before[slot] = data
-            elif not data.layers & own:  # else a loop has come round, which adds no depth
-                self.before[slot] = known | data
-        nearest = own & self._weights or data.nearest
-        return Data(data.layers | own, data.gradient | own, 0, data.marks, nearest)
-
-    def with_aliases(self, mask: int) -> int:
-        for slot in slots_in(mask & self._aliased):
-            mask |= self._aliases[slot]
-        return mask
-
-    def _resized(self, module: nn.Module, data: Data) -> Data:
-        is_upsampling = words(type(module).__name__) & _UPSAMPLING
-        if is_upsampling or isinstance(module, _UPSAMPLING_LAYERS):
-            return self._upsampled(data)
-        return data
-
-    def _upsampled(self, data: Data) -> Data:
-        """Resizing the input, or a table of positions, starts no decoder."""
-        has_features = (data.layers & self._weights).bit_count() > 1
-        return data | Data(marks=UPSAMPLED) if has_features else data
-
-
 def _union(pasts: Iterable[Data | None]) -> Data:
     """The slots of one layer share their past, and masks are long."""
     return blend({id(past): past for past in pasts}.values())
-
-
-@per_class
-def _forward_of_class(cls: type) -> Any:
-    return inspect.getattr_static(cls, "forward")  # a scripted module's cannot be got otherwise
-
-
-def _anything(data: Data) -> Endless:
-    """Arguments of unknown number."""
-    return Endless((data,), is_zip=False)
 
 
 def _aliases(inventory: Inventory) -> dict[int, int]:
@@ -287,18 +153,3 @@ def _aliases(inventory: Inventory) -> dict[int, int]:
         for slot in tie:
             same.setdefault((index, id(inventory.slots[slot].owner.module)), []).append(slot)
     return {slot: mask_of(slots) for slots in same.values() for slot in slots}
-
-
-def _is_adapted(node: Node) -> bool:
-    """One of peft's layers, which stands in for the layer inside."""
-    return hasattr(type(node.module), "adapter_layer_names")
-
-
-def _middle_blocks(node: Node) -> Iterator[tuple[Node, Node]]:
-    """Each member of a long list that lies between two of its class, and the one before it."""
-    parts = node.children
-    if len(parts) >= _LONG_LIST and isinstance(node.module, _LISTS):
-        for trio in zip(parts, parts[1:], parts[2:], strict=False):
-            is_alike = len({(type(part.module), len(part.span)) for part in trio}) == 1
-            if is_alike and not isinstance(trio[1].module, _LISTS):
-                yield trio[1], trio[0]

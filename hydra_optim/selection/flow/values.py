@@ -16,6 +16,7 @@ from torch import nn
 FROM_INPUT = 1
 FROM_ELSEWHERE = 2  # it was handed in by code that we cannot see
 UPSAMPLED = 4
+PERHAPS_INPUT = 8  # the model drew it at random, or made it of plain numbers
 
 
 @dataclass(frozen=True, slots=True)

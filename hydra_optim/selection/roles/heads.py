@@ -46,6 +46,7 @@ class Heads:
         has_named = any(map(is_named_head, root.outermost(lambda n: found.issuperset(n.span))))
         missed = self._structure.flow.last_weights - found
         found.update(*(self._around_last(slot, has_named) for slot in missed))
+        found |= self._structure.flow.tied_heads
         return set(slots_in(self._structure.flow.with_aliases(mask_of(found))))
 
     def _is_hidden(self, part: Node, found: set[int]) -> bool:
@@ -57,6 +58,8 @@ class Heads:
             return False
         # `fc` is just as often the hidden layer before the head.
         is_named = is_named_head(part) and part.name != "fc"
+        if flow.is_recorded and not is_named:  # a guess, which the run has to bear out
+            return flow.last_weights.isdisjoint(part.span)
         allowed = min(before.bit_count(), _MOST_LAYERS_AFTER_A_HEAD) if is_named else 0
         return len(flow.fed_by(part.span) - found) > allowed
 
@@ -80,6 +83,9 @@ class Heads:
         elif self._ends_a_block(slot):
             return set()
         head = {slot} if owner.children and _layer(owner) is owner.module else set(owner.span)
+        earlier = set(slots_in(structure.flow.reaching(range(slot, slot + 1)).layers)) - {slot}
+        if not structure.weights.isdisjoint(head & earlier):
+            head -= earlier  # one module holds the bare matrices of several layers
         if owner.parent and structure.weights_in(owner.parent) == 1:
             head.update(owner.parent.own)  # a graph convolution keeps its bias beside its matrix
         for node in owner.upwards():

@@ -20,6 +20,7 @@ class Kind(enum.IntEnum):
     LOOKUP = enum.auto()  # any other embedding table
     PIXEL_INPUT = enum.auto()  # the layer that reads raw images
     MATRIX = enum.auto()  # a linear map from one hidden space to another
+    LEARNED_DATA = enum.auto()  # what a run showed to be only added or concatenated
     OTHER = enum.auto()  # routers, depthwise kernels, state-space rates, learned queries
 
 

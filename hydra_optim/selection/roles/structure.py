@@ -7,8 +7,9 @@ from itertools import accumulate
 
 from torch import nn
 
-from hydra_optim.selection.flow.graph import DataFlow, mask_of
-from hydra_optim.selection.flow.values import FROM_INPUT, UNKNOWN
+from hydra_optim.selection.flow.graph import DataFlow, Graph, Use, mask_of
+from hydra_optim.selection.flow.reader import read
+from hydra_optim.selection.flow.values import UNKNOWN
 from hydra_optim.selection.model.class_names import lineage, per_class
 from hydra_optim.selection.model.inventory import Inventory, Node, Slot, slots_of
 from hydra_optim.selection.model.patterns import vocabulary
@@ -37,8 +38,9 @@ _INPUTS = {
 class Structure:
     """The kind of each slot, and quick counts of them under any node."""
 
-    def __init__(self, inventory: Inventory) -> None:
+    def __init__(self, inventory: Inventory, recorded: Graph | None = None) -> None:
         self.inventory = inventory
+        self._recorded = recorded
 
     @cached_property
     def kinds(self) -> list[Kind]:
@@ -47,6 +49,11 @@ class Structure:
             for slot in listed_in_timm_cfg(model, "first_conv"):  # at times a Linear over patches
                 if kinds[slot] is Kind.MATRIX:
                     kinds[slot] = Kind.PIXEL_INPUT
+        if self._recorded:  # a name and a shape only suggest that a tensor is a linear map
+            for how, kind in ((Use.LOOKED_UP, Kind.LOOKUP), (Use.JOINED, Kind.LEARNED_DATA)):
+                for slot in self._recorded.only(how):
+                    if kinds[slot] is Kind.MATRIX:
+                        kinds[slot] = kind
         return kinds
 
     @cached_property
@@ -59,8 +66,13 @@ class Structure:
         return self.slots(*_WEIGHTS) - self.adapters
 
     @cached_property
+    def weights_and_tables(self) -> set[int]:
+        return self.slots(*_WEIGHTS, Kind.LOOKUP) - self.adapters
+
+    @cached_property
     def flow(self) -> DataFlow:
-        return DataFlow(self.inventory, self.slots(*_WEIGHTS, Kind.LOOKUP) - self.adapters)
+        weights = self.weights_and_tables
+        return DataFlow(self._recorded or read(self.inventory, mask_of(weights)), weights)
 
     @cached_property
     def input_layers(self) -> set[int]:
@@ -69,9 +81,7 @@ class Structure:
         return {
             slot
             for slot in self.weights
-            if (data := flow.before.get(slot))
-            and data.marks == FROM_INPUT
-            and not data.layers & flow.weights
+            if flow.reads_input(slot)
             and not _is_recurrent(slots[slot])
             and not self._repeats(slots[slot])
         }
