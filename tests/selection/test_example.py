@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hydra_optim
 from hydra_optim import ConfigError, compose, resolve
+from tests.selection import structures as s
 from tests.selection.helpers import Parts, by_path, depths, mlp, selected, under
 from tests.selection.test_structures import each_kind, nonzero
 
@@ -188,6 +189,21 @@ def test_the_parts_of_a_mapping_may_run_in_series():
     models = {"late": mlp(8, 8, 2), "early": mlp(4, 8, 8), "scale": nn.Parameter(torch.ones(()))}
     found = ends(models, lambda: models["late"](models["early"](X)) * models["scale"])
     assert found == ({"early.0"}, {"late.2"})
+
+
+def test_a_block_that_is_skipped_at_random_keeps_its_depth():
+    model = Parts(a=nn.Linear(4, 8), blocks=s.stack(6), out=nn.Linear(8, 2))
+    found = depths(model, lambda: model.out(model.blocks[4:](model.blocks[:3](model.a(X)))))
+    layers = {"a": 7} | {f"blocks.{i}": 6 - i for i in range(6)}
+    assert nonzero(found) == by_path(model, layers)
+
+
+def test_a_decoder_starts_where_the_features_grow():
+    down = nn.Sequential(s.Convs(3, 8), nn.Upsample(scale_factor=0.5), s.Convs(8, 8))
+    up = nn.ConvTranspose2d(8, 8, 2, stride=2)
+    model = nn.Sequential(down, up, s.Convs(8, 8), nn.Conv2d(8, 2, 1))
+    vision = selected(model, example=lambda: model(torch.ones(2, 3, 8, 8)), role="vision")
+    assert vision == under(model, "0")
 
 
 def test_weights_outside_the_model_are_neither_layers_nor_input():

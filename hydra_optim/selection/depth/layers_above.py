@@ -87,8 +87,11 @@ class Depths:
             own = self._flow.with_aliases(mask_of(step.span))
             self._before[step] = self._flow.reaching(step.span).layers & ~own
         for stack in self.stacks:
+            is_open = False  # a block that a run skipped lies before all that follow it
             for one, other in pairwise(b for b in stack.blocks if b in self._before):
-                if _in_transformers(one) or not self._flow.shows_order(one, other):
+                is_open &= self._flow.is_recorded
+                is_open |= not self._flow.shows_order(one, other)
+                if is_open or _in_transformers(one):
                     self._before[other] |= self._before[one] | mask_of(one.span)
 
     def _interleaved(self) -> set[Node]:

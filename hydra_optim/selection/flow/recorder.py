@@ -171,6 +171,9 @@ class Recorder:
 
     def _passed_on(self, name: str, arguments: list[Any], result: Tensor) -> Data:
         pasts = [self._past_of(argument) for argument in arguments]
+        is_resizing = name in operations.UPSCALING or words(name) & UPSAMPLING
+        if is_resizing and result.shape[2:].numel() > tensors_in(arguments)[0].shape[2:].numel():
+            pasts[0] = self.graph.upsampled(pasts[0])
         data, how = blend(pasts), operations.use_by(name)
         split = operations.DATA_ARGUMENTS.get(name)
         if name in operations.KEEP_FIRST:
@@ -187,8 +190,6 @@ class Recorder:
             data = self._use(data.unused, data, how)
         if data.unused and result.ndim == 0 and any(t.numel() > 1 for t in tensors_in(arguments)):
             data = replace(data, unused=0)  # a penalty on the weights, or their norm, is no layer
-        if name in operations.UPSCALING or words(name) & UPSAMPLING:
-            data = self.graph.upsampled(data)
         return data
 
     def _through_layer(self, name: str, data: Data, own: list[Data]) -> Data:
