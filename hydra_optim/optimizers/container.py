@@ -232,9 +232,9 @@ class Container(Optimizer):
         self._note_groups()
 
     def state_dict(self) -> StateDict:
-        self._stages.require_training_weights("state_dict()")
         for pre_hook in self._optimizer_state_dict_pre_hooks.values():
             pre_hook(self)
+        self._stages.require_training_weights("state_dict()")  # a hook may have put them back
         state_dict, dropped = joint.join(self._parts, self._order), self._stages.dropped(self)
         for copies in self._stages.copies:
             copies.save(self, state_dict, dropped)
