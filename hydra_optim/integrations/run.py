@@ -2,9 +2,8 @@
 
 import contextlib
 import copy
-import dataclasses
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ from hydra_optim.optimizers.freezing import came_frozen
 from hydra_optim.optimizers.frozen_norms import FrozenNorms
 from hydra_optim.optimizers.groups import parameters
 from hydra_optim.optimizers.part import follow_tensors
-from hydra_optim.optimizers.sharding.deepspeed import can_clip_for_us
+from hydra_optim.optimizers.stages.stages import stages_of
 from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.planning.plan import Plan
 from hydra_optim.schedules.lr_scheduler import Scheduler
@@ -59,8 +58,8 @@ class Run:
         # By id, since a trainer may swap the tensors, and the old ones must then be freed.
         self.planned_ids = {id(t) for t in plan._tensors.values() if t not in left_alone}
         self.norms = FrozenNorms(as_module(model), left_alone)
-        schedule_free = any(hasattr(part, "eval") for part in innermost(self.optimizer))
-        self._averages = keeps_copies(cfg) or schedule_free
+        self.is_schedule_free = any(hasattr(part, "eval") for part in innermost(self.optimizer))
+        self._averages = keeps_copies(cfg) or self.is_schedule_free
         self._skips = plan._config.clips or plan._config.grad_clip.is_on
         self.configured_lr = next(iter(plan._targets.values())).setting("lr")
 
@@ -74,17 +73,25 @@ class Run:
             self._take_up(model, cfg, hydra_optim.resolve(model, cfg))
 
     def schedule(self, total_steps: int | None, steps_per_epoch: int | None) -> Scheduler:
-        try:
+        with own_advice("Give the trainer max_steps", "the training data has no length"):
             self.scheduler = hydra_optim.build_scheduler(
                 self.optimizer, self.cfg, total_steps, steps_per_epoch
             )
-        except ConfigError as error:  # its advice is for those who call it themselves
-            if total_steps is None and "total_steps" in str(error):
-                raise ConfigError(f"{error} Here, give the trainer max_steps.") from None
-            if steps_per_epoch is None and "steps_per_epoch" in str(error):
-                raise ConfigError(f"{error} Here, the training data has no length.") from None
-            raise
         return self.scheduler
+
+    def schedule_fits(self, total_steps: int | None, steps_per_epoch: float | None) -> bool:
+        """Whether the schedule could have this length. It is tried on a copy of the groups."""
+        groups = [{**group, "params": [torch.zeros(())]} for group in self.optimizer.param_groups]
+        for group in groups:
+            group.pop("param_names", None)
+            group["lr"] = None if group["lr"] is None else float(group["lr"])
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                twin = Optimizer(groups, dict(self.optimizer.defaults))
+                hydra_optim.build_scheduler(twin, self.cfg, total_steps, steps_per_epoch)
+        except ConfigError:
+            return False
+        return True
 
     def lrs(self) -> dict[str, float]:
         """What every logged step has: each group's lr, and the count of skipped steps."""
@@ -112,6 +119,9 @@ class Run:
 
     def begin(self, wrapper: Optimizer) -> None:
         """`wrapper` is the optimizer as the trainer holds it."""
+        if self.has_other_weights and (stages := stages_of(self.optimizer)):
+            for copies in stages.copies:  # or they would pull the model back
+                copies.set_steps(self.optimizer, 0)
         self._wrapper, self._last_weights = wrapper, None
         for part in built_parts(self.optimizer):  # refuse now what the first step would
             follow_tensors(part)
@@ -145,13 +155,25 @@ class Run:
         if self._averages and self._last_weights is None:
             self._last_weights = self._sample()
 
+    def break_off(self) -> None:
+        """After an exception, which may have left the device unusable."""
+        with contextlib.suppress(RuntimeError):
+            self.end()
+
+    @property
+    def has_other_weights(self) -> bool:
+        """Whether weights were loaded after training. The averages are not of those."""
+        if self._last_weights is None or self._in_place is not None:
+            return False
+        now = self._sample()
+        return len(now) != len(self._last_weights) or not all(
+            torch.equal(old.to(new.dtype), new)  # a cast is no load
+            for old, new in zip(self._last_weights, now, strict=True)
+        )
+
     @property
     def has_eval_weights(self) -> bool:
-        """Not once other weights were loaded after training: the averages are not of those."""
-        if self._last_weights is None or self._in_place is not None:
-            return self._averages
-        pairs = zip(self._last_weights, self._sample(), strict=True)
-        return all(torch.equal(then.to(now.dtype), now) for then, now in pairs)  # a cast is no load
+        return self._averages and not self.has_other_weights
 
     def _sample(self) -> list[Tensor]:
         weights = (
@@ -200,6 +222,18 @@ class Run:
             yield
         finally:
             self.switch(before)
+
+    def before_state_is_read(
+        self, leave: Callable[[], object]
+    ) -> contextlib.AbstractContextManager[Any]:
+        """A user's hook may save the optimizer too, which needs the training weights."""
+
+        def hook(_: Optimizer) -> None:
+            leave()
+
+        if not (self._averages and built_parts(self.optimizer)):  # another's may have no hooks
+            return contextlib.nullcontext()
+        return self.optimizer.register_state_dict_pre_hook(hook, prepend=True)
 
     def training_weights(self, every_rank: bool = False) -> dict[str, Any]:
         """What a resume needs beside a checkpoint of the evaluation weights. All ranks must ask."""
@@ -277,31 +311,22 @@ def keeps_copies(cfg: object) -> bool:
     return bool(config.lookahead.k) or config.weight_average.decay is not None
 
 
-def hand_clipping_to_deepspeed(cfg: object, deepspeed_config: dict[str, Any]) -> object:
-    """Only it sees all gradients at once. Returns the config that is left for us."""
-    config = config_of(cfg)
-    clip = config.grad_clip
-    if not _needs_unclipped_gradients(config):
-        return cfg
-    if not can_clip_for_us(clip) or any(rule.grad_clip for rule in config.group.values()):
-        deepspeed_config["gradient_clipping"] = 0.0
-        return cfg  # of which the optimizer refuses what it cannot do under ZeRO
-    deepspeed_config["gradient_clipping"] = clip.norm
-    return dataclasses.replace(config, grad_clip=dataclasses.replace(clip, norm=None))
+def batch_size_of(loader: object) -> int | None:
+    """None if the loader does not tell."""
+    holders = loader, getattr(loader, "batch_sampler", None)
+    sizes = (getattr(holder, "batch_size", None) for holder in holders)
+    return next((size for size in sizes if isinstance(size, int) and size > 0), None)
 
 
-def takes_over_clipping(cfg: object, setting: str, limit: float | None) -> bool:
-    """Whether the config clips, and so the trainer must not. `limit` is what a user gave that."""
-    config = config_of(cfg)
-    takes_over = _needs_unclipped_gradients(config)
-    if takes_over and limit and limit not in (config.grad_clip.norm, config.grad_clip.value):
-        warn(f"{setting}={limit:g} is not used, because the config has grad_clip. Remove one.")
-    return takes_over
-
-
-def _needs_unclipped_gradients(config: OptimConfig) -> bool:
-    """A trainer's clipping would hide every spike, but not a gradient that is not finite."""
-    return config.clips or config.grad_clip.skip_above_sigma is not None
+@contextlib.contextmanager
+def own_advice(how_to_give_length: str, why_no_epochs: str) -> Iterator[None]:
+    """The scheduler's advice is for those who build it themselves."""
+    try:
+        yield
+    except ConfigError as error:
+        text = str(error).replace("Give build_scheduler total_steps", how_to_give_length)
+        epochs = "give build_scheduler the steps_per_epoch, or write"
+        raise ConfigError(text.replace(epochs, f"{why_no_epochs}, so write")) from None
 
 
 @contextlib.contextmanager

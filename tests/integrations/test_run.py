@@ -6,12 +6,8 @@ from torch import nn
 
 import hydra_optim
 from hydra_optim import ConfigError, OptimWarning
-from hydra_optim.integrations.run import (
-    Run,
-    config_of,
-    hand_clipping_to_deepspeed,
-    takes_over_clipping,
-)
+from hydra_optim.integrations.clipping import hand_clipping_to_deepspeed, takes_over_clipping
+from hydra_optim.integrations.run import Run, config_of
 
 
 class Wrapper:
@@ -46,8 +42,8 @@ def test_only_what_nothing_trains_or_froze_is_named():
         ("grad_clip.norm=inf", "its own", float("inf")),
         ("grad_clip.norm=2 grad_clip.skip_above_sigma=6", 0, 2),
         ("grad_clip.norm=2 +group.own={select:{name:bias},grad_clip:{value:1}}", 0, 2),
-        ("+group.own={select:{name:bias},grad_clip:{norm:1}}", 0, None),
-        ("grad_clip.skip_above_sigma=6", 0, None),
+        ("+group.own={select:{name:bias},grad_clip:{norm:1}}", "its own", None),
+        ("grad_clip.skip_above_sigma=6", "its own", None),
         ("grad_clip.max_skips=3", "its own", None),
     ],
 )

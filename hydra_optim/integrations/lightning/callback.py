@@ -1,6 +1,7 @@
 """The mixin's hooks. In a callback, they are out of the way of the module's own."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -107,10 +108,10 @@ class OptimCallback(Callback):
         clocks = {i: each.clock for i, each in enumerate(earlier) if each.clock.trainer is trainer}
         for run in self._runs:
             run.norms.release()
+        progress.set_up_loaders(trainer)
         named = zip(self._requests, names_of(self._requests, module), strict=True)
         self.trainees = [Trainee(trainer, root, request, name, prints) for request, name in named]
         self._earlier, self._has_begun = [], False
-        progress.set_up_loaders(trainer)
         for index, trainee in enumerate(self.trainees):
             trainee.clock.build_scheduler(clocks.get(index))
             getattr(trainee.run.optimizer, "train", lambda: None)()  # a tuner steps it at once
@@ -164,6 +165,7 @@ class OptimCallback(Callback):
             self._untrained = checks.UntrainedWatch(trainer, module, self._runs)
             self._has_begun = self._is_first_batch = True
         for trainee in self.trainees:
+            trainee.follow_batch_size()
             trainee.clock.lay_out(position, anew=self._is_first_batch)
         self._yield_to_callbacks(trainer, is_over=False)
 
@@ -221,6 +223,8 @@ class OptimCallback(Callback):
     def on_exception(self, *_: Any, **__: Any) -> None:
         self._is_fitting = False
         self._leave()
+        for run in self._runs:
+            run.break_off()
 
     # Evaluation
 
@@ -273,7 +277,7 @@ class OptimCallback(Callback):
         state: dict[str, Any] = {"fed_at": first}
         if self.trainees and len(self.trainees[0].clock.trainer.optimizers) > 1:
             state["others_fed_at"] = others
-        self._switch(evaluating=False)  # until finish_checkpoint
+        self._switch(evaluating=False)  # until `finishing`
         if (averaged := self._averaged()) and not self._engine_saves_weights:
             with contextlib.ExitStack() as stack:
                 for run in averaged:
@@ -281,19 +285,32 @@ class OptimCallback(Callback):
                 state["training_weights"] = averaged[0].training_weights()
         return state
 
-    def finish_checkpoint(self, trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    @contextlib.contextmanager
+    def finishing(self, trainer: Trainer, checkpoint: dict[str, Any]) -> Iterator[None]:
+        """Around the module's own hook, so that what it saves is what was scored."""
         if not self._averaged():
+            yield
             return
         if self._evaluating and "optimizer_states" in checkpoint:
             # They share memory with what is about to be swapped.
             checkpoint["optimizer_states"] = copied_state(checkpoint["optimizer_states"])
-        try:
-            if not self._engine_saves_weights:
-                self._switch(evaluating=True)
-                weights = trainer.strategy.lightning_module_state_dict()
-                checkpoint["state_dict"].update(copied(weights))
-        finally:
-            self._switch(self._evaluating)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._switch, self._evaluating)
+            if self._engine_saves_weights:
+                self._switch(self._evaluating)
+                yield
+                return
+            self._switch(evaluating=True)
+            checkpoint["state_dict"].update(copied(trainer.strategy.lightning_module_state_dict()))
+            for run in self._runs:
+                stack.enter_context(run.before_state_is_read(lambda: self._switch(False)))
+            entries, weights = set(checkpoint), list(checkpoint["state_dict"].values())
+            yield
+            # What the hook took from the model is about to be swapped too.
+            for key in checkpoint.keys() - entries:
+                checkpoint[key] = copied_state(checkpoint[key])
+            saved, ours = checkpoint.get("state_dict") or {}, set(map(id, weights))
+            saved.update(copied({key: each for key, each in saved.items() if id(each) not in ours}))
 
     def on_load_checkpoint(self, *_: Any, **__: Any) -> None:
         self._loaded = dict(_NOT_OURS)  # until load_state_dict, which follows if we have a state

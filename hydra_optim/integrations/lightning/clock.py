@@ -1,13 +1,11 @@
 """Keeps a scheduler in step with its own optimizer, and as long as the run."""
 
 import abc
-import contextlib
 import functools
 import warnings
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging
 from torch.optim import Optimizer
@@ -16,7 +14,7 @@ import hydra_optim
 from hydra_optim.config.errors import ConfigError, OptimWarning, warn
 from hydra_optim.integrations.lightning import progress
 from hydra_optim.integrations.lightning.progress import Position
-from hydra_optim.integrations.run import Run, holds
+from hydra_optim.integrations.run import Run, config_of, holds, own_advice
 from hydra_optim.optimizers.attachment import loop_of
 from hydra_optim.schedules.lr_scheduler import Scheduler
 
@@ -52,7 +50,7 @@ class Clock(abc.ABC):
         The length is an estimate: a checkpoint or a tuner may change it before training starts.
         So what depends on it is said by the first `lay_out`.
         """
-        same_config = earlier is not None and earlier.run.cfg is self.run.cfg
+        same_config = earlier is not None and config_of(earlier.run.cfg) == config_of(self.run.cfg)
         position = progress.position_between_batches(self.trainer)
         self.length = earlier.length if earlier and same_config else self.measure(position)
         build = functools.partial(hydra_optim.build_scheduler, self.run.optimizer, self.run.cfg)
@@ -72,7 +70,7 @@ class Clock(abc.ABC):
     def lay_out(self, position: Position, anew: bool) -> None:
         """Unless `anew`, only if a setting has changed, such as the length of a reloaded loader."""
         settings = self._read_settings(position)
-        if (settings == self._settings and not anew) or not self._is_listed():
+        if (settings == self._settings and not anew) or not self._follows_the_run():
             return
         length = self.measure(position)
         with self._own_advice():
@@ -99,7 +97,7 @@ class Clock(abc.ABC):
     def check_pace(self, epoch_is_over: bool = False) -> None:
         """Warn if the optimizer does not step as often as the length assumes."""
         total = self.length.total_steps
-        if self.total_steps or total is None or self._has_doubted or not self._is_listed():
+        if self.total_steps or total is None or self._has_doubted or not self._follows_the_run():
             return
         missed, evidence = self._steps_missed(total, epoch_is_over) or (0, "")
         # A few steps more or less, such as those left out for a bad loss, do no harm.
@@ -114,6 +112,10 @@ class Clock(abc.ABC):
     def _steps_missed(self, total: int, epoch_is_over: bool) -> tuple[float, str] | None:
         """How many so far, and the words for it. None if it is too early to tell."""
         return None
+
+    def _follows_the_run(self) -> bool:
+        """`fast_dev_run` stands for a longer run, so its few steps prove nothing of a schedule."""
+        return self._is_listed() and not vars(self.trainer)["fast_dev_run"]
 
     def _is_listed(self) -> bool:
         """Not if a callback, such as StochasticWeightAveraging, has put its own in place."""
@@ -155,29 +157,10 @@ class Clock(abc.ABC):
         loop_of(self.run.optimizer).checks.schedule.warn_once(message)
 
     def _fits(self, length: Length) -> bool:
-        """Whether the schedule could have this length. It is tried on a copy of the groups."""
-        optimizer = self.run.optimizer
-        groups = [{**group, "params": [torch.zeros(())]} for group in optimizer.param_groups]
-        for group in groups:
-            group.pop("param_names", None)
-            group["lr"] = None if group["lr"] is None else float(group["lr"])
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                copy = Optimizer(groups, dict(optimizer.defaults))
-                hydra_optim.build_scheduler(copy, self.run.cfg, *length[:2])
-        except ConfigError:
-            return False
-        return True
+        return self.run.schedule_fits(*length[:2])
 
     _how_to_give_length = "Give the trainer max_steps, or use_optim total_steps"
-    _why_no_epochs = "the training data has no length, so write"
+    _why_no_epochs = "the training data has no length"
 
-    @contextlib.contextmanager
-    def _own_advice(self) -> Iterator[None]:
-        """The scheduler's advice is for those who build it themselves."""
-        try:
-            yield
-        except ConfigError as error:
-            text = str(error).replace("Give build_scheduler total_steps", self._how_to_give_length)
-            epochs = "give build_scheduler the steps_per_epoch, or write"
-            raise ConfigError(text.replace(epochs, self._why_no_epochs)) from None
+    def _own_advice(self) -> AbstractContextManager[None]:
+        return own_advice(self._how_to_give_length, self._why_no_epochs)

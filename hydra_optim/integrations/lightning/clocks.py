@@ -36,7 +36,7 @@ class UsersClock(Clock):
     """The module steps the scheduler when it likes."""
 
     _how_to_give_length = "Give use_optim total_steps, the number of the scheduler's steps"
-    _why_no_epochs = "with own_clock, durations count the scheduler's steps, so write"
+    _why_no_epochs = "with own_clock, durations count the scheduler's steps"
 
     def measure(self, position: Position) -> Length:
         return Length(self.total_steps)

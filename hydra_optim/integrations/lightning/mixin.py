@@ -95,8 +95,9 @@ class OptimMixin(LightningModule):
         gradient_clip_algorithm: str | None = None,
     ) -> None:
         trainees = self._optim.trainees if self._optim else ()
-        if not any(each.clips_instead(optimizer, gradient_clip_val) for each in trainees):
-            super().clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+        given = optimizer, gradient_clip_val, gradient_clip_algorithm
+        if not any(each.clips_instead(*given) for each in trainees):
+            super().clip_gradients(*given)
 
 
 def _whole_steps(given: object) -> int:
@@ -114,5 +115,5 @@ def _on_save_checkpoint(
     module: LightningModule, ours: OptimCallback, checkpoint: dict[str, Any]
 ) -> None:
     """A callback would not hear of checkpoints that hold only weights."""
-    ours.finish_checkpoint(module.trainer, checkpoint)
-    type(module).on_save_checkpoint(module, checkpoint)
+    with ours.finishing(module.trainer, checkpoint):
+        type(module).on_save_checkpoint(module, checkpoint)

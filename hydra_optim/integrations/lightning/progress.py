@@ -5,8 +5,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
+from lightning.pytorch.utilities import CombinedLoader
 
 from hydra_optim import private_api
+from hydra_optim.integrations.run import batch_size_of
 
 Kind = TypeVar("Kind")
 
@@ -79,6 +81,18 @@ def accumulation_changes(trainer: Trainer, position: Position) -> list[int]:
     schedulers, end = callbacks_of(trainer, GradientAccumulationScheduler), max_epochs(trainer)
     epochs = sorted(schedulers[0].scheduling) if schedulers else []
     return [epoch for epoch in epochs if position.epoch < epoch < (end or math.inf)]
+
+
+def examples_per_step(trainer: Trainer) -> int | None:
+    """Over all ranks. None unless there is one loader that tells, and one accumulation."""
+    loaders = CombinedLoader(trainer.train_dataloader).flattened
+    size = batch_size_of(loaders[0]) if len(loaders) == 1 else None
+    epochs = [0, *accumulation_changes(trainer, Position(0, 0))]
+    if size is None or len({accumulation(trainer, epoch) for epoch in epochs}) > 1:
+        return None
+    # Ranks that split a model's tensors between them share a batch.
+    ranks = (trainer.distributed_sampler_kwargs or {}).get("num_replicas", trainer.world_size)
+    return size * accumulation(trainer, 0) * int(ranks)
 
 
 def is_logged(trainer: Trainer) -> bool:

@@ -7,13 +7,15 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.optim import Optimizer
 
-from hydra_optim.config.errors import ConfigError, some
+from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.config.parsing import mistake
+from hydra_optim.config.validation import with_batch_size
+from hydra_optim.integrations import clipping
 from hydra_optim.integrations.lightning import progress
 from hydra_optim.integrations.lightning.checks import deepspeed_config
-from hydra_optim.integrations.lightning.clocks import clock_for
+from hydra_optim.integrations.lightning.clocks import ManualClock, clock_for
 from hydra_optim.integrations.lightning.requests import Request
-from hydra_optim.integrations.run import Run, hand_clipping_to_deepspeed, holds, takes_over_clipping
+from hydra_optim.integrations.run import Run, holds
 from hydra_optim.optimizers.attachment import loop_of
 from hydra_optim.optimizers.groups import parameters
 
@@ -28,9 +30,9 @@ class Trainee:
     ) -> None:
         self._trainer, self.request, self.name = trainer, request, name
         self._read_clipping()
-        cfg = request.cfg
+        cfg = self._with_batch_size(request.cfg)
         if (engine := deepspeed_config(trainer)) is not None:
-            cfg = hand_clipping_to_deepspeed(cfg, engine)
+            cfg = clipping.hand_clipping_to_deepspeed(cfg, engine)
             engine["zero_force_ds_cpu_optimizer"] = False  # or its offload takes only its own Adam
         if prints and name:
             print(f"{name}:")
@@ -41,19 +43,65 @@ class Trainee:
         self._metric_before: object = None
         self._validated = self._validation_feeds = self._has_trained = False
 
-    def _read_clipping(self) -> None:
-        limit = self._trainer.gradient_clip_val
-        self._clips = takes_over_clipping(self.request.cfg, "gradient_clip_val", limit)
-        self._limits_seen = {limit}
+    def _with_batch_size(self, cfg: object) -> object:
+        self._examples: int | None = None  # unless `lr_transfer` takes our count
 
-    def clips_instead(self, optimizer: Optimizer, limit: float | None) -> bool:
-        """Whether this is our optimizer, and its config clips."""
-        if not (self._clips and holds(optimizer, self.run.optimizer)):
-            return False
+        def count() -> int | None:
+            self._examples = progress.examples_per_step(self._trainer)
+            return self._examples
+
+        return with_batch_size(cfg, count)
+
+    def follow_batch_size(self) -> None:
+        """A tuner or a reloaded loader may have changed it."""
+        if self._examples and self._examples != progress.examples_per_step(self._trainer):
+            self.run.replan(
+                self.request.model_in(self._trainer.lightning_module),
+                self._with_batch_size(self.request.cfg),
+            )
+
+    def _check_batch_size(self) -> None:
+        steps, batches = self.run.scheduler.last_epoch, progress.batches_done(self._trainer)
+        batches //= self._trainer.accumulate_grad_batches
+        if self._examples and isinstance(self.clock, ManualClock) and steps < 0.75 * batches:
+            warn(
+                f"lr_transfer has taken a step to have {self._examples} examples, but the "
+                f"optimizer has taken {steps} steps in {batches} batches. Set "
+                "lr_transfer.batch_size to the examples in one step."
+            )
+            self._examples = None
+
+    def _read_clipping(self) -> None:
+        trainer, cfg = self._trainer, self.request.cfg
+        self._limits_seen: set[float | None] = set()
+        self._clips = clipping.takes_over_clipping(cfg, "gradient_clip_val", None)
+        if (engine := deepspeed_config(trainer)) is not None and not self._clips:
+            self._limits_seen.add(trainer.gradient_clip_val)
+            for message in clipping.clipped_too_soon_by_deepspeed(cfg, engine):
+                warn(message)
+        self._check_limit(trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
+
+    def _check_limit(self, limit: float | None, algorithm: str | None) -> None:
         if limit not in self._limits_seen:
             self._limits_seen.add(limit)
-            takes_over_clipping(self.request.cfg, "gradient_clip_val", limit)
-        return True
+            cfg, key = self.request.cfg, "value" if algorithm == "value" else "norm"
+            clipping.takes_over_clipping(cfg, "gradient_clip_val", limit)
+            for message in clipping.clipped_too_soon(cfg, "gradient_clip_val", limit, key):
+                warn(message)
+
+    def clips_instead(
+        self, optimizer: Optimizer, limit: float | None, algorithm: str | None
+    ) -> bool:
+        """Whether this is our optimizer, and its config has a limit for the run."""
+        # A module may work out a new limit for each step, so it is checked only at first.
+        is_checked = limit in self._limits_seen or any(
+            self._limits_seen - {self._trainer.gradient_clip_val}
+        )
+        if (is_checked and not self._clips) or not holds(optimizer, self.run.optimizer):
+            return False
+        if not is_checked:
+            self._check_limit(limit, algorithm)
+        return self._clips
 
     def replan(self, request: Request) -> None:
         trainer, held = self._trainer, set(parameters(self.run.optimizer))
@@ -62,7 +110,8 @@ class Trainee:
                 "DeepSpeed cannot take another config during training. Save a checkpoint, and "
                 "resume from it with the new config."
             )
-        self.run.replan(request.model_in(trainer.lightning_module), request.cfg)
+        cfg = self._with_batch_size(request.cfg)
+        self.run.replan(request.model_in(trainer.lightning_module), cfg)
         if trainer.world_size > 1 and not held.issuperset(parameters(self.run.optimizer)):
             raise ConfigError(
                 "The new config trains parameters that the ranks would not synchronise, since "
@@ -119,6 +168,7 @@ class Trainee:
     def epoch_ends(self) -> None:
         if self._has_trained:  # a resume may begin with an empty epoch
             self.clock.check_pace(epoch_is_over=True)
+            self._check_batch_size()
         metrics, monitor = self._trainer.callback_metrics, self.request.monitor
         if self._validation_feeds or not self.run.scheduler.needs_metric:
             return

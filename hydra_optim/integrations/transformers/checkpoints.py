@@ -1,6 +1,7 @@
 """Which weights the Trainer evaluates, saves and loads."""
 
 import contextlib
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,13 @@ class Checkpoints(transformers.Trainer):
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         with self._weights(evaluating=True):
             super().save_model(*args, **kwargs)
+
+    def _tell_of_save(self, tell_callbacks: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """What a callback adds to a checkpoint must be of the same weights."""
+        if (run := self._optim_run) is None:
+            return tell_callbacks(*args, **kwargs)
+        with run.weights(evaluating=True), run.before_state_is_read(lambda: run.switch(False)):
+            return tell_callbacks(*args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         run = self._optim_run

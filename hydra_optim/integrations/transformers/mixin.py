@@ -14,15 +14,11 @@ from hydra_optim import private_api
 from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import CURVE_KEYS, TIMED_KEYS, Curve, OptimConfig
-from hydra_optim.integrations.run import (
-    Run,
-    config_of,
-    freeze,
-    hand_clipping_to_deepspeed,
-    holds,
-    takes_over_clipping,
-)
+from hydra_optim.config.validation import with_batch_size
+from hydra_optim.integrations import clipping
+from hydra_optim.integrations.run import Run, config_of, freeze, holds
 from hydra_optim.integrations.transformers import arguments
+from hydra_optim.integrations.transformers.batches import LoaderBatch, examples_per_step, told_by
 from hydra_optim.integrations.transformers.checkpoints import Checkpoints
 from hydra_optim.integrations.transformers.outside import Outside
 from hydra_optim.integrations.transformers.own_optimizer import (
@@ -65,6 +61,7 @@ class OptimMixin(Checkpoints):
         self._optim_report: Report | None = None
         self._optim_scheduler: Scheduler | None = None
         self._steps_per_epoch: int | None = None
+        self._optim_loader: LoaderBatch | None = None
         self._optim_logs: dict[str, float] = {}
         self._warned_of: set[str] = set()
         self._hidden: set[str] = set()  # the names in the methods that ours hide
@@ -80,18 +77,41 @@ class OptimMixin(Checkpoints):
         with contextlib.ExitStack() as until_the_end:
             # Only here has every version wrapped and loaded everything, in each attempt and trial.
             begin = functools.partial(self._begin, handler.on_train_begin, until_the_end)
-            until_the_end.enter_context(arguments.changed(handler, on_train_begin=begin))
-            output = super().train(*args, **kwargs)
+            save = functools.partial(self._tell_of_save, handler.on_save)
+            until_the_end.enter_context(
+                arguments.changed(handler, on_train_begin=begin, on_save=save)
+            )
+            try:
+                output = super().train(*args, **kwargs)
+            except BaseException:
+                if self._optim_run:
+                    self._optim_run.break_off()
+                raise
         if self._optim_run:
             self._optim_run.end()
+            self._check_length(self._optim_run)
         return output
+
+    def _check_length(self, run: Run) -> None:
+        done, planned = self.state.global_step, self.state.max_steps
+        is_short = planned - done > max(1, 0.05 * planned) and not self.control.should_training_stop
+        if (
+            is_short
+            and self._optim_scheduler
+            and not run.schedule_fits(None, self._steps_per_epoch)
+        ):
+            warn(
+                f"The schedule was laid out for {planned} steps, but the epochs ended after "
+                f"{done}. Make the training data as long as an epoch really is, or use a schedule "
+                "that needs no length, such as multistep with milestones in steps."
+            )
 
     def create_optimizer(self, model: nn.Module | None = None) -> Any:
         model = self.model if model is None else model
         if (trial := self._optim_trial) is not None and self.hp_search_backend is not None:
             values = trial if isinstance(trial, dict) else self.hp_space(trial)
             unused, both = settings_read(self.args, self._hidden), self._outside.beside(model)
-            self._search.begin_trial(values, self.args, self.optim_cfg, both, unused)
+            self._search.begin_trial(values, self.args, self._sized_cfg, both, unused)
         own = self._ask_what_trains(model)
         trained = self._outside.beside(model)
         if self.optimizer is None or self._is_outdated(trained):
@@ -99,7 +119,7 @@ class OptimMixin(Checkpoints):
             cfg = self._cfg
             self._optim_report = Report(config_of(cfg))
             if self.is_deepspeed_enabled:
-                cfg = hand_clipping_to_deepspeed(cfg, self._deepspeed_config)
+                cfg = clipping.hand_clipping_to_deepspeed(cfg, self._deepspeed_config)
                 self._keep_ours_under_offload()
             self._optim_run = Run(model, trained, cfg, self.is_world_process_zero())
             self.optimizer, self._optim_scheduler = self._optim_run.optimizer, None
@@ -120,15 +140,21 @@ class OptimMixin(Checkpoints):
             return False
         held = set(parameters(run.optimizer))
         has_more = any(p.requires_grad and p not in held for p in trained.parameters())
-        return has_more or config_of(self._cfg) != report.config
+        is_stale = run.is_schedule_free and run.has_other_weights  # its state holds the old ones
+        return has_more or is_stale or config_of(self._cfg) != report.config
 
     @property
     def _cfg(self) -> object:
-        return self._search.config(self.args, self.optim_cfg)
+        return self._search.config(self.args, self._sized_cfg)
+
+    @property
+    def _sized_cfg(self) -> object:
+        return with_batch_size(self.optim_cfg, lambda: examples_per_step(self, self._optim_loader))
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any) -> Any:
         values = super().set_initial_training_values(args, dataloader, *rest)
         self._steps_per_epoch = values[1] if has_length(dataloader) else None
+        self._optim_loader = told_by(dataloader)
         return values
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
@@ -162,6 +188,7 @@ class OptimMixin(Checkpoints):
         run, report = self._our_run(), self._optim_report
         assert report is not None
         clips = self._check_arguments()
+        self._warn_once(self._clipped_too_soon())
         other = self._other_scheduler(report.config)
         report.other_scheduler = other and type(other).__name__
         unused = settings_read(self.args, self._hidden)
@@ -187,9 +214,16 @@ class OptimMixin(Checkpoints):
         limit = self.args.max_grad_norm
         quiet = {f"max_grad_norm={limit}", "max_grad_norm"} & (self._warned_of | settled)
         asked = None if quiet or limit == type(self.args).max_grad_norm else limit
-        if clips := takes_over_clipping(cfg, "max_grad_norm", asked):
+        if clips := clipping.takes_over_clipping(cfg, "max_grad_norm", asked):
             self._warned_of.add(f"max_grad_norm={limit}")
         return clips
+
+    def _clipped_too_soon(self) -> Iterable[str]:
+        if self.is_deepspeed_enabled:
+            return clipping.clipped_too_soon_by_deepspeed(self._cfg, self._deepspeed_config)
+        return clipping.clipped_too_soon(
+            self._cfg, "max_grad_norm", self.args.max_grad_norm, "norm"
+        )
 
     def _warn_once(self, messages: Iterable[str]) -> None:
         for message in messages:

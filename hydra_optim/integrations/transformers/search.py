@@ -10,7 +10,8 @@ from omegaconf import DictConfig, OmegaConf, read_write
 
 from hydra_optim.config.errors import ConfigError, OptimWarning, suggest
 from hydra_optim.config.schema import OptimConfig, Schedule
-from hydra_optim.integrations.run import config_of, takes_over_clipping
+from hydra_optim.integrations.clipping import takes_over_clipping
+from hydra_optim.integrations.run import config_of
 from hydra_optim.integrations.transformers.arguments import REPLACED, in_config, main_target
 from hydra_optim.planning.plan import Plan
 from hydra_optim.planning.resolve import resolve
