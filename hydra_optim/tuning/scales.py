@@ -33,11 +33,11 @@ _DURATION = (
 )
 _CURVES_VALUE = r"(\.points\.\d+\.1)?"
 _KEEPS_THE_PAST = (
-    rf"(betas\.\d+|beta_?\d|momentum|rho|ema|(ema|average)[._](decay|beta|rate)){_CURVES_VALUE}"
+    rf"(betas\.\d+|beta_?\d|momentum|ema|(ema|average)[._](decay|beta|rate)){_CURVES_VALUE}"
 )
 _SHRINKS = r"lr_decay|(decay|discount)_(rate|factor)"
 _SHARE = (
-    r"dropout|drop(_path)?(_rate)?|smoothing|prob|dampening|warmup_ratio|pct_start"
+    r"dropout|drop(_path)?(_rate)?|smoothing|prob|share|fraction|dampening|warmup_ratio|pct_start"
     r"|lookahead\.alpha|schedule\.gamma"
 )
 _NEVER_WHOLE = (

@@ -129,7 +129,7 @@ class Search:
         return Verdict(min(level, key=self.loss), noise)
 
     def _next(self, surface: Surface | None, budget: int) -> Values | None:
-        if not self.trials:
+        if not (self.ended or self.waiting):
             return self._untried([self.space.point(self.space.start)])
         if surface is None:
             return self._untried(self._retreats() if self.ended else self._first_steps())

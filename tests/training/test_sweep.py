@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from omegaconf import OmegaConf
@@ -92,6 +93,18 @@ def test_a_stopped_lr_search_keeps_its_jobs_and_its_folder(sweep, tmp_path, caps
     assert sweep(*search, "seed=1") == 1
     assert "holds another search (seed: 0 -> 1)" in capsys.readouterr().err
     assert len(list(tmp_path.glob(".jobs/*"))) == 2
+
+
+@pytest.mark.slow
+def test_an_lr_search_stops_on_a_full_disk_and_then_goes_on(sweep, tmp_path, capsys, monkeypatch):
+    search = ["hydra/sweeper=lr_ratios", "hydra.sweeper.keys=x", "x=0.01"]
+    assert sweep(*search, "hydra.sweeper.budget=1") == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(toy_sweep_app, "write_result", mock.Mock(side_effect=OSError("disk full")))
+        assert sweep(*search, "hydra.sweeper.budget=5") == 1
+    assert "OSError: disk full\nThe search stopped, because run 1 " in capsys.readouterr().err
+    assert sweep(*search, "hydra.sweeper.budget=2") == 0
+    assert [row["val_accuracy"] for row in read_summary(tmp_path)] == ["0.01", "0.032"]
 
 
 def test_a_stopped_sweep_summarises_what_it_has(sweep, tmp_path):

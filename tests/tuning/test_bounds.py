@@ -68,12 +68,13 @@ def test_the_bounds_of_a_folder_may_change(tmp_path):
     assert len(set(lrs(objective))) == len(objective.calls) == 11
 
 
-def test_a_waiting_run_outside_newer_bounds_is_not_run(tmp_path):
+@pytest.mark.parametrize(("done", "highest"), [(0, 5e-4), (1, 2e-3)])
+def test_a_waiting_run_outside_newer_bounds_is_not_run(tmp_path, done, highest):
     with pytest.raises(KeyboardInterrupt):
-        tune(Counted(near(1), killed_at=1), {"lr": 1e-3}, keys="lr", folder=tmp_path)
+        tune(Counted(near(1), killed_at=done), {"lr": 1e-3}, keys="lr", folder=tmp_path)
     objective = near(1)
-    tune(objective, {"lr": 1e-3}, 3, keys="lr", folder=tmp_path, bounds={"lr": (0, 2e-3)})
-    assert len(objective.calls) == 2 and max(lrs(objective)) <= 2e-3
+    tune(objective, {"lr": 1e-3}, 3, keys="lr", folder=tmp_path, bounds={"lr": (0, highest)})
+    assert len(objective.calls) == 3 - done and max(lrs(objective)) == highest
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("no_p
         ("lr_decay", 0.95, 0.84),
         ("lr_step_size", 30, 95),
         ("loss_scale", 1, 3.2),
+        ("optimizer.rho", 0.05, 0.16),
         ("bn_momentum", 0.1, 0.32),
         ("model.dropout", 0.5, 0.99),
         ("optimizer.lr", 0.9, 2.8),
