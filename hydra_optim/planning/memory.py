@@ -34,10 +34,8 @@ class Storage:
         for info in inventory.parameters:
             tensor = info.tensor
             dtypes[info.name] = None if _is_packed(tensor) else tensor.dtype
-            if type(tensor) is nn.Parameter and dtypes[info.name] and tensor.data_ptr():
-                place = tensor.data_ptr(), tensor.nbytes
-                if first.setdefault(place, info.name) != info.name:
-                    repeated.add(info.name)
+            if (place := _place(tensor)) and first.setdefault(place, info.name) != info.name:
+                repeated.add(info.name)
         sparse = frozenset(
             info.name
             for info in inventory.parameters
@@ -45,6 +43,14 @@ class Storage:
             and all(getattr(owner, "sparse", False) for owner in info.owners)
         )
         return cls(dtypes, frozenset(repeated), sparse)
+
+
+def _place(tensor: Tensor) -> tuple[int, int] | None:
+    """None if it has no memory of its own to ask about, as when an engine has taken that away."""
+    is_plain = type(tensor) is nn.Parameter and tensor.layout == torch.strided
+    if is_plain and (tensor.is_cpu or tensor.is_cuda) and tensor.numel() and tensor.data_ptr():
+        return tensor.data_ptr(), tensor.nbytes
+    return None
 
 
 def _is_packed(tensor: Tensor) -> bool:

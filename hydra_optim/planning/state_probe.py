@@ -40,15 +40,12 @@ def observed_bytes(target: Target, samples: Sequence[Sample]) -> int | None:
         return None  # one rank alone may print the plan, and would wait for ever
     samples = _merged(samples)
     has_vectors = any(len(sample.shape) < 2 for sample in samples)
-    small = _merged(
-        [
-            Sample(sample.settings, shape, torch.float32, times)
-            for sample in samples
-            for shape, times in _SMALL.items()
-            if has_vectors or len(shape) > 1
-        ]
-    )
-    small = [sample._replace(times=_SMALL[sample.shape]) for sample in small]
+    small = [
+        Sample(settings, shape, torch.float32, times)
+        for settings in {_kind(sample): sample.settings for sample in samples}.values()
+        for shape, times in _SMALL.items()
+        if has_vectors or len(shape) > 1
+    ]
     try:
         with contextlib.redirect_stdout(io.StringIO()), torch.compiler.set_stance("force_eager"):
             foretold = _on_meta(target, small)
@@ -60,12 +57,15 @@ def observed_bytes(target: Target, samples: Sequence[Sample]) -> int | None:
         return None
 
 
+def _kind(sample: Sample) -> str:
+    """Of its group. The lr and the size of the decay change no state's size."""
+    return repr(sample.settings | {"lr": 0, "weight_decay": bool(sample.settings["weight_decay"])})
+
+
 def _merged(samples: Sequence[Sample]) -> list[Sample]:
-    """The lr and the size of the decay change no state's size."""
     merged: dict[object, Sample] = {}
     for sample in samples:
-        decays = {"lr": None, "weight_decay": bool(sample.settings["weight_decay"])}
-        key = repr(sample.settings | decays), sample.shape, sample.dtype
+        key = _kind(sample), sample.shape, sample.dtype
         times = sample.times + (merged[key].times if key in merged else 0)
         merged[key] = sample._replace(times=times)
     return list(merged.values())
@@ -84,8 +84,11 @@ def _bytes_after(steps: int, target: Target, samples: Sequence[Sample]) -> int |
         return (ramp * ramp + phase).cos()
 
     weights = [nn.Parameter(wave(sample, 0)) for sample in samples]
-    groups = [{"params": [w], **s.settings} for w, s in zip(weights, samples, strict=True)]
-    optimizer = target.build(groups, **{"fused": False} if target.arguments.get("fused") else {})
+    groups: dict[str, dict[str, Any]] = {}
+    for weight, sample in zip(weights, samples, strict=True):
+        groups.setdefault(_kind(sample), {"params": [], **sample.settings})["params"].append(weight)
+    flags = {"fused": False} if target.arguments.get("fused") else {}
+    optimizer = target.build(list(groups.values()), **flags)
     getattr(optimizer, "train", lambda: None)()  # a schedule-free class starts in eval mode
     for step in range(1, steps + 1):
         for weight, sample in zip(weights, samples, strict=True):
@@ -102,6 +105,8 @@ def _bytes(optimizer: Optimizer, weights: Sequence[Tensor], times: Sequence[int]
     for tensors, count in zip(entries, times, strict=True):
         for tensor in tensors:  # one that several weights share, such as a code book, counts once
             counted[id(tensor)] = tensor.nbytes * (1 if id(tensor) in counted else count)
+    counters = _tensors(optimizer.state, given | set(counted))  # under keys that are no weights
+    counted |= {id(tensor): tensor.nbytes for tensor in counters if tensor.numel() == 1}
     others = _tensors([vars(optimizer), *map(vars, weights)], given | set(counted))
     return None if any(tensor.numel() > 1 for tensor in others) else sum(counted.values())
 
@@ -116,9 +121,8 @@ def _tensors(value: Any, seen: set[int]) -> Iterator[Tensor]:
     if isinstance(value, list | tuple | deque):
         items = list(value)
     else:
-        items = list(
-            (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values()
-        )
+        parts = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+        items = list(parts.values())
     for item in items:
         yield from _tensors(item, seen)
 

@@ -119,7 +119,13 @@ def test_rules_stages_and_several_optimizers(dtype, overrides):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "cls", [torch.optim.Adagrad, pytorch_optimizer.CAME, schedulefree.AdamWScheduleFree]
+    "cls",
+    [
+        torch.optim.Adagrad,
+        pytorch_optimizer.CAME,
+        pytorch_optimizer.MADGRAD,
+        schedulefree.AdamWScheduleFree,
+    ],
 )
 def test_third_parties_classes_are_observed(cls):
     check({"optimizer": {"_target_": cls, "lr": 1e-3}})
@@ -139,11 +145,18 @@ class Aside(torch.optim.SGD):
         self.copies = [weight.clone() for weight in self.param_groups[0]["params"]]
 
 
+class InPairs(torch.optim.SGD):
+    def step(self):
+        weights = self.param_groups[0]["params"]
+        for first, second in zip(weights[::2], weights[1::2], strict=False):
+            self.state[first]["both"] = torch.cat([first.flatten(), second.flatten()])
+
+
 def wrapped(params, lr=0.1):
     return timm.optim.Lookahead(torch.optim.SGD(params, lr))
 
 
-@pytest.mark.parametrize("target", [Late, Aside, wrapped, torch.optim.LBFGS])
+@pytest.mark.parametrize("target", [Late, Aside, wrapped, torch.optim.LBFGS, InPairs])
 def test_state_that_cannot_be_foretold_is_unknown(target):
     plan = resolve(nn.Linear(2, 2), {"optimizer": {"_target_": target, "lr": 0.1}})
     assert plan.memory == {"weights": 24, "gradients": 24, "state": None}
