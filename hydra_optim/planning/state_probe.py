@@ -20,7 +20,7 @@ from hydra_optim.planning.decay_probe import unnoticed
 from hydra_optim.planning.targets import Target
 
 _META_STEPS, _REAL_STEPS = 2, 25
-_SMALL = {(6, 8): 2, (8,): 3}  # how many of each shape
+_SMALL = {(6, 8): 3, (8,): 2}  # how many of each shape
 _MOST_QUESTIONS = 10_000  # ends a loop that waits for a value to change
 _NEVER_TALK_TO_OTHER_RANKS = ("torch.optim.", "timm.", "bitsandbytes.")
 
