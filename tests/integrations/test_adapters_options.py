@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from hydra_optim import ConfigError, OptimWarning
+from hydra_optim.integrations.clipping import clipped_too_soon_by_deepspeed
 from hydra_optim.integrations.transformers import Trainer
 from tests.integrations import toy
 from tests.integrations.lightning_toys import LR, Manual, SaveAfter, Single, averaged, config, fit
@@ -67,6 +68,13 @@ def test_lightning_still_clips_beside_a_rule():
     with one_warning("set grad_clip.norm=0.1 "):
         fit(module := Clips(config("constant", group=group), rows=2), max_epochs=1)
     assert module.net.value == pytest.approx(-0.3 * LR, rel=1e-4)
+
+
+def test_deepspeeds_own_limit_gets_the_warning_too():
+    cfg = Recipe().cfg("+group.top.grad_clip={value:1}")
+    [message] = clipped_too_soon_by_deepspeed(cfg, {})
+    assert message.startswith("gradient_clipping=1 ") and "grad_clip.norm" not in message
+    assert not list(clipped_too_soon_by_deepspeed(cfg, {"gradient_clipping": 0}))
 
 
 # Schedules
@@ -157,6 +165,16 @@ def test_training_on_from_loaded_weights_starts_the_copies_again():
     used.train(), new.train()
     assert_close(used.model.state_dict(), new.model.state_dict())
     assert used.evaluate()["eval_loss"] == pytest.approx(new.evaluate()["eval_loss"])
+
+
+def test_a_schedule_free_optimizer_starts_again_from_loaded_weights():
+    pytest.importorskip("schedulefree")
+    cfg = {"optimizer": {"_target_": "schedulefree.AdamWScheduleFree", "lr": LR}}
+    used, new = hugging_face(cfg), hugging_face(cfg)
+    used.train()
+    used.model.load_state_dict(new.model.state_dict())
+    used.train(), new.train()
+    assert_close(used.model.state_dict(), new.model.state_dict())
 
 
 def test_weights_that_are_loaded_after_an_interruption_are_scored():

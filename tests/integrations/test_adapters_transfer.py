@@ -76,6 +76,17 @@ def test_the_lr_follows_the_batch_size_that_a_tuner_finds():
     assert module.lrs[-steps:] == pytest.approx(linear(steps, lr=LR * module.batch_size / 2))
 
 
+def test_the_lr_and_the_average_follow_a_reloaded_loader():
+    class Grows(Single):
+        def on_train_epoch_end(self):
+            self.batch_size = 4
+
+    cfg = config("constant", lr_transfer=FROM_2, weight_average={"decay": 0.5})
+    fit(module := Grows(cfg, 4, 2), max_epochs=2, reload_dataloaders_every_n_epochs=1)
+    assert module.lrs == pytest.approx([LR, LR, 2 * LR])
+    assert module.scored[-1] == pytest.approx([0.25 * -1.25 * LR + 0.75 * -4 * LR])
+
+
 def test_a_module_that_accumulates_by_itself_is_asked_for_the_key():
     cfg = config("constant", lr_transfer=FROM_2)
     fit(Manual(cfg, rows=4), max_epochs=1)
