@@ -105,7 +105,8 @@ def _pins_from_state(config: OptimConfig, groups: list[dict[str, Any]]) -> Pins:
     Where those do not explain its settings, other rules have reached some members each. These
     rules keep their own selectors inside such a group.
     """
-    members, unexplained = defaultdict(list), []
+    members: dict[str, list[str]] = defaultdict(list)
+    unexplained: list[str] = []
     for group in groups:
         planned = Planned.of(group) or Planned()
         hits = _hits_in(group["name"], config.group)
