@@ -279,4 +279,6 @@ def _convert(name: str, value: Any, parameter: inspect.Parameter | None, key: st
     if isinstance(default, int | float):
         result = number(value, key, {"infinite": True})
         return int(result) if isinstance(default, int) and result.is_integer() else result
+    if isinstance(default, str) and isinstance(value, str) and value.isidentifier():
+        return value  # a preset's name, where numbers could stand too
     return number(value, key) if isinstance(value, str) and "float" in annotation else value
