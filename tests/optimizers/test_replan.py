@@ -195,3 +195,14 @@ def test_several_models_and_a_loose_parameter_train_under_their_keys():
 def test_a_mapping_of_other_things_is_refused(model, message):
     with pytest.raises(ConfigError, match=message):
         hydra_optim.build_optimizer(model, {"optimizer": SGD})
+
+
+def test_state_follows_a_cast_weight_that_sat_out_a_step():
+    model, optimizer = build("optimizer=adamw")
+    unit_step(model, optimizer)
+    model.zero_grad()
+    model.head.double()
+    model.hidden.weight.grad = torch.ones_like(model.hidden.weight)
+    optimizer.step()
+    replan(optimizer, model, composed("optimizer=adamw"))
+    assert optimizer.state[model.head.weight]["exp_avg"].dtype == torch.float64

@@ -48,12 +48,14 @@ def take_over(new: Optimizer, old: Optimizer) -> list[str]:
         held = {w: entry for w, entry in regrouped.entries.items() if copies.key in entry}
         copies.restore(new, {w: copies.fitted(e.pop(copies.key), w) for w, e in held.items()})
     for part, attachment in parts.items():
-        rounding = rounding_of(part)
+        rounding, algorithm = rounding_of(part), algorithm_of(part)
+        # A weight that was cast may have sat out the last step, with its state as it was before.
+        must_fit = algorithm.moments if algorithm and algorithm.refuses_cast else ()
         for weight in parameters(part):
             if entry := regrouped.entries.get(weight):
                 dtype = state_dtype(weight.dtype, rounding)
                 dtype = dtypes[weight] if traits_of(part).keeps_fp32_state else dtype
-                converted = _converted(entry, weight, dtypes[weight], dtype)
+                converted = _converted(entry, weight, dtypes[weight], dtype, must_fit)
                 part.state[weight] = part.state.get(weight, {}) | converted
         part.state.update(own_entries(part, old_parts))
         restore_generator(part, part.param_groups)
@@ -86,13 +88,15 @@ def _read(part: Optimizer, attachment: Attachment) -> Iterator[tuple[Tensor, Sav
             yield weight, Saved(name, entry, source, shape, attachment.rounding_step)
 
 
-def _converted(entry: Entry, weight: Tensor, then: torch.dtype, now: torch.dtype) -> Entry:
+def _converted(
+    entry: Entry, weight: Tensor, then: torch.dtype, now: torch.dtype, must_fit: Collection[str]
+) -> Entry:
     """After a cast, a move or another `weight_rounding`. State of a third dtype keeps that."""
 
     def convert(key: str, value: Any) -> Any:
         if not (isinstance(value, Tensor) and (value.ndim or key in MOMENT_KEYS)):
             return value
-        is_cast = value.dtype == then and key not in COUNTER_OF
+        is_cast = key in must_fit or (value.dtype == then and key not in COUNTER_OF)
         return value.to(weight.device, now if is_cast else None)
 
     return {key: convert(key, value) for key, value in entry.items()}
