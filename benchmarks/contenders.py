@@ -158,6 +158,20 @@ def novograd(setting: Setting) -> dict[str, Contender]:
     }
 
 
+def muon(setting: Setting) -> dict[str, Contender]:
+    """timm's class on the same matrices, and torch's fused AdamW on the rest."""
+
+    def build(cls: type, name: str, **options) -> Optimizer:
+        groups = [group for group in setting.plan.groups if group.optimizer == name]
+        tensors = [list(map(setting.model.get_parameter, group.param_names)) for group in groups]
+        rates = [{"lr": group.lr, "weight_decay": group.weight_decay} for group in groups]
+        return cls([{"params": p, **r} for p, r in zip(tensors, rates, strict=True)], **options)
+
+    matrices = functools.partial(build, timm.optim.Muon, "muon")
+    rest = functools.partial(build, torch.optim.AdamW, "default", fused=True)
+    return {TIMM: Contender(matrices, then=lambda: rest().step)}
+
+
 def _pytorch_optimizer(contender: Callable[[ModuleType], Contender]) -> dict[str, Contender]:
     if importlib.util.find_spec("pytorch_optimizer") is None:
         return {}
@@ -181,6 +195,7 @@ JOBS = {
     "lion_clip_average": Job([*_LION, "weight_average.decay=0.999"], averaged_lion),
     "fusedlamb": Job(["optimizer=fusedlamb", "optimizer.backend=native"], lamb),
     "fusednovograd": Job(_NOVOGRAD, novograd),
+    "muon": Job(["optimizer=adamw", "group=muon"], muon),
     "bf16": Job(_LOW_LR, bf16, bf16=True),
     "bf16_master": Job([*_LOW_LR, "weight_rounding=master"], masters, bf16=True),
 }

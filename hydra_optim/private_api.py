@@ -170,6 +170,11 @@ FEATURES = {
         {f"torch:_fused_{name}_": NAME for name in ("adam", "adamw", "sgd")},
         for_speed=True,
     ),
+    "muon_coefficients": Feature(
+        "take the step of timm's Muon for many matrices together",
+        {"timm.optim.muon:_COEFFICIENTS": NAME},
+        for_speed=True,
+    ),
     "optimizer_hooks": Feature(
         "run each of an optimizer's hooks once",
         {f"{_OPTIMIZER}._optimizer_{name}_hooks": ATTRIBUTE for name in _HOOKS}

@@ -23,7 +23,7 @@ from hydra_optim.optimizers.stages.stages import Stages
 from hydra_optim.optimizers.state.format import describe, run_settings
 from hydra_optim.optimizers.training_loop import TrainingLoop
 from hydra_optim.optimizers.update.class_step import torch_flags
-from hydra_optim.optimizers.update.muon import stacked_names
+from hydra_optim.optimizers.update.matrices import stacked_names
 from hydra_optim.optimizers.update.rounding import check_rounding
 from hydra_optim.planning.groups import GroupPlan
 from hydra_optim.planning.plan import Plan

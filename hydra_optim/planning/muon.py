@@ -22,6 +22,12 @@ FALLBACK = "use_fallback"
 _NARROWEST, _LARGEST_ASPECT = 4, 128
 _OUTPUTS_FIRST = nn.Linear | nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase
 _OUTPUTS_SECOND = nn.Embedding | nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
+_TIMMS_NAME = {
+    "original": "original",
+    "match_rms_adamw": "match_rms_adamw",
+    "spectral_unclamped": "rms_to_rms",
+}
+"""For each `adjust_lr_fn` of torch's."""
 _BETAS = ("momentum", "beta1", "beta2")
 
 
@@ -53,7 +59,7 @@ def shape_factor(is_timms: bool, options: Mapping[str, Any], rows: float, column
     """What `adjust_lr_fn` multiplies the lr by. Raises a KeyError for a value that we lack."""
     name = options["adjust_lr_fn"]
     if not is_timms:
-        name = {None: "original", "spectral_unclamped": "rms_to_rms"}.get(name, name)
+        name = _TIMMS_NAME[name or "original"]
     factors = {
         "original": max(1, rows / columns) ** 0.5,
         "match_rms_adamw": 0.2 * max(rows, columns) ** 0.5,
@@ -221,7 +227,7 @@ def _output_axes(info: ParameterInfo, outcome: Outcome) -> tuple[int, ...]:
         return (0,)
     if isinstance(inputs_first := getattr(owner, "is_transposed", None), bool):
         return (ndim - 1,) if inputs_first else (ndim - 2,)  # so transformers marks its experts
-    inputs = {axis % ndim for axis in getattr(outcome, "fan_in_axis", None) or ()}
+    inputs = {axis % ndim for axis in outcome.fan_in_axis or ()}
     return tuple(axis for axis in (ndim - 2, ndim - 1) if axis not in inputs) or (0,)
 
 

@@ -133,7 +133,8 @@ def _hits_in(label: str, rules: Collection[str]) -> tuple[Hit, ...]:
     """`no_decay+layer_decay^3#2` has two. Of `vision|text` no member is known to have either."""
     segments = () if "|" in label else re.sub(r"#\d+$", "", label).split("+")
     found = filter(None, map(_SEGMENT.fullmatch, segments))
-    return tuple(Hit(m[1], int(m[2]) if m[2] else None) for m in found if m[1] in rules)
+    known = {f"{rule}_rest": rule for rule in rules} | {rule: rule for rule in rules}
+    return tuple(Hit(known[m[1]], int(m[2]) if m[2] else None) for m in found if m[1] in known)
 
 
 def _explains(hits: tuple[Hit, ...], planned: Planned, config: OptimConfig) -> bool:

@@ -114,7 +114,7 @@ _TABLE: dict[str, dict[str, Any]] = {
     "pytorch_optimizer.AdaFactor": {"ignores_lr": "relative_step"},
     "pytorch_optimizer.StableAdamW": {"rounds_for_itself": "kahan_sum"},
     "timm.Adafactor": {"keeps_fp32_state": True},
-    "timm.Muon": {"steps_each_matrix": True, "has_own_adamw": True},
+    "timm.Muon": {"steps_each_matrix": True, "has_own_adamw": True, "kernel": "muon"},
     "timm.Lamb": {"same_as": "timm.Lamb", "kernel": "timm_lamb"},
     "timm.Lars": {"sparse_gradients": "without decay"},
     "timm.Lion": {"kernel": "lion"},
@@ -122,7 +122,7 @@ _TABLE: dict[str, dict[str, Any]] = {
     "torchao.*": {"rounds_for_itself": "bf16_stochastic_round"},
     "torch.Adam": {"same_as": "Adam", "kernel": "adam"},
     "torch.AdamW": {"same_as": "AdamW", "kernel": "adam"},
-    "torch.Muon": {"steps_each_matrix": True},
+    "torch.Muon": {"steps_each_matrix": True, "kernel": "muon"},
     "torch.SGD": {"same_as": "SGD", "kernel": "sgd", "sparse_gradients": "without decay"},
     "torch.ZeroRedundancyOptimizer": {
         "refusal": "keeps each rank's state out of its groups and its state dict. To shard the "

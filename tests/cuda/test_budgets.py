@@ -165,7 +165,6 @@ def around_a_class(precision, stage):
     [
         ("optimizer=lion", "fp32"),
         ("optimizer=lamb", "fp32"),
-        ("group=muon", "fp32"),
         *(("optimizer=rmsprop", precision) for precision in PRECISIONS),
     ],
 )
@@ -176,18 +175,53 @@ def test_a_class_costs_what_it_does_by_hand_and_the_stage(gpus, build, preset, p
     model = placed(small(), dtype, "cuda:1")
     optimizer = build(model, preset, **{"weight_rounding": "nearest"} | keys, **STAGES[stage])
     budget = BARE[seen] + around_a_class(precision, stage)
-    if (preset, stage) == ("group=muon", "clipped"):  # AdamW's two thirds are read only once.
-        budget += Budget(0, -4 * 2 / 3)
     hold(gpus, model, optimizer, budget)
 
 
+MATRICES = 3
+# All in bf16: each into a stack, the norms, their safety factor and floor, divide, five times
+# three products that read two or three matrices and write one, and each result back.
+ITERATION = Budget(4 + 15 + 2 * MATRICES, 4 + 2 + 4 + 5 * (6 + 8 + 8) + 4, temporaries=4 * 2)
+MUON = {
+    # For each matrix: the momentum, its copy in bf16, the decay and the update.
+    "fp32": Budget(4 * MATRICES, 12 + 6 + 8 + 10, 4),
+    # A table and a launch for the momentum, the copies, and a table and a launch for the weights.
+    "bf16": Budget(2 + MATRICES + 2, 6 + 4 + 6, 2),
+    # As fp32, and: widen the gradient; round the master, compare, choose; store the weight.
+    "master": Budget(9 * MATRICES, 12 + 6 + 8 + 10 + 6 + (6 + 5 + 11) + 6, 8),
+}
+
+
+@pytest.mark.parametrize(
+    ("precision", "stage"),
+    [*(("fp32", stage) for stage in STAGES), ("bf16", "plain"), ("master", "plain")],
+)
+def test_muon_takes_matrices_of_one_shape_together(gpus, build, precision, stage):
+    dtype, keys = PRECISIONS[precision]
+    layers = (torch.nn.Linear(1024, 1024, False, "meta") for _ in range(MATRICES))
+    model = placed(torch.nn.Sequential(*layers), dtype, "cuda:1")
+    node = {"_target_": "timm.optim.Muon", "weight_decay": 0.1}
+    optimizer = build(model, "group=none", optimizer=node, **keys, **STAGES[stage])
+    hold(gpus, model, optimizer, ITERATION + MUON[precision] + around_a_class("fp32", stage))
+
+
+@pytest.mark.parametrize(
+    ("width", "hidden", "layers", "products"), [(768, 2048, 12, 1260 // 10), (4096, 11008, 2, 210)]
+)
+def test_muons_scratch_is_that_of_one_round(gpus, build, width, hidden, layers, products):
+    """timm takes 15 products for each of a layer's 7 matrices."""
+    model = placed(llama(width, hidden, layers, words=8), torch.bfloat16)
+    _, second = two_steps(gpus, build(model, "group=muon"))
+    assert sum("bmm" in name for name in second.names) <= products
+    assert second.peak <= ITERATION.temporaries * max(1 << 24, width * hidden) + (1 << 20)
+
+
 @pytest.mark.parametrize("rounding", ["auto", "master"])
-@pytest.mark.filterwarnings("ignore:Muon will lose small updates")
 def test_beside_muon_in_bf16_adamw_is_one_launch(gpus, build, rounding):
     model = placed(small(), torch.bfloat16, "cuda:1")
     first, second = two_steps(gpus, build(model, "group=muon", weight_rounding=rounding))
     assert [name for name in second.names if "adam" in name] == ["triton adam"]
-    assert "addmm" in second.names
+    assert "baddbmm" in second.names
     assert {gpu for _, gpu in second.operators} == {1}
     assert not first.waits + second.waits
 

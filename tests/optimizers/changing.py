@@ -20,6 +20,7 @@ CLASSES = {
     "sgd": (torch.optim.SGD, {"lr": 0.2, "momentum": 0.7, "weight_decay": 0.1}),
     "stateless": (torch.optim.SGD, {"lr": 0.2, "weight_decay": 0.1}),
     "lion": (timm.optim.Lion, {"lr": 0.2, "weight_decay": 0.1}),
+    "muon": (timm.optim.Muon, {"lr": 0.2, "weight_decay": 0.1, "nesterov": True, "ns_steps": 2}),
     "radam": (torch.optim.RAdam, {"lr": 0.2, "weight_decay": 0.1}),
 }
 CLIP, K, ALPHA, DECAY = 5.0, 3, 0.4, 0.7
@@ -37,7 +38,8 @@ class Unfused:
 
     def __init__(self, weights, cls, arguments, stages):
         self.weights = [nn.Parameter(weight.detach().clone()) for weight in weights]
-        self.optimizer = cls(self.weights, **arguments, foreach=False)
+        unfused = {} if cls is timm.optim.Muon else {"foreach": False}
+        self.optimizer = cls(self.weights, **arguments, **unfused)
         self.stages, self.steps, self.slow, self.average = stages, 0, {}, {}
 
     def refuses(self):
@@ -72,7 +74,7 @@ class Unfused:
     def mend(self):
         """What `replan` promises: resized state starts again, and other state is converted."""
         for weight, entry in list(self.optimizer.state.items()):
-            for key in entry.keys() - {"step"}:
+            for key in entry.keys() - {"step", "use_muon"}:
                 entry[key] = entry[key].to(weight.dtype)
                 if entry[key].shape != weight.shape:
                     self.optimizer.state.pop(weight, None)
@@ -171,7 +173,7 @@ class ChangingRun:
     def resize(self):
         weight, twin = self.one_pair()
         seen = self.unfused.optimizer.state.get(twin, {}).values()
-        sizes = {len(weight), *(len(value) for value in seen if value.ndim)}
+        sizes = {len(weight), *(len(value) for value in filter(has_axes, seen))}
         rows = self.pick.choice(sorted({2, 3, 8, 9, 11} - sizes))
         self._assign(weight, twin, self.noise((rows, *weight.shape[1:])))
         self.unfused.forget_copies(twin)
@@ -224,7 +226,7 @@ class ChangingRun:
     def relay_a_moment(self):
         weight, _ = self.one_pair(ndim=2)
         entry = self.optimizer.state.get(weight, {})
-        for key in sorted(key for key in entry if entry[key].ndim)[: self.pick.randint(1, 4)]:
+        for key in sorted(key for key in entry if has_axes(entry[key]))[: self.pick.randint(1, 4)]:
             entry[key] = relaid(entry[key])
 
     def swap_data(self):
@@ -236,7 +238,7 @@ class ChangingRun:
         state = self.optimizer.state
         for weight in list(state):
             state[weight] = state.pop(weight)
-            for value in state[weight].values():
+            for value in filter(torch.is_tensor, state[weight].values()):
                 value.data = value.data.clone()
         if self.pick.random() < 0.5:
             self.optimizer.state = collections.defaultdict(dict)
@@ -290,7 +292,7 @@ class ChangingRun:
 
     def _is_stale(self, twin):
         entry = self.unfused.optimizer.state.get(twin, {})
-        return any(value.ndim and value.shape != twin.shape for value in entry.values())
+        return any(has_axes(value) and value.shape != twin.shape for value in entry.values())
 
 
 class Refused(Exception):
@@ -301,6 +303,10 @@ CHANGES = [
     *("resize", "prune_rows", "mask", "cast", "relay", "leave_gaps", "relay_a_moment"),
     *("swap_data", "move_state", "toggle", "reset_state", "copy", "resume", "new_lr"),
 ]
+
+
+def has_axes(value):
+    return torch.is_tensor(value) and value.ndim > 0
 
 
 def relaid(tensor):

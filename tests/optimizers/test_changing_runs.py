@@ -5,6 +5,7 @@ import contextlib
 import pytest
 
 from tests.optimizers.changing import CLASSES, STAGES, ChangingRun, Refused
+from tests.optimizers.muon_cases import iterating_in_fp32
 
 pytestmark = pytest.mark.filterwarnings("error::hydra_optim.OptimWarning")
 
@@ -22,6 +23,7 @@ STAGE_SETS = [(), *((stage,) for stage in STAGES), tuple(STAGES), ("clip", "look
 )
 @pytest.mark.parametrize("stages", STAGE_SETS, ids="+".join)
 @pytest.mark.parametrize("name", CLASSES)
+@iterating_in_fp32()
 def test_a_changing_model_trains_as_under_the_unfused_class(
     name, stages, kernels, seeds, monkeypatch
 ):

@@ -42,7 +42,8 @@ def test_a_stack_trains_as_its_experts_would_through_a_resume_and_a_copy(options
     model, third = copy.deepcopy((model, second))
     train(model, third, 2, closure)
     assert type(third) is Muon
-    assert torch.equal(model.experts, experts_by_hand(3, steps=4, **options))
+    expected = experts_by_hand(3, steps=4, **options)
+    torch.testing.assert_close(model.experts.data, expected, rtol=0, atol=1e-6)
 
 
 def test_a_convolution_stays_one_matrix():

@@ -10,11 +10,11 @@ from timm.optim import Muon
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from hydra_optim import ConfigError, OptimWarning, build_optimizer, export, resolve
+from hydra_optim import ConfigError, OptimWarning, build_optimizer, export, pin_rules, resolve
 from hydra_optim.planning.muon import update_scale, why_timm_falls_back
 from hydra_optim.planning.planned import Split
 from hydra_optim.planning.targets import read_target
-from tests.helpers import ADAMW, model_of
+from tests.helpers import ADAMW, composed, model_of, unit_step
 
 TIMM = {"_target_": "timm.optim.Muon", "lr": 0.02}
 TORCH = {"_target_": "torch.optim.Muon", "lr": 0.02}
@@ -60,6 +60,27 @@ def test_it_keeps_the_rules_factors_and_freezes_but_not_muons_options():
     assert (rest.lr, rest.freeze_until, rest.options) == (3e-3, 5, {"eps": 0.5})
     assert rest.option_schedules is None
     assert list(muon.option_schedules) == ["momentum"]
+
+
+def test_pinned_rules_keep_what_muon_has_passed_on():
+    model, cfg = model_of(SHAPES), config(lr_mult=3)
+    pinned = pin_rules(cfg, build_optimizer(model, cfg).state_dict())
+    assert resolve(model, pinned).diff(resolve(model, cfg)) == []
+
+
+@pytest.mark.slow
+def test_on_distilgpt2_with_lora_the_plan_says_what_runs():
+    peft = pytest.importorskip("peft")
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    base = GPT2LMHeadModel(GPT2Config(n_layer=6, vocab_size=8, bos_token_id=0, eos_token_id=0))
+    lora = peft.LoraConfig(r=8, target_modules=["c_attn", "c_proj", "c_fc"], fan_in_fan_out=True)
+    model, cfg = peft.get_peft_model(base, lora), composed("group=muon")
+    plan, optimizer = resolve(model, cfg), build_optimizer(model, cfg)
+    unit_step(model, optimizer)
+    states = {name: optimizer.state[w] for name, w in model.named_parameters() if w.requires_grad}
+    assert on_muon(plan) == [name for name, entry in states.items() if entry.get("use_muon")]
+    assert (len(states), len(optimizer.optimizers["default"].state)) == (48, 18)
 
 
 def test_each_expert_of_a_stack_is_judged_alone():
@@ -125,6 +146,12 @@ def test_split_cuts_the_outputs_and_passes_over_a_bias(layer, split, expected):
     assert Split.of(plan.groups[-1].as_param_group()) == expected
     assert ("split" in plan.to_dict()["groups"][-1]) == bool(expected)
     assert ("on axis" in plan.explain("weight")) == bool(expected)
+
+
+@pytest.mark.parametrize(("fan_in", "axis"), [(0, 1), (-1, 0)])
+def test_a_rules_fan_in_axis_settles_a_bare_parameter(fan_in, axis):
+    plan = resolve(model_of({"weight": [8, 12]}), config(split=2, fan_in_axis=fan_in))
+    assert plan.groups[0].split == Split(2, axis)
 
 
 @pytest.mark.parametrize(("inputs_first", "axis"), [(False, 1), (True, 2)])

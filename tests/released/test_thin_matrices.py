@@ -15,6 +15,7 @@ pytestmark = pytest.mark.filterwarnings("error", "ignore:torch.distributed is di
 
 AS_BEFORE = "+group.muon.options.use_fallback=false"
 MOVED = "Moved from Muon's own AdamW to the main optimizer, with their state: thin.weight."
+ADVICE = "To leave them where they were, give Muon's rule options: {use_fallback: false}."
 NEEDS_OLD_GROUPS = [
     ("joins_a_group", "full"),
     ("joins_a_group", "flattened"),
@@ -50,7 +51,7 @@ def test_the_main_optimizer_goes_on_from_its_moments_and_its_step(stored, name, 
     with warnings.catch_warnings(record=True, action="always") as caught:
         saved = resume(stored / name, form, model, optimizer, scheduler)["optimizer"]
     said = [str(each.message) for each in caught if "optimizer" in str(each.message)]
-    assert said in ([], [f"The optimizer state comes from another plan. {MOVED}"])
+    assert said in ([], [f"The optimizer state comes from another plan. {MOVED} {ADVICE}"])
     assert said or form != "torch"
 
     muon = saved["param_groups"][-1]

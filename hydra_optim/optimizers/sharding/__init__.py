@@ -8,9 +8,10 @@ from hydra_optim.optimizers.sharding.deepspeed import NEEDING_THE_NORM, Zero
 from hydra_optim.optimizers.sharding.fsdp1 import Fsdp1
 from hydra_optim.optimizers.sharding.fsdp2 import Fsdp2
 from hydra_optim.optimizers.sharding.interface import Sharding
+from hydra_optim.optimizers.sharding.owners import Box, Owners, Piece
 from hydra_optim.selection.model.models import WeakModel
 
-__all__ = ["ENGINES", "Sharding", "check_clipping_early", "sharding_of"]
+__all__ = ["ENGINES", "Box", "Owners", "Piece", "Sharding", "check_clipping_early", "sharding_of"]
 
 ENGINES: tuple[type[Sharding], ...] = (Zero, Fsdp1, Fsdp2, Sharding)
 """The first that is in use answers."""

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from hydra_optim.kernels.tensors import across_shards, is_sharded, local
 from hydra_optim.optimizers.groups import Group, tensors_in
 from hydra_optim.optimizers.sharding.interface import Sharding, cannot_work
+from hydra_optim.optimizers.sharding.owners import Owners
 from hydra_optim.planning.traits import Traits
 from hydra_optim.selection.model.wrappers import reshard
 
@@ -40,6 +41,9 @@ class Fsdp2(Sharding):
         self, norms: Tensor, weights: list[Tensor], groups: Sequence[Group], norm_type: float = 2
     ) -> Tensor:
         return across_shards(norms, weights[0], norm_type)
+
+    def owners(self, weight: Tensor, is_stack: bool) -> Owners:
+        return Owners.of(weight, is_stack) if is_sharded(weight) else Owners()
 
     def gathered(self, tensor: Any, by_matrix: bool) -> Tensor:
         if not _gathers(tensor, by_matrix):

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from hydra_optim.config.schema import GradClip, OptimConfig
 from hydra_optim.kernels import foreach
 from hydra_optim.optimizers.groups import Group, gradients_in
+from hydra_optim.optimizers.sharding.owners import Owners
 from hydra_optim.planning.traits import Traits
 from hydra_optim.selection.model.models import WeakModel
 
@@ -72,6 +73,10 @@ class Sharding:
     ) -> Tensor:
         """From a row of norms for this rank's part of each weight, those of the whole weights."""
         return norms
+
+    def owners(self, weight: Tensor, is_stack: bool) -> Owners:
+        """The ranks that divide the matrices of such weights between them."""
+        return Owners()
 
     def gathered(self, tensor: Tensor, by_matrix: bool) -> Tensor:
         """The whole tensor. `by_matrix` allows this rank's part, if that has whole matrices."""

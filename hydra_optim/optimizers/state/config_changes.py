@@ -12,7 +12,7 @@ from hydra_optim.optimizers.groups import (
     Group,
 )
 from hydra_optim.optimizers.state.format import UNSTARTED, Saved
-from hydra_optim.optimizers.state.muons_adamw import leaves_muons_adamw
+from hydra_optim.optimizers.state.muons_adamw import MOVED, leaves_muons_adamw
 from hydra_optim.planning.diff import changed_settings
 from hydra_optim.planning.planned import TEXT_KEYS, Planned
 from hydra_optim.planning.targets import BACKEND_KEYS
@@ -61,7 +61,7 @@ def describe_changes(group: Group, source: Saved, is_half: bool) -> list[str]:
     if "lr" not in saved:
         return ["Changed group"]
     if leaves_muons_adamw(group, source):
-        return ["Moved from Muon's own AdamW to the main optimizer, with their state"]
+        return [MOVED]
     now, then = _configured(group), _configured(saved)
     # A new schedule is worth a warning only if the lr jumps, which the next step finds out.
     keys = (key for key in _changed_keys(group, saved) if key not in _LR_SCHEDULES)

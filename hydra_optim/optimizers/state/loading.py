@@ -26,6 +26,7 @@ from hydra_optim.optimizers.groups import (
 from hydra_optim.optimizers.members import with_present_names
 from hydra_optim.optimizers.sharding import Sharding
 from hydra_optim.optimizers.stages.master_weights import MASTER_STEP, master_of
+from hydra_optim.optimizers.state import muons_adamw
 from hydra_optim.optimizers.state.apex_checkpoints import ALGORITHMS, to_torch_format
 from hydra_optim.optimizers.state.config_changes import describe_changes, other_lr, saved_values
 from hydra_optim.optimizers.state.format import (
@@ -158,7 +159,8 @@ def _align(optimizer: Optimizer, state_dict: Any, sharding: Sharding) -> tuple[A
     aligned = Aligned(state_dict, **as_aligned(optimizer, regrouped, own_entries, sharding))
     aligned.sources = regrouped.sources if not report or by_name else ()
     aligned.notes = read_stages_notes(state_dict["param_groups"])
-    return aligned, report and report + (_PIN_RULES if by_name else _ADOPT)
+    advice = muons_adamw.ADVICE if changes.keys() == {muons_adamw.MOVED} else _PIN_RULES
+    return aligned, report and report + (advice if by_name else _ADOPT)
 
 
 def _as_named_now(groups: list[Group], saved: list[Group], sharding: Sharding) -> list[Group]:

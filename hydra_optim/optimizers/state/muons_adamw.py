@@ -4,6 +4,9 @@ from hydra_optim.optimizers.groups import COUNTER_OF, USE_MUON, Group
 from hydra_optim.optimizers.state.format import Saved
 from hydra_optim.planning.planned import Planned
 
+MOVED = "Moved from Muon's own AdamW to the main optimizer, with their state"
+ADVICE = " To leave them where they were, give Muon's rule options: {use_fallback: false}."
+
 _ADAMS = ("Adam", "AdamW")
 
 

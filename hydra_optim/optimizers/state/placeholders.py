@@ -56,10 +56,13 @@ def _from_record(
 ) -> dict[Tensor, Entry]:
     group_of = {weight: group for group in optimizer.param_groups for weight in group["params"]}
     rounding = rounding_of(optimizer)
+    dtypes = {weight: state_dtype(weight.dtype, rounding) for weight in wanted}
+    if algorithm.blank_entries:
+        return algorithm.blank_entries(optimizer, dtypes)
     return {
         weight: copy.deepcopy(dict(algorithm.scalars))
         | {
-            key: torch.zeros_like(weight, dtype=state_dtype(weight.dtype, rounding))
+            key: torch.zeros_like(weight, dtype=dtypes[weight])
             for key in algorithm.moment_keys(group_of[weight])
         }
         for weight in wanted

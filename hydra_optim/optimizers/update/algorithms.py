@@ -16,9 +16,9 @@ from torch.optim import Optimizer
 
 from hydra_optim import kernels
 from hydra_optim.kernels import Column, Extras, Formula, Pass, foreach
-from hydra_optim.optimizers.groups import Group
+from hydra_optim.optimizers.groups import Entry, Group
 from hydra_optim.optimizers.step_inputs import StepInputs
-from hydra_optim.optimizers.update import chained, torch_kernels
+from hydra_optim.optimizers.update import chained, muon, torch_kernels
 from hydra_optim.optimizers.update.batches import Batch
 from hydra_optim.planning.traits import traits_of
 
@@ -35,6 +35,12 @@ class Algorithm:
     """The other state, with its value before the first step."""
     beyond: tuple[str, ...] = ()
     """Options under which the class computes something else, and so takes its own step."""
+    find_unknown: Callable[[Optimizer], str | None] | None = None
+    """Names an option that is beyond it, for a class that is still gaining options."""
+    blank_entries: Callable[[Any, dict[Tensor, torch.dtype]], dict[Tensor, Entry]] | None = None
+    """Gives the state before the first step, if its keys differ from weight to weight."""
+    by_matrix: bool = False
+    """It is Muon, whose `passes` neither clip, skip nor move copies, and make their own state."""
     over_all_batches: Callable[[Any, list[Batch], StepInputs], StepInputs] | None = None
     """What a step does once, before any pass. The class cannot then take only some batches."""
     on_torch: Callable[[Batch, Tensor | None, Tensor | None], None] | None = None
@@ -246,25 +252,37 @@ ALGORITHMS = {
         beyond=("amsgrad", "decoupled_decay"),
         counts_on_host=True,
     ),
+    "muon": Algorithm(
+        muon.step,
+        options=muon.OPTIONS,
+        moments=dict.fromkeys(muon.MOMENTS),
+        beyond=muon.BEYOND,
+        find_unknown=muon.unknown_option,
+        blank_entries=muon.blank_entries,
+        by_matrix=True,
+        counts_on_host=True,
+        refuses_cast=True,
+    ),
 }
 
-MUON = Algorithm(passes=None, options=None)
-"""For a class with the trait `steps_each_matrix`. See `muon.py`."""
+_MUON_BY_CLASS = Algorithm(passes=None, options=None, by_matrix=True)
 
 
 def algorithm_of(optimizer: Optimizer) -> Algorithm | None:
     """The record of what this optimizer computes with its present options, if we have one."""
     traits = traits_of(optimizer)
-    if traits.steps_each_matrix:
-        return MUON
-    return None if traits.kernel is None or option_beyond(optimizer) else ALGORITHMS[traits.kernel]
+    if traits.kernel and not option_beyond(optimizer):
+        return ALGORITHMS[traits.kernel]
+    return _MUON_BY_CLASS if traits.steps_each_matrix else None
 
 
 def option_beyond(optimizer: Optimizer) -> str | None:
     """An option in use that takes the class beyond its record."""
-    kernel = traits_of(optimizer).kernel
-    keys = ALGORITHMS[kernel].beyond if kernel else ()
-    return next((key for key in keys for group in optimizer.param_groups if group.get(key)), None)
+    if (kernel := traits_of(optimizer).kernel) is None:
+        return None
+    algorithm, groups = ALGORITHMS[kernel], optimizer.param_groups
+    listed = next((key for key in algorithm.beyond for group in groups if group.get(key)), None)
+    return listed or (algorithm.find_unknown(optimizer) if algorithm.find_unknown else None)
 
 
 def has_passes(optimizer: Optimizer) -> bool:

@@ -15,7 +15,7 @@ from hydra_optim.optimizers.checks import graphs
 from hydra_optim.optimizers.groups import parameters
 from hydra_optim.optimizers.step_hooks import is_patched
 from hydra_optim.optimizers.update import chained
-from hydra_optim.optimizers.update.algorithms import MUON, Algorithm, algorithm_of
+from hydra_optim.optimizers.update.algorithms import Algorithm, algorithm_of
 from hydra_optim.optimizers.update.batches import Batch
 from hydra_optim.optimizers.update.class_step import class_takes_scale
 
@@ -25,6 +25,8 @@ class Backend(enum.Enum):
     """The class's own step."""
     MATRICES = "matrices"
     """The class's own step, on one whole matrix at a time."""
+    MUON = "muon"
+    """torch's matrix products, on all matrices of one shape together."""
     TORCH = "torch"
     """torch's fused kernel for Adam and SGD. For our LAMB and NovoGrad, a chain of such kernels."""
     C = "c"
@@ -50,9 +52,8 @@ def choose_backends(
 
 
 def _choose(batch: Batch, algorithm: Algorithm, rounding: str, has_work: bool) -> Backend:
-    if algorithm is MUON:
-        by_matrix = batch.are_stacks or is_sharded(batch.weights[0])
-        return Backend.MATRICES if by_matrix else Backend.CLASS
+    if algorithm.by_matrix:
+        return _for_muon(batch, algorithm, rounding)
     if batch.dtype in HALF and rounding != "nearest":
         return _ours(batch)
     is_plain_fp32 = batch.dtype == torch.float32 and batch.is_dense
@@ -66,6 +67,18 @@ def _choose(batch: Batch, algorithm: Algorithm, rounding: str, has_work: bool) -
     if algorithm.on_torch and is_plain_fp32 and _suits_fused_kernel(batch):
         return Backend.TORCH
     return Backend.CLASS
+
+
+def _for_muon(batch: Batch, algorithm: Algorithm, rounding: str) -> Backend:
+    needs_help = batch.is_cut or is_sharded(batch.weights[0])
+    by_class = Backend.MATRICES if needs_help else Backend.CLASS
+    if algorithm.passes is None or not batch.dtype.is_floating_point:
+        return by_class
+    if batch.dtype in HALF and rounding != "nearest":
+        return Backend.MUON
+    if graphs.is_capturing() or is_patched(type(batch.optimizer).step):
+        return by_class
+    return Backend.CLASS if batch.falls_back and not needs_help else Backend.MUON
 
 
 def _ours(batch: Batch) -> Backend:

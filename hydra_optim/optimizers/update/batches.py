@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from types import NoneType
 from typing import Any
@@ -35,8 +35,10 @@ class Batch:
     weights: list[Tensor]
     given_grads: list[Any]
     """As the weights have them."""
-    are_stacks: bool = False
-    """Whether each weight is a stack of matrices, for a class that takes one at a time."""
+    is_cut: bool = False
+    """For Muon: whether some weight is several matrices, which its class would take for one."""
+    falls_back: bool = False
+    """For timm's Muon: whether these go to its own AdamW."""
     may_cast: bool = True
     """Whether state of another dtype or device is converted, and not refused."""
     started: dict[str, list[bool]] = field(default_factory=dict)
@@ -224,14 +226,11 @@ class Batch:
         return part
 
 
-def gather(
-    optimizer: Optimizer, shared: Sequence[str] | None = None, stacked: Collection[str] = ()
-) -> list[Batch]:
+def gather(optimizer: Optimizer, shared: Sequence[str] | None = None) -> list[Batch]:
     """A parameter trains if it has a gradient.
 
     Args:
         shared: A batch spans the groups that agree in these settings. With None it has one group.
-        stacked: The names of stacks of matrices, which get batches of their own.
     """
     batches: list[Batch] = []
     for groups in _agreeing(optimizer.param_groups, shared):
@@ -242,18 +241,8 @@ def gather(
             batch = batch.select([i for i, g in enumerate(batch.given_grads) if g is not None])
         batch.weights = Described(batch.weights)
         kinds = list(layouts_of(batch.weights).kinds.values())
-        for alike in [batch] if len(kinds) == 1 else map(batch.select, kinds):
-            batches += _stacks_apart(alike, stacked) if stacked else [alike]
+        batches += [batch] if len(kinds) == 1 else map(batch.select, kinds)
     return batches
-
-
-def _stacks_apart(batch: Batch, stacked: Collection[str]) -> Iterator[Batch]:
-    names = {key: name for group in batch.groups for key, name in names_in(group).items()}
-    marks = [weight.ndim == 3 and names[id(weight)] in stacked for weight in batch.weights]
-    for are_stacks in sorted(set(marks)):
-        part = batch.select([row for row, mark in enumerate(marks) if mark == are_stacks])
-        part.are_stacks = are_stacks
-        yield part
 
 
 def _agreeing(groups: list[Group], shared: Sequence[str] | None) -> list[list[Group]]:

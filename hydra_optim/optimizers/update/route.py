@@ -27,7 +27,7 @@ from hydra_optim.optimizers.groups import (
 )
 from hydra_optim.optimizers.stages.master_weights import StandIns, masters_for
 from hydra_optim.optimizers.step_inputs import DueCopies, StepInputs
-from hydra_optim.optimizers.update import chained, class_step, muon
+from hydra_optim.optimizers.update import chained, class_step, matrices, muon_by_class
 from hydra_optim.optimizers.update.algorithms import Algorithm, algorithm_of
 from hydra_optim.optimizers.update.backends import Backend, choose_backends
 from hydra_optim.optimizers.update.batches import Batch, gather
@@ -103,8 +103,9 @@ class Update:
         self, algorithm: Algorithm, fit: FitMoments
     ) -> tuple[list[tuple[Batch, Backend]], list[Group]]:
         """Each batch with its back end, and the groups that must go unfused. No weight moves."""
-        stacked = self.attachment.stacked if self.attachment else frozenset()
-        batches = gather(self.optimizer, algorithm.options, stacked)
+        batches = gather(self.optimizer, algorithm.options)
+        if algorithm.by_matrix:
+            batches = matrices.sort_out(batches, by_class=algorithm.passes is None)
         backends = choose_backends(batches, algorithm, self.rounding, self.inputs.has_work)
         if set(backends) - {Backend.CLASS} and graphs.is_capturing():
             raise graphs.refusal("its present lr, random bits and addresses")
@@ -151,14 +152,20 @@ class Update:
             batch.check_grad_shapes()
         dtype = state_dtype(batch.dtype, self.rounding)
         for key in algorithm.moment_keys(batch.group):
-            # However it rounds, a square must not underflow.
-            fit(batch, key, kernels.moment_dtype(dtype) if key == "exp_avg_sq" else dtype)
+            if algorithm.by_matrix:
+                batch.fit_moments(key, dtype)
+            else:  # however it rounds, a square must not underflow
+                fit(batch, key, kernels.moment_dtype(dtype) if key == "exp_avg_sq" else dtype)
 
     def _step_batch(self, batch: Batch, algorithm: Algorithm, backend: Backend) -> None:
         if backend is Backend.MATRICES:
             assert self.facts is not None
             if self._scale_now(batch.given_grads):
-                muon.step_matrices(batch, self.facts.sharding)
+                muon_by_class.step(batch, self.facts.sharding)
+        elif backend is Backend.MUON:
+            assert algorithm.passes is not None
+            if self._scale_now(batch.grads):
+                algorithm.passes(batch, self._precision(batch))
         elif backend is Backend.TORCH:
             assert algorithm.on_torch is not None
             if not algorithm.is_ours or chained.can_skip(self.optimizer):
@@ -183,6 +190,18 @@ class Update:
             # The average comes after the sync, so it can be taken here only if that is.
             if inputs.slow.copies.keys().isdisjoint(ids):
                 averages = _take(inputs.averages, ids, batch)
+        return dataclasses.replace(
+            self._precision(batch),
+            divisor=inputs.grad_scale,
+            skip=inputs.found_inf,
+            slow=slow,
+            alpha=inputs.slow.share,
+            averages=averages,
+            average_weight=inputs.averages.share,
+        )
+
+    def _precision(self, batch: Batch) -> kernels.Extras:
+        """How small updates reach its weights."""
         rounding, masters = None, []
         if batch.dtype in HALF and self.rounding == "master":
             masters = masters_for(batch.weights, batch.entries)
@@ -190,16 +209,7 @@ class Update:
         elif batch.dtype in HALF and self.rounding == "stochastic":
             assert self.attachment is not None
             rounding = rounding_for(batch.weights, batch.groups, self.attachment.rounding_step + 1)
-        return kernels.Extras(
-            divisor=inputs.grad_scale,
-            skip=inputs.found_inf,
-            slow=slow,
-            alpha=inputs.slow.share,
-            averages=averages,
-            average_weight=inputs.averages.share,
-            rounding=rounding,
-            masters=masters,
-        )
+        return kernels.Extras(rounding=rounding, masters=masters)
 
     def _around_class(
         self, batches: list[Batch], unfused: list[Group]
