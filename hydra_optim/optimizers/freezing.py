@@ -4,9 +4,8 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.weak import WeakIdKeyDictionary
 
 from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.config.schema import LrTransfer
@@ -14,11 +13,9 @@ from hydra_optim.config.validation import read_config
 from hydra_optim.planning.plan import Plan
 from hydra_optim.planning.resolve import plan_for
 from hydra_optim.selection.examples import Example, record
+from hydra_optim.selection.model.frozen import FROZEN_BY_RULES, is_frozen_by_rules, owner_of
 from hydra_optim.selection.model.inventory import Inventory, Slot
-from hydra_optim.selection.model.models import Collection, Model, as_module
-
-# By the owning module, which outlives its tensors when it is sharded: their attributes.
-_FROZEN_BY_RULES = WeakIdKeyDictionary()
+from hydra_optim.selection.model.models import Model, as_module
 
 
 def freeze(model: Model, cfg: object, *, example: Example | None = None) -> None:
@@ -58,7 +55,7 @@ def apply_freezing(plan: Plan, model: nn.Module) -> None:
     for name in changes:
         tensors[name].requires_grad_(not plan[name].frozen)
         tensors[name].grad = None
-        attributes = _FROZEN_BY_RULES.setdefault(_owner(slots[name]), set())
+        attributes = FROZEN_BY_RULES.setdefault(owner_of(slots[name]), set())
         (attributes.add if plan[name].frozen else attributes.discard)(slots[name].attribute)
 
 
@@ -70,7 +67,7 @@ def came_frozen(plan: Plan) -> list[str]:
 
 
 def _warn_of_earlier_freezes(plan: Plan, model: nn.Module) -> None:
-    if not (_FROZEN_BY_RULES and (unruled := set(came_frozen(plan)))):
+    if not (FROZEN_BY_RULES and (unruled := set(came_frozen(plan)))):
         return
     if left := [slot.name for slot in _frozen_by_rules(model) if slot.name in unruled]:
         warn(
@@ -81,7 +78,7 @@ def _warn_of_earlier_freezes(plan: Plan, model: nn.Module) -> None:
 
 def _frozen_by_rules(model: nn.Module) -> list[Slot]:
     slots = Inventory(model).slots
-    return [slot for slot in slots if slot.attribute in _FROZEN_BY_RULES.get(_owner(slot), ())]
+    return [slot for slot in slots if is_frozen_by_rules(slot)]
 
 
 @contextlib.contextmanager
@@ -94,8 +91,3 @@ def earlier_freezes_lifted(model: nn.Module) -> Iterator[None]:
     finally:
         for tensor in lifted:
             tensor.requires_grad_(False)
-
-
-def _owner(slot: Slot) -> nn.Module | Tensor:
-    module = slot.owner.module
-    return slot.parameter.tensor if isinstance(module, Collection) else module

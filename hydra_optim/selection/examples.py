@@ -36,6 +36,9 @@ class Recording:
         """None if the model has gained or lost parameters since."""
         return self.graph if inventory.names == self.names else None
 
+    def __deepcopy__(self, memo: object) -> "Recording":
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # the graph is no stored format
 

@@ -74,7 +74,7 @@ class Matcher:
         self._structure = Structure(inventory, recording.graph_of(inventory) if recording else None)
         self._towers = Towers(self._structure)
         self._built_in = BuiltInRoles(
-            self._structure, self._towers, self._by_role, self._add_warning
+            self._structure, self._towers, self._by_role, self._add_warning, roles.keys()
         )
         self._role_slots: dict[str, set[int]] = {}
         self._dead_in_role: dict[str, list[str]] = {}
@@ -143,7 +143,7 @@ class Matcher:
                 embeddings,
                 head,
             )
-            depths.lift_outputs(self._built_in.head(key))
+            depths.lift_outputs(self._built_in.heads.slots)
             above, warning = depths.above, order_warning(self._structure, depths, selected, key)
         layers = by_parameter(self._structure, self._towers.all, above, indices, key)
         by_slot = {slot: layers[inventory.slots[slot].parameter.index] for slot in selected}
@@ -155,7 +155,7 @@ class Matcher:
     @cached_property
     def _all_stacks(self) -> list[Stack]:
         # The built-in head, since a user's may itself be defined by blocks.
-        return StackFinder(self._structure, self._towers.all, self._built_in.head("")).stacks()
+        return StackFinder(self._structure, self._towers.all, self._built_in.heads.slots).stacks()
 
     @property
     def _stacks(self) -> list[Stack]:
@@ -329,9 +329,8 @@ class Matcher:
             return f"roles.{value} matches nothing. {self.why_empty(self._user_roles[value])}"
         if field == "role":
             tops = suggestions.nearest_names(self._inventory, "")
-            return (
-                f"Nothing in this model was recognised as {value!r}. {how_to_define(value)} {tops}"
-            )
+            cause = self._warnings_in_role.get(value, [])[:1] or [how_to_define(value)]
+            return f"Nothing in this model was recognised as {value!r}. {cause[0]} {tops}"
         if field in ("name", "contains", "module") and len(parts := re.split("[,|]", value)) > 1:
             return f"For several patterns, write a list: [{', '.join(map(str.strip, parts))}]."
         if field == "module":

@@ -188,7 +188,7 @@ class Expressions(Statements):
                 return (*left, *right) if type(first) is tuple else self.mutable(left + right)
         if type(op) in _OPERATORS and is_constant(operands):
             return self._fold(_OPERATORS[type(op)], list(operands))
-        return self.operation("", list(operands))
+        return self.operation("matmul" if isinstance(op, ast.MatMult) else "", list(operands))
 
     def _and_or(self, stops_at: bool, operands: list[ast.expr], scope: Scope) -> Any:
         undecided: list[Any] = []

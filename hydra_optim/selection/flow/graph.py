@@ -4,7 +4,14 @@ import enum
 import re
 from collections.abc import Iterable, Iterator
 
-from hydra_optim.selection.flow.values import FROM_INPUT, UNKNOWN, UPSAMPLED, Data, blend
+from hydra_optim.selection.flow.values import (
+    FROM_ELSEWHERE,
+    FROM_INPUT,
+    UNKNOWN,
+    UPSAMPLED,
+    Data,
+    blend,
+)
 from hydra_optim.selection.model.inventory import Inventory, Node
 from hydra_optim.selection.model.patterns import vocabulary
 
@@ -56,6 +63,10 @@ class Graph:
         """Modules with several parts, and no code that we can read to say how they connect."""
         self.entered_blindly: set[Node] = set()
         """Those of `unread` whose first part is only assumed to read the input."""
+        self.failure = ""
+        """Why the reader had to give up, if it had to."""
+        self.sequences = 0
+        """The tables that a run looked up with rows of the input's ids, and not with labels."""
         self._aliases = _aliases(inventory)
         self._aliased = mask_of(self._aliases)
 
@@ -99,6 +110,9 @@ class DataFlow:
     def __init__(self, graph: Graph, weights: set[int]) -> None:
         self.weights = mask_of(weights)
         self.is_recorded = graph.is_recorded
+        self.failure = graph.failure
+        self.sequences = set(slots_in(graph.sequences))
+        self.only_joined = graph.only(Use.JOINED)
         self.before = graph.before
         self.unread = graph.unread
         self.entered_blindly = graph.entered_blindly
@@ -110,8 +124,9 @@ class DataFlow:
         """Those that reach the output directly, whatever else they feed."""
         self.tied_heads = self.output_weights & graph.multiplied.keys()
         """Tables that also give the output, as in `x @ table.T`."""
-        pasts = [data for slot, data in self.before.items() if slot in weights]
-        fed = _union([*pasts, *(graph.multiplied[slot] for slot in self.tied_heads)])
+        self._fed = self.before | {slot: graph.multiplied[slot] for slot in self.tied_heads}
+        fed = _union(data for slot, data in self._fed.items() if slot in weights)
+        self.feeding_weights = set(slots_in(fed.gradient & self.weights))
         last = output.gradient & ~fed.gradient | graph.giving_input
         self.last_weights = set(slots_in(last & self.weights))
         """Those that reach the output, with no other weight after them."""
@@ -121,6 +136,10 @@ class DataFlow:
         data = self.before.get(slot, UNKNOWN)
         is_first = data.marks == FROM_INPUT and not data.layers & self.weights
         return is_first or bool(self._reading_input >> slot & 1)
+
+    def has_unknown_source(self, slot: int) -> bool:
+        data = self.before.get(slot)
+        return not data or (bool(data.marks & FROM_ELSEWHERE) and not data.gradient & self.weights)
 
     def reaching(self, slots: range) -> Data:
         """All that comes to any of them."""
@@ -138,7 +157,7 @@ class DataFlow:
         """The weights outside these slots through which a gradient comes to them."""
         own = self.with_aliases(mask_of(slots))
         others = self.weights & ~own
-        return {s for s, data in self.before.items() if data.gradient & own and others >> s & 1}
+        return {s for s, data in self._fed.items() if data.gradient & own and others >> s & 1}
 
 
 def _union(pasts: Iterable[Data | None]) -> Data:

@@ -4,17 +4,19 @@ Where the code branches on its input, both sides count. So an edge may be one th
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 from torch import jit, nn
 
+from hydra_optim.config.errors import first_line
 from hydra_optim.selection.flow.expressions import Expressions
-from hydra_optim.selection.flow.graph import UPSAMPLING, Graph, mask_of, slots_in
-from hydra_optim.selection.flow.running_order import in_running_order
-from hydra_optim.selection.flow.source import encloses_module, is_torchs, source_of
+from hydra_optim.selection.flow.graph import UPSAMPLING, Graph, Use, mask_of, slots_in
+from hydra_optim.selection.flow.operations import use_by
+from hydra_optim.selection.flow.running_order import forward_of_class, in_running_order
+from hydra_optim.selection.flow.source import encloses_module, forget_files, is_torchs, source_of
 from hydra_optim.selection.flow.values import (
     FROM_ELSEWHERE,
     FROM_INPUT,
@@ -24,22 +26,24 @@ from hydra_optim.selection.flow.values import (
     Endless,
     blend,
 )
-from hydra_optim.selection.model.class_names import per_class
 from hydra_optim.selection.model.inventory import Inventory, Node
 from hydra_optim.selection.model.patterns import vocabulary, words
 
 _UPSAMPLING_LAYERS = (nn.ConvTranspose2d, nn.ConvTranspose3d, nn.PixelShuffle)
 _LISTING_METHODS = vocabulary("children named_children keys values items")
+_CONCATENATING = vocabulary("cat concat concatenate")
 _LISTS = (nn.ModuleList, nn.Sequential)
 _LONG_LIST = 8
 
 
 def read(inventory: Inventory, weights: int) -> Graph:
+    forget_files()
     reader = _Reader(inventory, weights)
     try:
         reader.graph.output = reader.read(inventory.root.module)
-    except Exception:  # no code that we fail to follow may keep a model from being planned
+    except Exception as error:  # no code that we fail to follow may keep a model from being planned
         reader = _Reader(inventory, weights, reads_source=False)
+        reader.graph.failure = f"{type(error).__name__}: {first_line(error)}"
         reader.graph.output = reader.read(inventory.root.module)
     return reader.graph
 
@@ -50,6 +54,7 @@ class _Reader(Expressions):
         self.graph = Graph(inventory, weights)
         self._slots = inventory.slots
         self._weights = weights
+        self._forks_at: dict[int, int] = {}  # how many undecided branches were open at its use
         self._reads_source = reads_source
         self._nodes = {id(node.module): node for node in reversed(inventory.nodes)}
         self._previous = dict(pair for node in inventory.nodes for pair in _middle_blocks(node))
@@ -81,7 +86,7 @@ class _Reader(Expressions):
                 return self.call(forward, arguments, named)
             return self._resized(module, data)
         if self._repeats_previous(node, data):
-            return self.graph.use(node.span, data)
+            return self._use(node.span, data)
         has_forward = forward.function is not nn.Module.forward
         is_standard = has_forward and is_torchs(forward.function)
         if isinstance(module, jit.ScriptModule):
@@ -99,7 +104,7 @@ class _Reader(Expressions):
         """One that was set on the instance replaces that of the class."""
         own = vars(module).get("forward")
         if own is None or isinstance(module, jit.ScriptModule):
-            return Bound(_forward_of_class(type(module)), (module,))
+            return Bound(forward_of_class(type(module)), (module,))
         own = self.admit(inspect.unwrap(own, stop=inspect.ismethod))
         return own if type(own) is Bound else Bound(own, ())
 
@@ -126,12 +131,15 @@ class _Reader(Expressions):
         # One call may apply several weights in turn, as attention does. Those that were merged into
         # one tensor are one layer.
         waiting, data = data.unused, replace(data, unused=0)
+        how = use_by(name)
+        if how is not Use.MULTIPLIED and (name not in _CONCATENATING or waiting.bit_count() > 1):
+            how = Use.OTHER  # one of several may have been applied to the others
         for operand in operands:
             own = blend([operand]).unused & waiting
             waiting &= ~own
             slots = list(slots_in(own))
             for layer in [slots] if slots and type(operand) is Data else zip(slots):
-                data = self.graph.use(layer, data)
+                data = self._use(layer, data, how)
         return data
 
     def _repeats_previous(self, node: Node, data: Data) -> bool:
@@ -150,11 +158,12 @@ class _Reader(Expressions):
         """Pass the module's layers in the order of their declaration."""
         data = self._resized(node.module, data)
         if data.unused:  # learned queries, say
-            data = replace(data, unused=0) | self.graph.use(list(slots_in(data.unused)), UNKNOWN)
+            data = replace(data, unused=0) | self._use(list(slots_in(data.unused)), UNKNOWN)
         if _is_adapted(node):
-            return self.graph.use(node.span, data)
+            return self._use(node.span, data)
+        how = Use.LOOKED_UP if isinstance(node.module, nn.Embedding) else Use.OTHER
         for _, layer in groupby(node.span, lambda slot: self._slots[slot].owner):
-            data = self.graph.use(list(layer), data)
+            data = self._use(list(layer), data, how)
         return data
 
     def _guess(self, node: Node, data: Data, has_forward: bool) -> Any:
@@ -178,16 +187,23 @@ class _Reader(Expressions):
             result |= replace(blend([output]), gradient=0)
         return result
 
+    def _use(self, slots: Iterable[int], data: Data, how: Use = Use.OTHER) -> Data:
+        """A layer's use in a branch that may not run gives way to a later one that surely does."""
+        slots = list(slots)
+        own = mask_of(slots)
+        for slot in slots:
+            self._forks_at.setdefault(slot, self.forks)
+        if data.layers & own and self.forks < self._forks_at[slots[0]]:
+            sure = ~mask_of(slot for slot, forks in self._forks_at.items() if forks > self.forks)
+            self.graph.use(slots, replace(data, layers=data.layers & sure, gradient=0), how)
+            self._forks_at |= dict.fromkeys(slots, self.forks)
+        return self.graph.use(slots, data, how)
+
     def _resized(self, module: nn.Module, data: Data) -> Data:
         is_upsampling = words(type(module).__name__) & UPSAMPLING
         if is_upsampling or isinstance(module, _UPSAMPLING_LAYERS):
             return self.graph.upsampled(data)
         return data
-
-
-@per_class
-def _forward_of_class(cls: type) -> Any:
-    return inspect.getattr_static(cls, "forward")  # a scripted module's cannot be got otherwise
 
 
 def _anything(data: Data) -> Endless:

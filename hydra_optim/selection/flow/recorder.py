@@ -175,6 +175,9 @@ class Recorder:
         if is_resizing and result.shape[2:].numel() > tensors_in(arguments)[0].shape[2:].numel():
             pasts[0] = self.graph.upsampled(pasts[0])
         data, how = blend(pasts), operations.use_by(name)
+        if how is Use.LOOKED_UP and result.ndim > 2 and result.shape[-2] > 1:
+            is_read = data.marks & FROM_INPUT and not data.layers
+            self.graph.sequences |= data.unused if is_read else 0
         split = operations.DATA_ARGUMENTS.get(name)
         if name in operations.KEEP_FIRST:
             data = pasts[0]
@@ -185,7 +188,10 @@ class Recorder:
         elif name in operations.INDEXING and _is_parameter(pasts[0]) and arguments[0].ndim != 2:
             data = pasts[0]  # one of several stacked matrices, which is yet to be applied
         elif data.unused and how is not Use.JOINED and how is not Use.OTHER:
-            data = self._use(data.unused, data, how) if data.marks or data.layers else data
+            if data.marks or data.layers:
+                data = self._use(data.unused, data, how)
+            elif how is Use.MULTIPLIED:  # by one another, so none is merely joined later on
+                self.graph.used_as[how] |= data.unused
         elif data.unused and data.marks & FROM_INPUT:
             data = self._use(data.unused, data, how)
         if data.unused and result.ndim == 0 and any(t.numel() > 1 for t in tensors_in(arguments)):

@@ -6,25 +6,34 @@ Authors declare layers in any order, and tracing a model would need its inputs.
 import dis
 import inspect
 from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
 
 from torch import nn
 
-from hydra_optim.selection.model.class_names import per_class
 from hydra_optim.selection.model.inventory import Node
 
 
 def in_running_order(node: Node) -> list[Node]:
     """The children by first use. One that `forward` never names stays behind its predecessor."""
-    uses = _first_uses(type(node.module))
+    uses = _first_uses(type(node.module), forward_of_class(type(node.module)))
     places, place = {}, -1
     for child in node.children:
         places[child] = place = uses.get(child.name, place)
     return sorted(node.children, key=places.__getitem__)
 
 
-@per_class
-def _first_uses(cls: type) -> dict[str, int]:
-    """The attributes that `forward` uses, and the methods that it calls in turn."""
+def forward_of_class(cls: type) -> Any:
+    """Not by `getattr`, which fails for a scripted module."""
+    return next(vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
+
+
+@lru_cache(maxsize=4096)
+def _first_uses(cls: type, forward: object) -> dict[str, int]:
+    """The attributes that `forward` uses, and the methods that it calls in turn.
+
+    `forward` is part of the cache's key, since a notebook may give the class a new one.
+    """
     order: dict[str, int] = {}
 
     def follow(name: str) -> None:

@@ -4,6 +4,7 @@ import ast
 import dis
 import functools
 import inspect
+import tokenize
 import types
 from itertools import pairwise
 from typing import Any
@@ -27,7 +28,7 @@ def source_of(function: Any) -> tuple[Definition, Scope] | None:
     function = inspect.unwrap(function)
     if type(function) is not types.FunctionType or is_torchs(function):
         return None
-    if (tree := _parsed(function.__code__)) is None:
+    if (tree := _in_file(function.__code__, function.__code__.co_filename)) is None:
         return None
     return tree, Scope(_enclosed(function), function.__globals__)
 
@@ -45,12 +46,27 @@ def _enclosed(function: types.FunctionType) -> dict[str, Any]:
     return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
 
 
-@functools.lru_cache(maxsize=4096)
-def _parsed(code: types.CodeType) -> Definition | None:
+def forget_files() -> None:
+    """Each reading looks at the files as they are now, whatever was read before."""
+    _in_file.cache_clear()
+
+
+@functools.cache
+def _in_file(code: types.CodeType, filename: str) -> Definition | None:
+    """Equal code may come from two files, so the file's name is part of the cache's key."""
     try:
         lines, start = inspect.findsource(code)
+    except OSError:  # typed at a prompt
+        return None
+    return _parsed(code, tuple(lines), start)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parsed(code: types.CodeType, text: tuple[str, ...], start: int) -> Definition | None:
+    lines = list(text)
+    try:
         found = _lambda(lines, code) if code.co_name == "<lambda>" else _def(lines, start, code)
-    except Exception:  # typed at a prompt, or the file now holds anything at all
+    except (SyntaxError, tokenize.TokenError):  # the file has been edited
         return None
     return found if found and _is_current(found, lines, code) else None
 

@@ -1,12 +1,13 @@
 """The built-in roles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
 
 from hydra_optim.config.errors import ConfigError, some
 from hydra_optim.selection.model.inventory import slots_of
 from hydra_optim.selection.model.model_hooks import is_marked_no_decay, keywords_of, listed_by
 from hydra_optim.selection.model.outline import paths_of
+from hydra_optim.selection.roles.doubts import EXAMPLE, Doubts
 from hydra_optim.selection.roles.heads import Heads
 from hydra_optim.selection.roles.layer_kinds import Kind
 from hydra_optim.selection.roles.structure import Modality, Structure
@@ -42,12 +43,16 @@ class BuiltInRoles:
         towers: Towers,
         role: Callable[[str, str], set[int]],
         add_warning: Callable[[str], None],
+        defined: Collection[str],
     ) -> None:
         self._inventory = structure.inventory
         self._structure = structure
         self._towers = towers
         self._role = role
         self._add_warning = add_warning
+        self._defined = defined
+        self.heads = Heads(structure, towers)
+        self._doubts = Doubts(structure, self.heads)
 
     def bias(self, key: str) -> set[int]:
         slots = self._inventory.slots
@@ -66,11 +71,9 @@ class BuiltInRoles:
         return self._structure.adapters
 
     def head(self, key: str) -> set[int]:
-        return self._head
-
-    @cached_property
-    def _head(self) -> set[int]:
-        return Heads(self._structure, self._towers).slots()
+        if self._doubts.heads:
+            self._warn_of_doubts()
+        return self.heads.slots
 
     def no_decay(self, key: str) -> set[int]:
         inventory = self._inventory
@@ -85,32 +88,44 @@ class BuiltInRoles:
         )
 
     def input_layer(self, key: str) -> set[int]:
+        if self._doubts.input_layers:
+            self._warn_of_doubts()
+        return self._input_layer
+
+    @cached_property
+    def _input_layer(self) -> set[int]:
         structure = self._structure
         pixels = structure.slots(Kind.PIXEL_INPUT) - structure.late_patch_layers()
         weights = pixels | structure.input_layers
         owners = {self._inventory.slots[slot].owner for slot in weights}
-        biases = structure.slots(Kind.BIAS).intersection(s for o in owners for s in o.own)
-        found = weights | biases
-        assumed = (weights - pixels) & slots_of(structure.flow.entered_blindly)
-        if assumed:
-            paths = paths_of(self._inventory.names, found)
-            self._add_warning(
-                "role input_layer: this model's forward cannot be read (it is scripted, was typed "
-                f"at a prompt, or its file has changed), so only {some(paths)} is taken to read "
-                "the input. To settle it, list the layers that do: "
-                f"'+roles.input_layer.name=[{','.join(paths)}]'."
-            )
-        return found
+        return weights | structure.slots(Kind.BIAS).intersection(s for o in owners for s in o.own)
+
+    def _warn_of_doubts(self) -> None:
+        """In the same words for every rule, so that a plan has this warning once."""
+        found = {}
+        if "head" not in self._defined and self._doubts.heads:
+            found["head"] = self.heads.slots
+        if "input_layer" not in self._defined and self._doubts.input_layers:
+            found["input_layer"] = self._input_layer
+        self._add_warning(self._doubts.warning(found))
 
     def hidden_matrix(self, key: str) -> set[int]:
         roles = ("embedding", "input_layer", "head", "norm", "bias")
         others = set().union(*(self._role(role, key) for role in roles))
+        others |= self._structure.flow.only_joined
         with_ties = self._inventory.with_ties
         return with_ties(self._structure.slots(Kind.MATRIX, Kind.PIXEL_INPUT)) - with_ties(others)
 
     def vision(self, key: str) -> set[int]:
         tower = self._tower(Modality.VISION, key)
         if not tower & (decoder := self._towers.loose_decoder()):
+            if tables := self._towers.tables_in(tower):
+                names = self._inventory.names
+                self._add_warning(
+                    f"role vision: the tower holds {some(paths_of(names, tables))}, which reads "
+                    f"another kind of input. Pass {EXAMPLE} to record a run, or keep what belongs "
+                    f"to the tower in '+roles.vision.name=[{','.join(paths_of(names, tower))}]'."
+                )
             return tower
         encoder = tower - decoder
         paths = paths_of(self._inventory.names, encoder)
@@ -134,4 +149,9 @@ class BuiltInRoles:
         # What is tied to the tower, a head included, cannot help but follow it. Only a name in
         # another tower stays out, so that a rule is warned of moving both.
         elsewhere = slots_of(self._towers.all) - slots
-        return self._inventory.with_ties(slots - self._role("head", key)) - elsewhere
+        # A head that may have been missed matters only inside the tower.
+        needs_role = "head" in self._defined or not slots.isdisjoint(self._doubts.heads)
+        head = self._role("head", key) if needs_role else self.heads.slots
+        if not head.isdisjoint(self._structure.slots(Kind.LOOKUP)):
+            head = head - self._structure.flow.tied_heads
+        return self._inventory.with_ties(slots - head) - elsewhere

@@ -1,5 +1,7 @@
 """Which layers turn a model's features into its output."""
 
+from functools import cached_property
+
 from torch import nn
 
 from hydra_optim.config.errors import ConfigError
@@ -20,6 +22,7 @@ from hydra_optim.selection.roles.towers import Towers
 
 _PROJECTION = vocabulary("connector projection projector proj")
 _BLOCK = vocabulary("block layer attention bottleneck")
+_FINAL = vocabulary("final last out output head")
 _MOST_LAYERS_AFTER_A_HEAD = 2
 
 
@@ -33,8 +36,13 @@ class Heads:
     def __init__(self, structure: Structure, towers: Towers) -> None:
         self._structure = structure
         self._inventory = structure.inventory
-        self._towers = towers.all if towers.is_multimodal else set()
+        self._all_towers = towers
 
+    @cached_property
+    def _towers(self) -> set[Node]:
+        return self._all_towers.all if self._all_towers.is_multimodal else set()
+
+    @cached_property
     def slots(self) -> set[int]:
         root = self._inventory.root
         found = self._search(root)
@@ -54,14 +62,31 @@ class Heads:
         flow = self._structure.flow
         before = flow.reaching(part.span).layers & flow.weights & ~mask_of(part.span)
         gives_output = before and not flow.output_weights.isdisjoint(part.span)
-        if gives_output or _library_model_around(part):
+        if _library_model_around(part):
             return False
+        if gives_output:
+            return self._is_residual_fc(part)
         # `fc` is just as often the hidden layer before the head.
         is_named = is_named_head(part) and part.name != "fc"
         if flow.is_recorded and not is_named:  # a guess, which the run has to bear out
             return flow.last_weights.isdisjoint(part.span)
-        allowed = min(before.bit_count(), _MOST_LAYERS_AFTER_A_HEAD) if is_named else 0
+        if not is_named:
+            return bool(flow.fed_by(part.span))
+        allowed = min(before.bit_count(), _MOST_LAYERS_AFTER_A_HEAD)
         return len(flow.fed_by(part.span) - found) > allowed
+
+    def _is_residual_fc(self, node: Node) -> bool:
+        """As in `x + fc(x)`: an MLP that keeps its width, while its input reaches the output."""
+        structure, slots = self._structure, self._inventory.slots
+        own = sorted(structure.weights.intersection(node.span))
+        if (
+            node.name != "fc"
+            or len(own) < 2
+            or widths(slots[own[0]])[0] != widths(slots[own[-1]])[1]
+        ):
+            return False
+        feeders = slots_in(structure.flow.reaching(range(own[0], own[0] + 1)).nearest)
+        return not structure.flow.output_weights.isdisjoint(feeders)
 
     def _around_last(self, slot: int, takes_branch: bool) -> set[int]:
         """The head that ends in this weight, or nothing if it only ends a backbone.
@@ -80,7 +105,7 @@ class Heads:
             if is_codebook or not structure.flow.reaching(range(slot, slot + 1)).layers:
                 return set()
             takes_branch = True  # class prototypes, which the layers before them aim at
-        elif self._ends_a_block(slot):
+        elif self.ends_a_block(slot):
             return set()
         head = {slot} if owner.children and _layer(owner) is owner.module else set(owner.span)
         earlier = set(slots_in(structure.flow.reaching(range(slot, slot + 1)).layers)) - {slot}
@@ -96,17 +121,20 @@ class Heads:
                 head = set(node.span)
         return head
 
-    def _ends_a_block(self, slot: int) -> bool:
+    def ends_a_block(self, slot: int) -> bool:
         """A block keeps the width of its features, or widens it stage by stage. A head does not."""
         structure, slots = self._structure, self._inventory.slots
         owner = slots[slot].owner
         if isinstance(owner.module, nn.RNNBase | nn.MultiheadAttention):
             return True
-        gives = _widths(slots[slot])[1]
+        gives = widths(slots[slot])[1]
         for block in owner.upwards():
             if block.parent and structure.weights_in(block) > 1:
-                takes = _widths(slots[min(structure.weights.intersection(block.span))])[0]
-                if gives == takes and _is_named_block(block):
+                takes = widths(slots[min(structure.weights.intersection(block.span))])[0]
+                is_final = (words(block.name) | words(type(block.module).__name__)) & _FINAL
+                if gives == takes and is_named_block(block) and not is_final:
+                    return True
+                if self._is_residual_fc(block):
                     return True
                 if gives >= takes and structure.twins_in_series(block):
                     return True
@@ -221,10 +249,10 @@ def _base_model(node: Node) -> Node | None:
 
 
 def _is_block(node: Node) -> bool:
-    return isinstance(node.module, nn.ModuleList) or _is_named_block(node)
+    return isinstance(node.module, nn.ModuleList) or is_named_block(node)
 
 
-def _is_named_block(node: Node) -> bool:
+def is_named_block(node: Node) -> bool:
     return bool(words(type(node.module).__name__) & _BLOCK)
 
 
@@ -232,7 +260,7 @@ def _library_model_around(node: Node) -> Node | None:
     return next(filter(is_library_model, reversed(list(node.upwards()))), None)
 
 
-def _widths(slot: Slot) -> tuple[int, int]:
+def widths(slot: Slot) -> tuple[int, int]:
     """How many features a weight takes and gives."""
     (rows, columns, *_), module = slot.parameter.shape, slot.owner.module
     columns *= getattr(module, "groups", 1)

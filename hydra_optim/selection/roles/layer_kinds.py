@@ -167,12 +167,12 @@ def _computes_position_bias(node: Node) -> bool:
 
 def _is_router(node: Node) -> bool:
     """A gate beside experts. In a gated MLP, `gate` is an ordinary matrix."""
-    for gate in (node, node.parent):
-        if gate and gate.parent and not _ROUTER.isdisjoint(words(gate.name)):
-            if "router" in words(gate.name):
-                return True
-            return any("experts" in words(other.name) for other in gate.parent.children)
-    return False
+    return any(
+        "router" in words(gate.name)
+        or any("experts" in words(other.name) for other in gate.parent.children)
+        for gate in (node, node.parent)
+        if gate and gate.parent and words(gate.name) & _ROUTER
+    )
 
 
 def adapter_slots(inventory: Inventory) -> set[int]:

@@ -98,6 +98,8 @@ class Towers:
         """DETR takes only images, yet what people call its vision tower is the backbone."""
         backbones = [] if _named_for(tower) else _backbones(tower)
         pixels = self._structure.slots(Kind.PIXEL_INPUT).intersection(tower.span)
+        if pixels and self._structure.weights & slots_of(backbones) <= pixels:
+            backbones = []  # whatever its name, this is only the patch embedding
         if backbones and (not pixels or not pixels.isdisjoint(slots_of(backbones))):
             return backbones
         layers = [
@@ -151,10 +153,39 @@ class Towers:
             tokens = [
                 node
                 for node in tokens
-                if words(node.prefix) & _VOCABULARY or not deep.isdisjoint(node.upwards())
+                if words(node.prefix) & _VOCABULARY
+                or not deep.isdisjoint(node.upwards())
+                or self._reads_sentences(node)
             ]
         found = {Modality.VISION: pixels, Modality.TEXT: tokens}
         return {kind: layers for kind, layers in found.items() if layers}
+
+    def _reads_sentences(self, table: Node) -> bool:
+        """A run shows it. In the source, such a table feeds an RNN or an output of its size."""
+        flow, slots = self._structure.flow, self._inventory.slots
+        if flow.is_recorded:
+            return not flow.sequences.isdisjoint(table.span)
+        rows = slots[table.span.start].parameter.shape[0]
+        return not flow.tied_heads.isdisjoint(table.span) or any(
+            isinstance(slots[slot].owner.module, nn.RNNBase | nn.RNNCellBase)
+            or (slot in flow.last_weights and slots[slot].parameter.shape[0] == rows)
+            for slot in flow.fed_by(table.span)
+        )
+
+    def tables_in(self, tower: set[int]) -> set[int]:
+        """Those in an unnamed vision tower that read the input, which may be labels or text."""
+        claimed = slots_of(node for node, _, _ in self._claims)
+        tables = self._structure.slots(Kind.LOOKUP) & tower - claimed
+        if not tables or (flow := self._structure.flow).is_recorded:
+            return set()
+        slots = self._inventory.slots
+        return {
+            slot
+            for slot in tables
+            if isinstance(slots[slot].owner.module, nn.Embedding | nn.EmbeddingBag)
+            and not words(slots[slot].owner.prefix) & _NOT_VOCABULARY
+            and (flow.reads_input(slot) or flow.has_unknown_source(slot))
+        }
 
     def _wide_images(self, claimed: set[int]) -> list[Node]:
         """Convolutions over latents or many spectral bands, which only the flow tells apart."""
