@@ -3,6 +3,7 @@
 import enum
 import math
 import warnings
+import weakref
 from functools import cache
 
 from omegaconf import OmegaConf
@@ -11,6 +12,7 @@ import hydra_optim
 
 DECAY = 0.75  # of group=layer_decay
 LOW = 0.1  # of group=vision_lowlr and group=text_lowlr
+EXAMPLES = weakref.WeakKeyDictionary()  # by model, if the survey is run with --example
 
 
 class Verdict(enum.IntEnum):
@@ -30,7 +32,7 @@ def _config(preset):
 
 def planned(model, preset):
     """The plan, from a base lr of 1."""
-    return hydra_optim.resolve(model, _config(preset))
+    return hydra_optim.resolve(model, _config(preset), example=EXAMPLES.get(model))
 
 
 def settings(model, preset):
@@ -67,7 +69,7 @@ def wrong_muon(model, *, hidden, others):
     others = [*others, *(tensor for tensor in entries if tensor.ndim < 2)]
     return wrong_members(
         entries,
-        lambda entry: entry.optimizer != "default",
+        lambda entry: "muon" in entry.rules,  # timm may still give a thin matrix to AdamW
         "on Muon",
         inside=hidden,
         outside=others,

@@ -4,9 +4,11 @@ Where the flow leaves room, so do the checks: a head must hold the last weights,
 module around them; a layer that repeats from block to block is neither an input layer nor a head.
 """
 
+import contextvars
 import math
 import re
 import warnings
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,10 +18,12 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from benchmarks.survey.checks import DECAY, LOW, planned
+from benchmarks.survey.checks import DECAY, EXAMPLES, LOW, planned
 from benchmarks.survey.trace import cached_trace, record
+from hydra_optim.selection import examples
 
 MOST_LAYERS_AT_ONE_DEPTH = 6
+WITH_EXAMPLES = contextvars.ContextVar("with_examples", default=False)
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,19 @@ class Suite:
 
 def judge_of(name, model, specimen):
     with warnings.catch_warnings(action="ignore"):
+        if WITH_EXAMPLES.get():
+            EXAMPLES[model] = _example(specimen)
         return Judge(model, cached_trace(name, model, partial(_record, specimen)), specimen)
+
+
+def _example(specimen):
+    """It has run already, on the specimen's own device, and holds for any model of these names."""
+    with torch.device(specimen.device):
+        model, inputs = specimen.build(), specimen.inputs()
+        alive = weakref.proxy(model)
+        run = partial(alive, **inputs) if isinstance(inputs, dict) else partial(alive, *inputs)
+        examples.record(model, example := examples.run_once(run))
+    return example
 
 
 def _record(specimen):
@@ -175,7 +191,7 @@ class Judge:
     def muon(self):
         plan = planned(self.model, "muon")
         for name in self.weights:
-            on_muon = plan[name].optimizer != "default"
+            on_muon = "muon" in plan[name].rules
             if name in self.first or name in self.last or name in self.trace.tables:
                 if on_muon:
                     yield f"{name} is on Muon"

@@ -3,6 +3,7 @@
     python -m benchmarks.survey                                   # all that were fitted to
     python -m benchmarks.survey spandrel pytorchvideo             # two that were not
     python -m benchmarks.survey timm diffusers --models swin Flux
+    python -m benchmarks.survey torchvision --example             # as with example=
 
 Each plan is compared with facts that do not come from hydra_optim. It is right, warned of, refused
 (a ConfigError) or wrong in silence. The exit status is 1 if any is wrong, or if more than one in
@@ -21,7 +22,7 @@ from benchmarks.survey import (
     unseen,
 )
 from benchmarks.survey.checks import Verdict, judge
-from benchmarks.survey.flow import Suite
+from benchmarks.survey.flow import WITH_EXAMPLES, Suite
 
 SUITES = {
     "timm": timm_suite,
@@ -73,7 +74,9 @@ def main(arguments=None):
     known = SUITES | UNSEEN
     parser.add_argument("libraries", nargs="*", help=f"of {', '.join(known)}")
     parser.add_argument("--models", nargs="+", default=[""], help="parts of their names")
+    parser.add_argument("--example", action="store_true", help="record the flow from a run")
     options = parser.parse_args(arguments)
+    WITH_EXAMPLES.set(options.example)
     if unknown := set(options.libraries) - known.keys():
         parser.error(f"no library is called {', '.join(unknown)}")
     plans = Counter()

@@ -1,4 +1,9 @@
-"""The survey's oracle: which weights feed which, recorded from a real forward pass."""
+"""The survey's oracle: which weights feed which, recorded from a real forward pass.
+
+It must share no code with hydra_optim's recorder, which it judges. It is told the inputs and the
+output, where that recorder has to work them out. tests/selection/test_flow.py holds both against
+autograd.
+"""
 
 import hashlib
 import json

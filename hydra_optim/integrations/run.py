@@ -27,6 +27,7 @@ from hydra_optim.optimizers.stages.stages import stages_of
 from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.planning.plan import Plan
 from hydra_optim.schedules.lr_scheduler import Scheduler
+from hydra_optim.selection.examples import Example
 from hydra_optim.selection.model.models import Model, as_module
 from hydra_optim.selection.model.wrappers import fsdp1_wrappers, reshard, without_wrappers
 
@@ -38,13 +39,20 @@ class Run:
 
     scheduler: Scheduler
 
-    def __init__(self, root: nn.Module, model: Model, cfg: object, prints: bool) -> None:
-        self.root = root
+    def __init__(
+        self,
+        root: nn.Module,
+        model: Model,
+        cfg: object,
+        prints: bool,
+        example: Example | None = None,
+    ) -> None:
+        self.root, self._example = root, example
         with _quiet():
-            plan = hydra_optim.resolve(model, cfg)
+            plan = hydra_optim.resolve(model, cfg, example=example)
         if prints:
             print(plan)
-        self.optimizer = hydra_optim.build_optimizer(model, cfg)
+        self.optimizer = hydra_optim.build_optimizer(model, cfg, example=example)
         self._in_place: contextlib.ExitStack | None = None
         self._last_weights: list[Tensor] | None = None
         self._wrapper = self.optimizer
@@ -63,14 +71,15 @@ class Run:
         self._skips = plan._config.clips or plan._config.grad_clip.is_on
         self.configured_lr = next(iter(plan._targets.values())).setting("lr")
 
-    def replan(self, model: Model, cfg: object) -> None:
+    def replan(self, model: Model, cfg: object, example: Example | None = None) -> None:
+        self._example = example = example or self._example
         self.norms.release()
-        hydra_optim.replan(self.optimizer, model, cfg)
+        hydra_optim.replan(self.optimizer, model, cfg, example=example)
         if self._monitor is not None:
             self._monitor.remove()
             self._monitor = None
         with _quiet():
-            self._take_up(model, cfg, hydra_optim.resolve(model, cfg))
+            self._take_up(model, cfg, hydra_optim.resolve(model, cfg, example=example))
 
     def schedule(self, total_steps: int | None, steps_per_epoch: int | None) -> Scheduler:
         with own_advice("Give the trainer max_steps", "the training data has no length"):
@@ -296,9 +305,9 @@ def copied_state(state: Any) -> Any:
     return copy.deepcopy(state)
 
 
-def freeze(model: Model, cfg: object) -> None:
+def freeze(model: Model, cfg: object, example: Example | None) -> None:
     with _quiet():
-        hydra_optim.freeze(model, cfg)
+        hydra_optim.freeze(model, cfg, example=example)
 
 
 def config_of(cfg: object) -> OptimConfig:

@@ -117,7 +117,7 @@ def test_without_one_there_is_one_warning_and_its_advice_settles_it(
     resolve(model, compose())
     rules = [
         "group=linear_probe",
-        "+group.more={select:{role:hidden_matrix},lr_mult:2,freeze:false}",
+        "+group.more={select:{role:input_layer},freeze:false}",
     ]
     message = the_warning(model, compose(*rules))
     assert cause in message and "example=" in message
@@ -137,7 +137,7 @@ def test_a_head_that_the_rules_froze_is_still_warned_of_but_one_that_came_frozen
 
 def test_a_doubt_about_a_head_outside_the_tower_is_none_about_the_tower():
     model = s.Hybrid()
-    model.side = nn.Linear(5, 3)
+    model.head, model.side = model.out, nn.Linear(8, 3)
     assert match(model, role="head").warnings and not match(model, role="vision").warnings
     model.backbone.side = nn.Linear(8, 3)
     assert match(model, role="vision").warnings

@@ -116,6 +116,41 @@ def test_a_tied_embedding_is_no_hidden_matrix_by_any_name():
     assert selected(model, role="hidden_matrix") == {"other.weight"}
 
 
+def test_only_the_first_matrix_of_an_rnn_reads_the_input_and_its_last_is_no_head():
+    model = nn.Sequential(nn.GRU(4, 8, num_layers=2, bias=False))
+    assert selected(model, role="input_layer") == {"0.weight_ih_l0"}
+    assert selected(model, role="head") == set()
+
+
+class Attending(Parts):
+    def forward(self, x, text):
+        return x + self.up(x) * self.key(text)
+
+
+class Guided(Parts):
+    def forward(self, x, text):
+        x = self.first(x)
+        for block in self.blocks:
+            x = block(x, text)
+        return self.patch_embed(x)
+
+
+def test_what_reads_the_input_in_every_block_or_embeds_patches_late_is_no_input_layer():
+    each = (Attending(up=linear(), key=linear()) for _ in range(2))
+    model = Guided(first=linear(), blocks=nn.ModuleList(each), patch_embed=linear())
+    assert selected(model, role="input_layer") == {"first.weight"}
+
+
+def test_an_mlp_that_computes_position_biases_does_not_decay():
+    model = Parts(cpb_mlp=nn.Sequential(linear(2, 8), linear(8, 2)), qkv=linear())
+    assert selected(model, role="no_decay") == under(model, "cpb_mlp")
+
+
+def test_a_table_of_queries_is_no_text():
+    decoder = Parts(query_embed=nn.Embedding(9, 8), blocks=blocks(2))
+    assert selected(Parts(trunk=image_trunk(), decoder=decoder), role="text") == set()
+
+
 def test_adapters_are_found_by_name():
     model = Parts(
         q=Parts(base=linear(), lora_A=tensor(2, 8)), adapter_mlp=Block(), adaptive=linear()

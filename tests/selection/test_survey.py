@@ -1,5 +1,7 @@
 """A quick sample of `python -m benchmarks.survey`, and what it does not cover."""
 
+import contextvars
+
 import peft
 import pytest
 import torch
@@ -8,6 +10,7 @@ import transformers
 from benchmarks.survey import run, timm_suite, trace, transformers_suite
 from benchmarks.survey.checks import Verdict, judge
 from hydra_optim import ConfigError
+from hydra_optim.selection.roles import structure
 from hydra_optim.selection.roles.builtin import BuiltInRoles
 from hydra_optim.selection.selectors import Layers, Matcher
 from tests.selection.helpers import selected, under
@@ -61,7 +64,7 @@ def test_transformers(name):
 )
 def test_every_check_can_fail(suite, name, monkeypatch):
     for role in ("no_decay", "hidden_matrix", "head"):
-        monkeypatch.setattr(BuiltInRoles, role, lambda self, key: {3})
+        monkeypatch.setattr(BuiltInRoles, role, lambda self, key: {2, 3})
     for role in ("vision", "text"):
         monkeypatch.setattr(BuiltInRoles, role, lambda self, key: {0})
 
@@ -73,8 +76,13 @@ def test_every_check_can_fail(suite, name, monkeypatch):
     assert not run.passes(run.run_suite("broken", suite, [name]))
 
 
-def test_the_command_prints_the_counts(capsys):
-    assert run.main(["torchvision", "--models", "alexnet"]) == 0
+@pytest.mark.parametrize("options", [["--example"], []])
+def test_the_command_prints_the_counts(options, capsys, monkeypatch):
+    if options:
+        monkeypatch.setattr(structure, "read", None)
+    assert (
+        contextvars.Context().run(run.main, ["torchvision", "--models", "alexnet", *options]) == 0
+    )
     assert "| **plans** | 5 | 0 | 0 | 0 |" in capsys.readouterr().out
 
 

@@ -93,7 +93,7 @@ class OptimCallback(Callback):
     def _freeze(self, trainer: Trainer, module: LightningModule) -> None:
         if isinstance(trainer.strategy, DDPStrategy | FSDPStrategy):  # they wrap, then we build
             for request in in_force(self._requests, self._last, module):
-                freeze(request.model_in(module), request.cfg)
+                freeze(request.model_in(module), request.cfg, request.example)
 
     def build(self, trainer: Trainer, module: LightningModule) -> list[Run]:
         root: nn.Module = module

@@ -12,6 +12,7 @@ from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import mistake, number
 from hydra_optim.integrations.lightning.callback import OptimCallback
 from hydra_optim.integrations.lightning.requests import Request
+from hydra_optim.selection.examples import Example, run_once
 from hydra_optim.selection.model.models import Model
 
 
@@ -36,6 +37,8 @@ class OptimMixin(LightningModule):
         monitor: str = "val_loss",
         log_updates: bool = True,
         total_steps: int | None = None,
+        *,
+        example: Example | None = None,
     ) -> None:
         """Call where the layers are made: in `__init__`, `setup` or `configure_model`.
 
@@ -50,6 +53,7 @@ class OptimMixin(LightningModule):
             log_updates: Whether logged steps are measured by a `Monitor`.
             total_steps: The schedule's length, in steps of this optimizer. By default it comes
                 from the trainer, which in manual optimization assumes one step for each batch.
+            example: As for `resolve`. It runs once, in `fit`, so put its batch on `self.device`.
 
         Raises:
             ConfigError: From `fit`, for a mistake in the config, a `monitor` that is never logged,
@@ -68,7 +72,8 @@ class OptimMixin(LightningModule):
                 configure_callbacks=functools.partial(_configure_callbacks, self, self._optim),
                 on_save_checkpoint=functools.partial(_on_save_checkpoint, self, self._optim),
             )
-        self._optim.add(Request(cfg, model, monitor, log_updates, total_steps), self)
+        request = Request(cfg, model, monitor, log_updates, total_steps, run_once(example))
+        self._optim.add(request, self)
         trainer = self._trainer
         if trainer is not None and trainer.state.fn == "fit" and not trainer.state.stopped:
             self._optim.join(trainer, self)

@@ -6,6 +6,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from hydra_optim.config.errors import some, warn
+from hydra_optim.selection.examples import Example
 from hydra_optim.selection.model.models import Model, as_module
 
 
@@ -18,6 +19,7 @@ class Request:
     monitor: str
     log_updates: bool
     total_steps: int | None = None
+    example: Example | None = None
     was_in_module: bool = False
     """Whether the module had the model's parameters at the call."""
     was_built: bool = False

@@ -36,7 +36,9 @@ class Trainee:
             engine["zero_force_ds_cpu_optimizer"] = False  # or its offload takes only its own Adam
         if prints and name:
             print(f"{name}:")
-        self.run = Run(root, request.model_in(trainer.lightning_module), cfg, prints)
+        self.run = Run(
+            root, request.model_in(trainer.lightning_module), cfg, prints, request.example
+        )
         self.clock = clock_for(trainer, self.run, request.total_steps, name)
         request.was_built = True
         self.fed_at: int | None = None
@@ -111,7 +113,7 @@ class Trainee:
                 "resume from it with the new config."
             )
         cfg = self._with_batch_size(request.cfg)
-        self.run.replan(request.model_in(trainer.lightning_module), cfg)
+        self.run.replan(request.model_in(trainer.lightning_module), cfg, request.example)
         if trainer.world_size > 1 and not held.issuperset(parameters(self.run.optimizer)):
             raise ConfigError(
                 "The new config trains parameters that the ranks would not synchronise, since "

@@ -33,6 +33,7 @@ from hydra_optim.integrations.transformers.search import Search, plan_of
 from hydra_optim.optimizers.attachment import built_parts
 from hydra_optim.optimizers.groups import parameters
 from hydra_optim.schedules.lr_scheduler import Scheduler
+from hydra_optim.selection.examples import Example, run_once
 
 
 class OptimMixin(Checkpoints):
@@ -41,6 +42,7 @@ class OptimMixin(Checkpoints):
     Args:
         optim_cfg: The config, as for `build_optimizer`. The other arguments are the trainer's.
         log_updates: Whether logged steps are measured by a `Monitor`.
+        example: As for `resolve`. It runs once, here, so put its batch on the model's device.
 
     Raises:
         ConfigError: For a mistake in the config, or a second optimizer or scheduler: in
@@ -53,9 +55,15 @@ class OptimMixin(Checkpoints):
     """
 
     def __init__(
-        self, *args: Any, optim_cfg: object, log_updates: bool = True, **kwargs: Any
+        self,
+        *args: Any,
+        optim_cfg: object,
+        log_updates: bool = True,
+        example: Example | None = None,
+        **kwargs: Any,
     ) -> None:
         self.optim_cfg, self._log_updates = optim_cfg, log_updates
+        self._optim_example = run_once(example)
         self._search, self._outside = Search(), Outside()
         self._optim_trial: Any = None
         self._optim_report: Report | None = None
@@ -69,7 +77,8 @@ class OptimMixin(Checkpoints):
         self._refuse_other_optimizers(self.optimizer or self.lr_scheduler)
         self._check_arguments()
         self._ask_what_trains(self.model)
-        freeze(self._outside.beside(self.model), optim_cfg)  # FSDP1 wraps before the build
+        # FSDP1 wraps before the build.
+        freeze(self._outside.beside(self.model), optim_cfg, self._optim_example)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._optim_trial = args[1] if len(args) > 1 else kwargs.get("trial")
@@ -111,7 +120,9 @@ class OptimMixin(Checkpoints):
         if (trial := self._optim_trial) is not None and self.hp_search_backend is not None:
             values = trial if isinstance(trial, dict) else self.hp_space(trial)
             unused, both = settings_read(self.args, self._hidden), self._outside.beside(model)
-            self._search.begin_trial(values, self.args, self._sized_cfg, both, unused)
+            self._search.begin_trial(
+                values, self.args, self._sized_cfg, both, unused, self._optim_example
+            )
         own = self._ask_what_trains(model)
         trained = self._outside.beside(model)
         if self.optimizer is None or self._is_outdated(trained):
@@ -121,10 +132,12 @@ class OptimMixin(Checkpoints):
             if self.is_deepspeed_enabled:
                 cfg = clipping.hand_clipping_to_deepspeed(cfg, self._deepspeed_config)
                 self._keep_ours_under_offload()
-            self._optim_run = Run(model, trained, cfg, self.is_world_process_zero())
+            self._optim_run = Run(
+                model, trained, cfg, self.is_world_process_zero(), self._optim_example
+            )
             self.optimizer, self._optim_scheduler = self._optim_run.optimizer, None
         if own.methods:
-            self._warn_once(own.lost(self.args, plan_of(trained, self._cfg)))
+            self._warn_once(own.lost(self.args, plan_of(trained, self._cfg, self._optim_example)))
         return self.optimizer
 
     def _ask_what_trains(self, model: nn.Module) -> OwnOptimizer:

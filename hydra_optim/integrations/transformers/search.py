@@ -15,6 +15,7 @@ from hydra_optim.integrations.run import config_of
 from hydra_optim.integrations.transformers.arguments import REPLACED, in_config, main_target
 from hydra_optim.planning.plan import Plan
 from hydra_optim.planning.resolve import resolve
+from hydra_optim.selection.examples import Example
 from hydra_optim.selection.model.models import Model
 
 _KEYS = REPLACED | {"max_grad_norm": "grad_clip.norm"}
@@ -39,13 +40,14 @@ class Search:
         cfg: object,
         model: Model,
         unused: Collection[str],
+        example: Example | None,
     ) -> None:
         """`unused` are the arguments that only methods read which we do not run."""
         for name, value in values.items():
             if name == "max_grad_norm" and not takes_over_clipping(cfg, name, None):
                 continue
             if name in unused or (name in _KEYS and hasattr(args, name)):
-                if name not in self._tried and not _has_effect(name, cfg, model):
+                if name not in self._tried and not _has_effect(name, cfg, model, example):
                     raise ConfigError(
                         f"The search tries values of {name}, which would not change how this "
                         "config trains. In hp_space, name a key of the config in its place, such "
@@ -72,9 +74,9 @@ class Search:
         return [name for name, old in searched if _value(name, config_of(cfg)) == old]
 
 
-def plan_of(model: Model, cfg: object) -> Plan:
+def plan_of(model: Model, cfg: object, example: Example | None) -> Plan:
     with warnings.catch_warnings(action="ignore", category=OptimWarning):
-        return resolve(model, cfg)
+        return resolve(model, cfg, example=example)
 
 
 def _value(name: str, config: OptimConfig) -> Any:
@@ -124,16 +126,16 @@ def _replaced(node: Any, path: list[str], value: object, key: str) -> Any:
     return node
 
 
-def _has_effect(name: str, cfg: object, model: Model) -> bool:
+def _has_effect(name: str, cfg: object, model: Model, example: Example | None) -> bool:
     if "." not in _KEYS.get(name, "") or _value(name, config_of(cfg)) is None:
         return False
-    first, second = (_felt(name, _with_values(cfg, {name: x}), model) for x in (0.1, 0.2))
+    first, second = (_felt(name, _with_values(cfg, {name: x}), model, example) for x in (0.1, 0.2))
     return first != second
 
 
-def _felt(name: str, cfg: object, model: Model) -> list[object]:
+def _felt(name: str, cfg: object, model: Model, example: Example | None) -> list[object]:
     """The value that each group ends up with, after the rules."""
-    plan = plan_of(model, cfg)
+    plan = plan_of(model, cfg, example)
     section, option = _KEYS[name].split(".")
     if section == "grad_clip":
         return [plan._config.grad_clip.norm]

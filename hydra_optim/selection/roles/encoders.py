@@ -18,11 +18,12 @@ def encoder_module(structure: Structure, model: Node, pixels: list[Node]) -> Nod
     rest.difference_update(*(head.span for head in model.outermost(is_named_head)))
     paths = (reversed(list(layer.upwards())) for layer in pixels)
     for part in (node for path in paths for node in path if node is not model):
-        if model.holds(part) and rest.difference(part.span) and decoder.isdisjoint(part.span):
+        if model.holds(part) and rest.difference(part.span):
             size = structure.weights_in(part)
             is_named = words(part.name) <= _ENCODER and part.name.isalpha() and size > 1
             is_the_way_down = size >= max(_FEWEST_WEIGHTS, _MOST * len(rest - decoder))
-            if is_named or (decoder and is_the_way_down):
+            goes_up = not decoder.isdisjoint(part.span)  # a named one may, in its branches
+            if is_named or (decoder and is_the_way_down and not goes_up):
                 return part
     return None
 
