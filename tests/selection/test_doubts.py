@@ -115,14 +115,12 @@ def test_without_one_there_is_one_warning_and_its_advice_settles_it(
 ):
     model = build()
     resolve(model, compose())
-    rules = [
-        "group=linear_probe",
-        "+group.more={select:{role:input_layer},freeze:false}",
-    ]
+    rules = ["group=head_highlr", "+group.more={select:{exclude:{role:hidden_matrix}},lr_mult:2}"]
     message = the_warning(model, compose(*rules))
     assert cause in message and "example=" in message
     advice = re.findall(r"'(\+\S+)'", message)
-    assert trained(resolve(model, compose(*rules, *advice))) >= under(model, *heads)
+    plan = resolve(model, compose(*rules, *advice))
+    assert all("head" in plan[name].rules for name in under(model, *heads))
 
 
 def test_a_head_that_the_rules_froze_is_still_warned_of_but_one_that_came_frozen_is_not():
