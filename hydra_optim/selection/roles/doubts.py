@@ -1,12 +1,11 @@
 """Layers whose role the source leaves open, and the one warning that says so."""
 
-import inspect
 from functools import cached_property
 
 from torch import nn
 
 from hydra_optim.config.errors import some
-from hydra_optim.selection.flow.running_order import in_running_order
+from hydra_optim.selection.flow.running_order import forward_of_class, in_running_order
 from hydra_optim.selection.model.frozen import is_frozen_by_rules
 from hydra_optim.selection.model.inventory import Node, slots_of
 from hydra_optim.selection.model.outline import paths_of
@@ -144,10 +143,11 @@ class Doubts:
         if flow.failure:
             return f"the model's forward cannot be read ({flow.failure})"
         for node in owner.upwards():
+            name = node.prefix[:-1] or "the model"
+            forward = vars(node.module).get("forward") or forward_of_class(type(node.module))
+            if forward is nn.Module.forward and (node in flow.unread or not node.parent):
+                return f"{name} has no forward that connects its parts"
             if node in flow.unread:
-                name = node.prefix[:-1] or "the model"
-                if inspect.getattr_static(node.module, "forward") is nn.Module.forward:
-                    return f"{name} has no forward that connects its parts"
                 return (
                     f"{name}'s forward cannot be read (it is scripted, was typed at a prompt, its "
                     "file has changed, or it calls its layers through other code)"
