@@ -78,17 +78,12 @@ def states(model, optimizer):
         {"eps": 0.5, "scale_eps": True},
         {"conv_mode": "batched"},
         {"conv_mode": "batched", "normalize_spatial": False},
-        *(
-            pytest.param(options, marks=newer_timm)
-            for options in (
-                {"fallback_lr_scale": 0.3},
-                {"algo": "adamuon"},
-                {"algo": "adamuon", "conv_mode": "batched", "nesterov": True},
-                {"algo": "adamuon", "adjust_lr_fn": "rms_to_rms", "betas": [0.5, 0.7]},
-                {"algo": "adamuon", "adjust_lr_fn": "rsqrt_in", "conv_mode": "batched"},
-                {"algo": "adamuon", "adjust_lr_fn": None},
-            )
-        ),
+        pytest.param({"fallback_lr_scale": 0.3}, marks=newer_timm),
+        {"algo": "adamuon"},
+        {"algo": "adamuon", "conv_mode": "batched", "nesterov": True},
+        {"algo": "adamuon", "adjust_lr_fn": "rms_to_rms", "betas": [0.5, 0.7]},
+        {"algo": "adamuon", "adjust_lr_fn": "rsqrt_in", "conv_mode": "batched"},
+        {"algo": "adamuon", "adjust_lr_fn": None},
     ],
     ids=str,
 )
@@ -176,8 +171,6 @@ def test_a_12_layer_llama_takes_a_tenth_of_timms_products_and_no_more_arithmetic
 @iterating_in_fp32()
 def test_masters_train_as_fp32_weights_do(options, kernels, monkeypatch):
     monkeypatch.setenv("HYDRA_OPTIM_KERNELS", kernels)
-    if "algo" in options and not HAS_NEWER_TIMM:
-        pytest.skip("timm has changed this since")
     model = mixed_model().bfloat16()
     optimizer = build(model, keys={"weight_rounding": "master"}, **options)
     train(model, optimizer, range(3), by_hand := ByHand(model, Muon, **options))
@@ -187,7 +180,11 @@ def test_masters_train_as_fp32_weights_do(options, kernels, monkeypatch):
     assert_identical(model, {name: master.bfloat16() for name, master in masters.items()})
 
 
-@pytest.mark.parametrize("options", [{}, {"nesterov": True}, {"algo": "adamuon"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"nesterov": True}, pytest.param({"algo": "adamuon"}, marks=newer_timm)],
+    ids=str,
+)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_follows_fp32_and_resumes_to_the_bit(options, dtype):
     model = mixed_model().to(dtype)

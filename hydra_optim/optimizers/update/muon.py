@@ -8,6 +8,7 @@ The first and the last line work element by element, so each rank does them on i
 the second needs whole matrices, which one rank each gets. `matrices.py` deals them out.
 """
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -217,6 +218,14 @@ def _coefficients(optimizer: Optimizer, group: Group) -> Coefficients:
     return [triples[min(index, len(triples) - 1)] for index in range(group["ns_steps"])]
 
 
+@functools.cache
+def _is_our_adamuon() -> bool:
+    """timm 1.0.26 scales a convolution's update by its last two axes alone."""
+    from timm.optim.muon import get_adamuon_lr_scale
+
+    return bool(get_adamuon_lr_scale(torch.Size([4, 1, 1]))[0] == 0.2 * 4**0.5)
+
+
 def unknown_option(optimizer: Optimizer) -> str | None:
     """One that a later version of the class has, or has a new value for."""
     is_timms = traits_of(optimizer).has_own_adamw
@@ -228,6 +237,8 @@ def unknown_option(optimizer: Optimizer) -> str | None:
         for key, known in (("algo", ("muon", "adamuon")), ("conv_mode", ("flatten", "batched"))):
             if group.get(key, known[0]) not in known:
                 return key
+        if group.get("algo") == "adamuon" and not _is_our_adamuon():
+            return "algo"
         try:
             shape_factor(is_timms, group, 1, 1)
         except KeyError:
