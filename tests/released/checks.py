@@ -5,13 +5,22 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_state_dict
 
 from tests.released.optimizer_runs import MASTERS, outcome
+from tests.released.runs import distributed_state
 
 # Another processor rounds otherwise. A lost moment, master or average moves values by 1e-4 or more.
 TOLERANCE = 2e-6
 _MUON_TOLERANCE = 1e-3  # it orthogonalises in bf16
 _ROUNDED_OTHERWISE = 0.02  # the share of 16-bit values; a lost rounding step changes half
+
+OPTIONS = {
+    "full": {"full_state_dict": True},
+    "sharded": {},
+    "flattened": {"flatten_optimizer_state_dict": True},
+}
 
 
 def unpack(name, folder):
@@ -22,6 +31,22 @@ def unpack(name, folder):
 def needs_torch(version, reason):
     if torch.__version__ < version:
         pytest.skip(f"torch {version} or newer is needed: {reason}")
+
+
+def load_distributed(model, optimizer, folder, form):
+    needs_torch("2.11", "older loaders stop at the newer keys")
+    if form == "full":
+        state = torch.load(folder / "full.pt")
+    else:
+        state = distributed_state(model, optimizer, **OPTIONS[form])
+        dcp.load(state, checkpoint_id=folder / form)
+    set_state_dict(
+        model,
+        optimizer,
+        model_state_dict=state["model"],
+        optim_state_dict=state["optimizer"],
+        options=StateDictOptions(**OPTIONS[form]),
+    )
 
 
 def assert_same_weights(found, expected):

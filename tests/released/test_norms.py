@@ -9,9 +9,8 @@ import pytest
 import torch
 
 import hydra_optim
-from tests.released.checks import assert_same_weights, unpack
+from tests.released.checks import OPTIONS, assert_same_weights, load_distributed, unpack
 from tests.released.normed_runs import DECAY, STEPS, STOP, start, step
-from tests.released.test_states import OPTIONS, load_distributed
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:torch.distributed is disabled")
 

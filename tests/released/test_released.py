@@ -7,18 +7,11 @@ from pathlib import Path
 import hydra
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import StateDictOptions, set_state_dict
 
-from tests.released.runs import RUNS, STEPS, distributed_state, start, train
+from tests.released.checks import OPTIONS, load_distributed
+from tests.released.runs import RUNS, STEPS, start, train
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:torch.distributed is disabled")
-
-OPTIONS = {
-    "full": {"full_state_dict": True},
-    "sharded": {},
-    "flattened": {"flatten_optimizer_state_dict": True},
-}
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +24,6 @@ def stored(tmp_path_factory):
 @pytest.mark.parametrize("form", ["torch", *OPTIONS])
 @pytest.mark.parametrize("name", RUNS)
 def test_stored_state_trains_on_to_the_same_weights(stored, name, form):
-    if form != "torch" and torch.__version__ < "2.11":
-        pytest.skip("format 1 came with torch 2.11, and older loaders stop at its newer keys")
     run, folder = RUNS[name], stored / name
     model, optimizer, scheduler = start(run, seed=1)
     saved = torch.load(folder / "torch.pt")
@@ -40,18 +31,7 @@ def test_stored_state_trains_on_to_the_same_weights(stored, name, form):
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
     else:
-        if form == "full":
-            state = torch.load(folder / "full.pt")
-        else:
-            state = distributed_state(model, optimizer, **OPTIONS[form])
-            dcp.load(state, checkpoint_id=folder / form)
-        set_state_dict(
-            model,
-            optimizer,
-            model_state_dict=state["model"],
-            optim_state_dict=state["optimizer"],
-            options=StateDictOptions(**OPTIONS[form]),
-        )
+        load_distributed(model, optimizer, folder, form)
     if run.stop:
         groups = saved["optimizer"]["param_groups"]
         ids = {n: i for g in groups for n, i in zip(g["param_names"], g["params"], strict=True)}

@@ -6,10 +6,9 @@ import pytest
 import torch
 from torch.distributed.checkpoint import CheckpointException
 
-from tests.released.checks import unpack
+from tests.released.checks import OPTIONS, load_distributed, unpack
 from tests.released.models import backward
 from tests.released.muon_runs import RUNS, STEPS, STOP, start, train
-from tests.released.test_states import OPTIONS, load_distributed
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:torch.distributed is disabled")
 
