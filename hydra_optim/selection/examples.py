@@ -17,7 +17,7 @@ from hydra_optim.selection.flow.source import is_torchs
 from hydra_optim.selection.model.inventory import Inventory
 from hydra_optim.selection.model.models import Model, as_module
 from hydra_optim.selection.model.snapshot import Snapshot
-from hydra_optim.selection.model.wrappers import reshard
+from hydra_optim.selection.model.wrappers import abandon_forward, reshard
 from hydra_optim.selection.roles.structure import Structure
 
 Example = Callable[[], object]
@@ -94,6 +94,7 @@ def _run(inventory: Inventory, example: Example) -> Graph:
         try:
             graph = recorder.run(example)
         except Exception as error:
+            abandon_forward(inventory.model)
             raise ConfigError(_failure(error, inventory, recorder.skipped_backward)) from error
     if not graph.before:
         raise ConfigError(
@@ -106,7 +107,8 @@ def _run(inventory: Inventory, example: Example) -> Graph:
 def _uncompiled() -> contextlib.AbstractContextManager[Any]:
     if "torch._dynamo" not in sys.modules:  # nothing is compiled, and the import takes seconds
         return contextlib.nullcontext()
-    return torch.compiler.set_stance("force_eager")
+    stance: contextlib.AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
+    return stance
 
 
 def _failure(error: Exception, inventory: Inventory, skipped_backward: bool) -> str:

@@ -12,7 +12,7 @@ import hydra_optim
 from hydra_optim.integrations import lightning
 from hydra_optim.integrations import transformers as hugging_face
 
-pytestmark = pytest.mark.filterwarnings("error::hydra_optim.OptimWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::hydra_optim.OptimWarning")]
 
 X = torch.ones(2, 4)
 HEADS = {"side.weight", "side.bias", "head.weight", "head.bias"}

@@ -276,8 +276,16 @@ def test_right_and_quiet_either_way(model, inputs, roles, is_run):
         assert not match(model, example=example, role=role).warnings
 
 
-def test_a_table_that_is_the_head_too_is_at_the_bottom():
-    assert depths(Tied())["table.weight"] == 3
+class MaybeEmbedded(Tied):
+    def forward(self, x):
+        if not x.is_floating_point():
+            x = self.table(x)
+        return self.fc(self.blocks(x)) @ self.table.weight.T
+
+
+@pytest.mark.parametrize("cls", [Tied, MaybeEmbedded])
+def test_a_table_that_is_the_head_too_is_at_the_bottom(cls):
+    assert depths(cls())["table.weight"] == 3
 
 
 class Conditioned(Parts):

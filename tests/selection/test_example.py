@@ -270,6 +270,7 @@ def compiled(model):
     return torch.compile(model, backend=never_compile)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:FSDP is switching", "ignore:When using")
 @pytest.mark.parametrize(
     "wrap", [nn.parallel.DistributedDataParallel, compiled, checkpointed, fsdp1, fsdp2]
@@ -278,6 +279,9 @@ def test_a_wrapped_model_is_recorded_and_then_trains_as_a_bare_one(wrap, one_ran
     bare = Fork()
     model = wrap(copy.deepcopy(bare))
     assert ends(model, lambda: model(X).backward()) == FORK
+    if wrap is not fsdp2 or hasattr(model, "reset_iter_state"):
+        with pytest.raises(ConfigError, match="example raised RuntimeError"):
+            resolve(model, compose(), example=lambda: model(X.T))
     losses = []
     for net in (bare, model):
         cfg = compose("optimizer=sgd", "group=head_highlr")
@@ -290,6 +294,7 @@ def test_a_wrapped_model_is_recorded_and_then_trains_as_a_bare_one(wrap, one_ran
     assert losses[1] == pytest.approx(losses[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use_dora", [False, True])
 def test_peft_changes_no_role(use_dora):
     config = peft.LoraConfig(target_modules=["first", "left", "middle.0"], use_dora=use_dora, r=2)

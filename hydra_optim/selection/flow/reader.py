@@ -191,12 +191,16 @@ class _Reader(Expressions):
         """A layer's use in a branch that may not run gives way to a later one that surely does."""
         slots = list(slots)
         own = mask_of(slots)
-        for slot in slots:
-            self._forks_at.setdefault(slot, self.forks)
-        if data.layers & own and self.forks < self._forks_at[slots[0]]:
-            sure = ~mask_of(slot for slot, forks in self._forks_at.items() if forks > self.forks)
+        if data.layers & own and self.forks < self._forks_at.get(slots[0], 0):
+            sure = mask_of(
+                slot
+                for slot, forks in self._forks_at.items()
+                if forks <= self.forks and not self.graph.before[slot].layers & own
+            )
             self.graph.use(slots, replace(data, layers=data.layers & sure, gradient=0), how)
             self._forks_at |= dict.fromkeys(slots, self.forks)
+        for slot in slots:
+            self._forks_at.setdefault(slot, self.forks)
         return self.graph.use(slots, data, how)
 
     def _resized(self, module: nn.Module, data: Data) -> Data:

@@ -16,7 +16,8 @@ from hydra_optim.selection.model.inventory import Node
 
 def in_running_order(node: Node) -> list[Node]:
     """The children by first use. One that `forward` never names stays behind its predecessor."""
-    uses = _first_uses(type(node.module), forward_of_class(type(node.module)))
+    cls: type = type(node.module)
+    uses = _first_uses(cls, forward_of_class(cls))
     places, place = {}, -1
     for child in node.children:
         places[child] = place = uses.get(child.name, place)

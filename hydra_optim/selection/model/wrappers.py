@@ -1,5 +1,6 @@
 """Seeing through what DDP, FSDP, `torch.compile` and activation checkpointing do to a model."""
 
+import contextlib
 import re
 import weakref
 from typing import Any, cast
@@ -96,6 +97,14 @@ def reshard(model: nn.Module | None) -> None:
         # `_is_root` is None until the first forward pass, before which nothing is whole.
         if wrapper._is_root is not None and (handle := wrapper._handle) is not None:
             handle.reshard(handle.uses_sharded_strategy and not handle.needs_unshard())
+
+
+def abandon_forward(model: nn.Module) -> None:
+    """After a pass that raised, FSDP2 would go on to skip its hooks. Older versions cannot help."""
+    for module in model.modules():
+        if ("torch", "FSDPModule") in lineage(type(module)) and hasattr(module, "reset_iter_state"):
+            with contextlib.suppress(RuntimeError):  # only a root takes it
+                cast(Any, module).reset_iter_state()
 
 
 _AROUND: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()

@@ -96,7 +96,7 @@ class Doubts:
     def _is_unused_classifier(self, node: Node) -> bool:
         """That of a backbone, on whose features the model has built layers of its own."""
         flow, backbone = self._structure.flow, node.parent
-        is_named = (is_named_head(node) or node.name == "_fc") and "aux" not in node.name
+        is_named = (is_named_head(node) or node.name.strip("_") == "fc") and "aux" not in node.name
         if not (backbone and backbone.parent and is_named):
             return False
         return flow.before.keys().isdisjoint(node.span) and bool(flow.fed_by(backbone.span))
