@@ -181,7 +181,7 @@ def test_a_class_costs_what_it_does_by_hand_and_the_stage(gpus, build, preset, p
 MATRICES = 3
 # All in bf16: each into a stack, the norms, their safety factor and floor, divide, five times
 # three products that read two or three matrices and write one, and each result back.
-ITERATION = Budget(4 + 15 + 2 * MATRICES, 4 + 2 + 4 + 5 * (6 + 8 + 8) + 4, temporaries=4 * 2)
+ITERATION = Budget(4 + 15 + 2 * MATRICES, 4 + 2 + 4 + 5 * (6 + 8 + 8) + 4, temporaries=5 * 2)
 MUON = {
     # For each matrix: the momentum, its copy in bf16, the decay and the update.
     "fp32": Budget(4 * MATRICES, 12 + 6 + 8 + 10, 4),

@@ -80,11 +80,16 @@ def _step_round(
 
 
 def newton_schulz(x: Tensor, coefficients: Coefficients) -> Tensor:
-    """Takes the singular values of a stack of wide matrices from (0, 1] to about 1."""
+    """Takes the singular values of a stack of wide matrices from (0, 1] to about 1.
+
+    It overwrites `x`. The buffers are used again, since a CPU pays for each fresh page.
+    """
+    gram = x.new_empty((*x.shape[:2], x.shape[1]))
+    polynomial, spare = torch.empty_like(gram), torch.empty_like(x)
     for a, b, c in coefficients:
-        gram = torch.bmm(x, x.mT)
-        gram = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        x = torch.baddbmm(x, gram, x, beta=a)  # a X + (b X Xᵀ + c (X Xᵀ)²) X
+        torch.bmm(x, x.mT, out=gram)  # A = X Xᵀ
+        torch.baddbmm(gram, gram, gram, beta=b, alpha=c, out=polynomial)  # B = b A + c A²
+        x, spare = torch.baddbmm(x, polynomial, x, beta=a, out=spare), x  # X = a X + B X
     return x
 
 
