@@ -160,6 +160,12 @@ def test_the_unused_classifier_of_a_backbone_leaves_no_doubt():
     assert not match(model, role="hidden_matrix").warnings
 
 
+def test_an_unused_layer_in_a_block_leaves_no_doubt():
+    model = s.InSeries()
+    model.late[0].unused = nn.Linear(5, 8)
+    assert not match(model, role="hidden_matrix").warnings
+
+
 def in_a_file(tmp_path):
     (path := tmp_path / "net.py").write_text(TWO_HEADS)
     return runpy.run_path(str(path))["Net"]()

@@ -167,6 +167,44 @@ def test_how_a_bare_matrix_is_used_decides_what_it_is():
     assert selected(model, example=example, role="hidden_matrix") == {"b", "e", "stacked", "f"}
 
 
+def test_a_matrix_that_is_applied_to_learned_queries_is_a_map():
+    model = Parts(a=nn.Linear(4, 8), out=nn.Linear(8, 2))
+    model.queries, model.w = nn.Parameter(torch.ones(2, 8)), nn.Parameter(torch.ones(8, 8))
+
+    def example():
+        return model.out(model.a(X) + model.queries @ model.w)
+
+    assert selected(model, example=example, role="hidden_matrix") == {"w"}
+
+
+def test_a_head_whose_choice_steers_another_is_still_a_head():
+    model = Parts(a=nn.Linear(4, 8), choose=mlp(8, 8, 3), out=nn.Linear(8, 2))
+
+    def example():
+        scores = model.choose(features := model.a(X))
+        return scores.sum() + model.out(features * scores.argmax()).sum()
+
+    assert ends(model, example) == ({"a"}, {"choose.2", "out"})
+
+
+def test_a_penalty_on_the_weights_uses_no_layer():
+    model = Forkless()
+    model.unused = nn.Linear(5, 3)
+    hidden = selected(model, example=lambda: with_a_penalty(model), role="hidden_matrix")
+    assert hidden == {"middle.0.weight", "unused.weight"}
+
+
+def test_what_is_written_into_a_view_is_in_its_base():
+    model = mlp(4, 8, 8, 2)
+
+    def example():
+        buffer = torch.zeros(2, 8)
+        buffer[:, :8].add_(model[0](X))
+        return model[2:](buffer)
+
+    assert ends(model, example) == ({"0"}, {"4"})
+
+
 def test_a_tied_tensor_goes_by_the_module_that_uses_it():
     model = Parts(out=nn.Linear(8, 9, bias=False), table=nn.Embedding(9, 8), mix=nn.Linear(8, 8))
     model.table.weight = model.out.weight
@@ -334,6 +372,13 @@ def test_replan_records_a_model_that_has_grown():
     model.left = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2))
     hydra_optim.replan(optimizer, model, cfg, example=lambda: model.loss(X))
     assert frozen(model) == under(model, "first", "middle", "left.0")
+
+
+def test_replan_drops_a_recording_of_other_parameters():
+    model, cfg = mlp(4, 8, 2), compose("group=linear_probe")
+    optimizer = hydra_optim.build_optimizer(model, cfg, example=lambda: model(X))
+    hydra_optim.replan(optimizer, model.insert(0, nn.Linear(4, 4)), cfg)
+    assert frozen(model) == under(model, "0", "1")
 
 
 def test_export_names_the_roles_that_the_example_shows():
