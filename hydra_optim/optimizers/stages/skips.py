@@ -43,13 +43,19 @@ class _Report(NamedTuple):
 
 class Skips:
     def __init__(self, count: Count | None = None, step: int = 0) -> None:
-        self.step = step
-        """The number of the last step that has begun, counting skipped ones."""
+        self.step = self._present = step
+        """The number of the last step that was taken or skipped. A refused one does not count."""
         self._count, self._streaks = count or Count(), 0
         self._reports: deque[_Report] = deque()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Skips, (self.count(), self.step)  # an event cannot be copied
+
+    def begin_step(self) -> None:
+        self._present = self.step + 1
+
+    def end_step(self) -> None:
+        self.step = self._present
 
     def count(self) -> Count:
         """This waits for a GPU, and so is no part of a step."""
@@ -77,15 +83,16 @@ class Skips:
         """
         self._count = self.count()
         self._reports.clear()
+        self.end_step()
         self._skipped(self.step, norm, max_skips)
 
     def add_from_device(self, is_taken: Tensor, norm: Tensor, max_skips: int | None) -> None:
         """Ask the GPU for the present step's outcome, and act on those that have arrived."""
         outcome = norm.masked_fill(is_taken, _TAKEN).to("cpu", non_blocking=True)
         arrival = torch.cuda.current_stream(norm.device).record_event()
-        self._reports.append(_Report(self.step, outcome, arrival))
+        self._reports.append(_Report(self._present, outcome, arrival))
         # All ranks must raise in the same step, however soon each one hears.
-        newest = self.step - (_LAG if max_skips and _has_peers() else 1)
+        newest = self._present - (_LAG if max_skips and _has_peers() else 1)
         while self._reports[0].step <= newest and self._reports[0].arrival.query():
             report = self._reports.popleft()
             if (skipped_norm := report.norm.item()) != _TAKEN:

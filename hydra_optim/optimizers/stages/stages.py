@@ -96,7 +96,7 @@ class Stages:
             copies.begin_step(optimizer)
         self._with_state -= dropped
         if self.skips:
-            self.skips.step += 1
+            self.skips.begin_step()
 
     def _refuse_capture(self) -> None:
         decided_in_python = {
@@ -133,6 +133,8 @@ class Stages:
         for copies in self.copies:
             copies.finish(optimizer, inputs)
             copies.set_steps(optimizer, copies.step)
+        if self.skips:
+            self.skips.end_step()
         if self.average and begins_step:
             self.average.move_statistics(inputs)
         if self.copies and not self._with_state.issuperset(map(id, parameters(optimizer))):
