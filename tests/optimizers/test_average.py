@@ -54,6 +54,7 @@ def test_steps_worked_out_by_hand(extras, expected, fused, kernels, monkeypatch)
     ],
     ids=" ".join,
 )
+@pytest.mark.filterwarnings("ignore:role head and input_layer.* in unused")
 def test_it_is_the_average_of_the_weights_as_they_were(overrides, dtype):
     model = Net().to(dtype)
     model.unused = torch.nn.Linear(2, 2)

@@ -10,7 +10,7 @@ def test_a_subclass_keeps_its_bases_limits():
         pass
 
     assert traits_of(Mine).needs_whole_tensors
-    assert traits_of(torch.optim.RAdam) == Traits()
+    assert traits_of(torch.optim.Adadelta) == Traits()
 
 
 def test_a_subclass_is_not_taken_to_have_its_bases_step():
