@@ -261,8 +261,7 @@ def _points(value: object, key: str) -> list[list[Any]]:
     for index, pair in enumerate(value):
         if not (isinstance(pair, list) and len(pair) == 2):
             raise mistake(f"{key}.{index}", pair, advice.NOT_POINTS)
-        when = _duration(pair[0], f"{key}.{index}.0")
-        when = WHOLE_RUN if isinstance(when, float) and when == 1 else when or 0
+        when = _duration(pair[0], f"{key}.{index}.0") or 0
         points.append([when, number(pair[1], f"{key}.{index}.1")])
     return points
 
@@ -302,7 +301,8 @@ def _duration(value: object, key: str, signed: bool = False) -> Duration:
     if text.endswith("%"):
         if abs(amount) > 100:
             raise mistake(key, value, "a share of the run is at most 100%.")
-        return amount / 100
+        is_freeze = key.endswith((".freeze_until", ".freeze_from"))  # checkpoints have it as 1.0
+        return WHOLE_RUN if amount == 100 and not is_freeze else amount / 100
     if amount == 1 and text != "1":
         raise mistake(key, value, "ambiguous. Write 1 for one step, or '100%' for the whole run.")
     if abs(amount) > 1 and not amount.is_integer():

@@ -23,7 +23,7 @@ Duration = int | float | str
 """A number of steps (`500`), a share of the run (`0.05`, `"5%"`), or epochs (`"5 epochs"`)."""
 
 WHOLE_RUN = "100%"
-"""Stays text in a curve's points, which are read more than once: 1.0 would be refused."""
+"""Stays text in a schedule, which may be read more than once: 1.0 would be refused."""
 
 TIMED_KEYS = ("schedule", "freeze_until", "freeze_from")
 """The keys of a rule that move its lr. Only a scheduler can carry them out."""

@@ -182,7 +182,9 @@ class Scheduler(LRScheduler):
     ) -> GroupSchedules:
         """New ones, so that an error changes nothing."""
         old = self.group_schedules
-        new = schedules_for(self.optimizer, schedules, run or old.run)
+        has_same_plan = schedules is self._schedules
+        twins = old.twins if has_same_plan and isinstance(old, TorchSchedules) else None
+        new = schedules_for(self.optimizer, schedules, run or old.run, twins)
         new.replay(step, old.metrics if metrics is None else metrics)
         new.values()
         return new
@@ -204,6 +206,9 @@ class Scheduler(LRScheduler):
             self._watch.report_overwritten(edits)
 
 
-def schedules_for(optimizer: Optimizer, schedules: RunSchedules, run: Span) -> GroupSchedules:
-    cls = TorchSchedules if isinstance(schedules.lr, dict) else GroupSchedules
-    return cls(optimizer, schedules, run)
+def schedules_for(
+    optimizer: Optimizer, schedules: RunSchedules, run: Span, twins: int | None = None
+) -> GroupSchedules:
+    if isinstance(schedules.lr, dict):
+        return TorchSchedules(optimizer, schedules, run, twins)
+    return GroupSchedules(optimizer, schedules, run)

@@ -38,12 +38,12 @@ class Span(NamedTuple):
 
     def times_passed(self, step: float, every: Duration) -> int:
         """How many whole durations have passed at `step`."""
-        if isinstance(every, str):
+        if isinstance(every, str) and every != WHOLE_RUN:
             return math.floor(round(self._epoch_of(step) / float(every.split()[0]), 9))
         return math.floor(round(step / self.steps(every), 9))
 
     def round_down(self, step: float, every: Duration) -> float:
-        if isinstance(every, str):
+        if isinstance(every, str) and every != WHOLE_RUN:
             return self._step_of(self.times_passed(step, every) * float(every.split()[0]))
         return round(self.times_passed(step, every) * self.steps(every), 9)
 

@@ -13,6 +13,7 @@ from hydra_optim.config.hydra_versions import instantiate
 from hydra_optim.config.parsing import mistake, number, parse
 from hydra_optim.config.schedule_validation import RunSchedules
 from hydra_optim.config.schema import Schedule
+from hydra_optim.optimizers.attachment import loop_of
 from hydra_optim.optimizers.groups import Group
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.targets import Target, locate, signature_of
@@ -23,6 +24,7 @@ from hydra_optim.schedules.tracks import LR, Slot
 
 _MOMENTUM_KEYS = ("momentum", "betas")
 _FLOORS = ("eta_min", "min_lr", "lr_end")  # the last two are also transformers'
+_BY_GROUP = ("max_lr", "base_lr", "swa_lr", "min_lr", "lr_lambda")
 _OWN_LENGTHS = {lr_scheduler.CosineAnnealingLR: "T_max", lr_scheduler.PolynomialLR: "total_iters"}
 
 
@@ -33,7 +35,9 @@ class TorchSchedules(GroupSchedules):
     go wrong whenever a load changed that behind their back.
     """
 
-    def __init__(self, optimizer: Optimizer, schedules: RunSchedules, run: Span) -> None:
+    def __init__(
+        self, optimizer: Optimizer, schedules: RunSchedules, run: Span, twins: int | None
+    ) -> None:
         node = schedules.lr
         assert isinstance(node, dict)
         for group in optimizer.param_groups:
@@ -43,6 +47,10 @@ class TorchSchedules(GroupSchedules):
         self._node, clock = _without_clock(node)
         self._every = run.measure(clock.every or 1, "schedule.every")
         self._every_as_written = clock.every or 1
+        planned = loop_of(optimizer).planned_groups
+        lists_planned = planned and planned in map(len, _lists_in(self._node))
+        self.twins = twins or (planned if lists_planned else len(optimizer.param_groups))
+        """How many groups the torch scheduler knows. Those that were added later follow them."""
         self._twin_peaks: list[float] = []
         super().__init__(optimizer, schedules, run)
         self.own_clock = clock.own_clock
@@ -75,7 +83,9 @@ class TorchSchedules(GroupSchedules):
 
     def warnings(self) -> Iterator[str]:
         yield from super().warnings()
-        yield from _floor_warnings(self._node, "schedule", self.optimizer.param_groups, self.peaks)
+        yield from _floor_warnings(
+            self._node, "schedule", self.optimizer.param_groups, self._twin_peaks
+        )
 
     def _has_stalled(self) -> bool:
         return self._end < self.run.length or super()._has_stalled()  # a cosine turns back up
@@ -92,7 +102,7 @@ class TorchSchedules(GroupSchedules):
         return "max_momentum" in twin or getattr(self._inner, "cycle_momentum", False)
 
     def _refuse_second_momentum(self) -> None:
-        for track, twin in zip(self._tracks, self._stand_in.param_groups, strict=True):
+        for track, twin in zip(self._tracks, self._stand_in.param_groups, strict=False):
             for slot in track.settings.keys() & _momentum_of(twin) if self._cycles(twin) else ():
                 raise ConfigError(
                     f"{track.settings[slot].timeline.key} and {type(self._inner).__name__} both "
@@ -106,7 +116,7 @@ class TorchSchedules(GroupSchedules):
         super()._restart()
         if None in self.peaks:
             raise ConfigError("schedule._target_ needs an lr to schedule. Set optimizer.lr.")
-        groups, self._twin_peaks = [], self._twin_peaks or self.peaks
+        groups, self._twin_peaks = [], self._twin_peaks or self.peaks[: self.twins]
         for group, peak in zip(self.optimizer.param_groups, self._twin_peaks, strict=False):
             planned = group | (Planned.of(group) or Planned()).options
             momentum = {key: planned[key] for key in _MOMENTUM_KEYS if key in planned}
@@ -143,12 +153,12 @@ class TorchSchedules(GroupSchedules):
         return found
 
     def peak_that_gives(self, group: Group) -> float | None:
-        twin, its_peak = self._twin_of(len(self._twin_peaks))
+        twin, its_peak = self._twin_of(self.twins)
         return float(group["lr"]) * its_peak / twin["lr"] if twin["lr"] else None
 
     def _twin_of(self, index: int) -> tuple[Group, float]:
         """A group that was added later moves with the one whose lr is highest."""
-        if index >= len(self._twin_peaks):
+        if index >= self.twins:
             index = self._twin_peaks.index(max(self._twin_peaks))
         return self._stand_in.param_groups[index], self._twin_peaks[index]
 
@@ -168,6 +178,13 @@ def _without_clock(node: dict[str, Any]) -> tuple[dict[str, Any], Schedule]:
     ours = node.keys() & {"every", "own_clock"} - signature_of(factory)[0].keys()
     clock = parse(Schedule, {"kind": "constant"} | {key: node[key] for key in ours}, "schedule")
     return {key: value for key, value in node.items() if key not in ours}, clock
+
+
+def _lists_in(node: dict[str, Any]) -> Iterator[list[Any]]:
+    """Those that have an entry for each group."""
+    for inner in node.get("schedulers") or ():
+        yield from _lists_in(inner)
+    yield from (node[name] for name in _BY_GROUP if isinstance(node.get(name), list))
 
 
 def _momentum_of(twin: Group) -> list[Slot]:

@@ -54,11 +54,11 @@ def test_steps_worked_out_by_hand(extras, expected, fused, kernels, monkeypatch)
     ],
     ids=" ".join,
 )
-@pytest.mark.filterwarnings("ignore:role head and input_layer.* in unused")
 def test_it_is_the_average_of_the_weights_as_they_were(overrides, dtype):
     model = Net().to(dtype)
     model.unused = torch.nn.Linear(2, 2)
-    _, optimizer = build(*overrides, "weight_average.decay=0.9", model=model)
+    roles = "+roles={head:{name:head},input_layer:{name:stem}}"  # `unused` leaves them in doubt
+    _, optimizer = build(*overrides, roles, "weight_average.decay=0.9", model=model)
     scheduler = hydra_optim.build_scheduler(optimizer, {}, 7)
     torch.nn.init.ones_(model.norm.bias)  # as loading pretrained weights after the build does
     expected = {name: weight.double() for name, weight in weights(model).items()}

@@ -159,6 +159,11 @@ def test_cooldown_shapes(shape, fall):
     assert lrs(6, 7, kind="wsd", cooldown=4, cooldown_shape=shape) == approx([1, 1, 1, *fall, 0])
 
 
+def test_a_rules_schedule_may_span_its_whole_run():
+    rule = rule_for_b(schedule={"kind": "wsd", "cooldown": "100%"})
+    assert curves(4, group=rule)[1] == [1, 0.75, 0.5, 0.25]
+
+
 def test_the_last_stage_may_be_open_ended():
     stages = [{"steps": 2, "schedule": {"kind": "constant"}}, {"schedule": {"kind": "linear"}}]
     assert lrs(6, kind="stages", stages=stages) == [1, 1, 1, 0.75, 0.5, 0.25]

@@ -173,11 +173,18 @@ def test_adopt_is_quiet_if_the_loop_sets_the_lr_or_is_one_step_behind():
 
 
 HALVING = {"_target_": TORCH + "ExponentialLR", "gamma": 0.5}
+CYCLE = {
+    "_target_": TORCH + "OneCycleLR",
+    "max_lr": [1],
+    "anneal_strategy": "linear",
+    "final_div_factor": 1e12,
+}
 ADDED = [
     (LINEAR, [0.3, 0.25, 0.2, 0.15]),
     (LINEAR | {"min_lr": 0.06}, [0.3, 0.26, 0.22, 0.18]),
     ({"kind": "multistep", "milestones": [2, 6]}, [0.3, 0.3, 0.03, 0.03]),
     (HALVING, [0.3, 0.15, 0.075, 0.0375]),
+    (CYCLE, [0.3, 0.24, 0.18, 0.12]),
     (None, [0.3] * 4),
 ]
 
