@@ -1,6 +1,7 @@
 """pin_rules. A role that the config defines stands in for a built-in one that was corrected."""
 
 import json
+import warnings
 
 import pytest
 import torch
@@ -98,6 +99,7 @@ def test_resume_pins_by_itself_but_follows_an_edited_selector(tmp_path, monkeypa
     app.train(tmp_path / "branch", *again)
     assert members(tmp_path / "branch") == members(tmp_path / "run")
     assert "keep the run's: muon" in capsys.readouterr().out
-    with pytest.warns(OptimWarning, match="another plan"):
+    with warnings.catch_warnings(action="default"):
         app.train(tmp_path / "edited", *again, "+group.muon.exclude.name=vision")
+    assert "another plan" in capsys.readouterr().err
     assert not any(name.startswith("vision") for name in members(tmp_path / "edited"))
