@@ -32,6 +32,7 @@ from torch.nn.parallel import DistributedDataParallel
 import hydra_optim
 from tests.integrations import toy
 from tests.integrations.toy import BATCH, SAVED_STEP, STEPS, Net, Recipe
+from tests.optimizers.muon_cases import iterating_in_fp32
 
 TIMEOUT = datetime.timedelta(seconds=60)
 CPU = torch.device("cpu")
@@ -405,6 +406,7 @@ def twice(run, folder):
     return unbroken, run(folder, True)
 
 
+@iterating_in_fp32()
 def experts_on_fsdp2(count, folder):
     model = fully_shard(toy.Experts(count), mesh=init_device_mesh("cpu", (2,)))
     optimizer = hydra_optim.build_optimizer(model, toy.EXPERTS_ON_MUON)

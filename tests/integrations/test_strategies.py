@@ -13,6 +13,7 @@ from tests.integrations.strategies import (
     name_of,
 )
 from tests.integrations.toy import assert_close, by_hand, loss_of
+from tests.optimizers.muon_cases import iterating_in_fp32
 from tests.training.helpers import torchrun
 
 pytestmark = pytest.mark.slow
@@ -98,6 +99,7 @@ def test_stochastic_rounding_on_fsdp1_resumes_and_refuses_the_average(result):
 
 
 @pytest.mark.parametrize("count", [3, 4], ids=["gathered", "each-rank-its-own"])
+@iterating_in_fp32()
 def test_muon_takes_each_sharded_expert_alone(result, count):
     torch.testing.assert_close(result(f"experts-{count}"), toy.experts_by_hand(count))
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import hydra_optim
 from tests.integrations.toy import DECAY, EXPERTS_ON_MUON, LR, Experts, experts_by_hand
+from tests.optimizers.muon_cases import iterating_in_fp32
 
 
 def train(model, optimizer, steps, closure=False):
@@ -33,6 +34,7 @@ def test_the_preset_orthogonalises_each_expert_alone():
 
 @pytest.mark.parametrize("options", [{}, {"nesterov": True}, {"algo": "adamuon"}])
 @pytest.mark.parametrize("closure", [False, True])
+@iterating_in_fp32()
 def test_a_stack_trains_as_its_experts_would_through_a_resume_and_a_copy(options, closure):
     cfg = {"optimizer": EXPERTS_ON_MUON["optimizer"] | options}
     first = hydra_optim.build_optimizer(model := Experts(), cfg)

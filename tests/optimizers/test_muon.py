@@ -9,7 +9,7 @@ from torch import nn
 
 import hydra_optim
 from hydra_optim import ConfigError, OptimWarning, build_optimizer
-from hydra_optim.optimizers.update import matrices
+from hydra_optim.optimizers.update import matrices, muon
 from tests.helpers import (
     assert_identical,
     composed,
@@ -118,12 +118,28 @@ def test_they_are_those_of_torchs_class(options):
 
 
 @pytest.mark.parametrize("cls", [Muon, pytest.param(TORCHS, marks=needs_torchs)])
-def test_in_bf16_the_iteration_differs_from_the_classes_only_by_its_rounding(cls):
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+def test_in_bf16_the_iteration_differs_from_the_classes_only_by_its_rounding(
+    cls, capability, monkeypatch
+):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     model = nn.Sequential(*(nn.Linear(*sides, bias=False) for sides in [(24, 40), (40, 24)] * 2))
     optimizer, before = build(model, cls), weights(model)
     train(model, optimizer, range(3), by_hand := ByHand(model, cls))
     for name, expected in by_hand.weights.items():
         assert (weights(model)[name] - expected).norm() < 0.04 * (before[name] - expected).norm()
+
+
+def test_a_cpu_without_bf16_products_multiplies_in_fp32_and_rounds_as_they_do(monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    # With one number, no sum has an order.
+    x = torch.linspace(0.01, 1, 200).bfloat16().view(-1, 1, 1)
+    result = muon.newton_schulz(x.clone(), [(3.5, -4.75, 2.0)] * 3)
+    for _ in range(3):
+        gram = (x * x).double()
+        polynomial = (-4.75 * gram + 2 * gram**2).bfloat16().double()
+        x = ((3.5 + polynomial) * x.double()).bfloat16()
+    assert result.dtype == torch.float32 and torch.equal(result, x.float())
 
 
 @iterating_in_fp32()

@@ -82,15 +82,29 @@ def _step_round(
 def newton_schulz(x: Tensor, coefficients: Coefficients) -> Tensor:
     """Takes the singular values of a stack of wide matrices from (0, 1] to about 1.
 
-    It overwrites `x`. The buffers are used again, since a CPU pays for each fresh page.
+    It may overwrite `x`. The buffers are used again, since a CPU pays for each fresh page.
     """
+    if x.is_cpu and not cpu_multiplies_bf16():
+        x = x.float()
     gram = x.new_empty((*x.shape[:2], x.shape[1]))
     polynomial, spare = torch.empty_like(gram), torch.empty_like(x)
     for a, b, c in coefficients:
-        torch.bmm(x, x.mT, out=gram)  # A = X Xᵀ
-        torch.baddbmm(gram, gram, gram, beta=b, alpha=c, out=polynomial)  # B = b A + c A²
-        x, spare = torch.baddbmm(x, polynomial, x, beta=a, out=spare), x  # X = a X + B X
+        _round_(torch.bmm(x, x.mT, out=gram))  # A = X Xᵀ
+        _round_(torch.baddbmm(gram, gram, gram, beta=b, alpha=c, out=polynomial))  # B = b A + c A²
+        _round_(torch.baddbmm(x, polynomial, x, beta=a, out=spare))  # X = a X + B X
+        x, spare = spare, x
     return x
+
+
+def cpu_multiplies_bf16() -> bool:
+    """Without AVX-512, torch's product of bf16 matrices is up to 60 times slower than fp32's."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _round_(product: Tensor) -> None:
+    """A product in bf16 also sums in fp32, and then rounds. So both ways give one result."""
+    if product.dtype != PRECISION:
+        product.copy_(product.to(PRECISION))
 
 
 def _orthogonalise_(stacks: list[Tensor], group: Group, coefficients: Coefficients) -> None:
