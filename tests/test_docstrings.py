@@ -1,16 +1,22 @@
-"""Every public name says what it takes and raises, and has an example that runs."""
+"""Every public name explains its arguments or fields, and has an example that runs."""
 
+import ast
+import dataclasses
 import doctest
 import inspect
 import re
 import sys
+from itertools import pairwise
 
 import pytest
 
 import hydra_optim
+from hydra_optim.config import schema
 from hydra_optim.integrations import lightning, transformers
 
 PUBLIC = [(m, name) for m in (hydra_optim, lightning, transformers) for name in m.__all__]
+FUNCTIONS = [name for name in hydra_optim.__all__ if inspect.isfunction(getattr(hydra_optim, name))]
+CONFIG_CLASSES = [thing for thing in vars(schema).values() if dataclasses.is_dataclass(thing)]
 
 
 @pytest.mark.parametrize(("module", "name"), PUBLIC, ids=[name for _, name in PUBLIC])
@@ -24,10 +30,20 @@ def test_the_example_runs(module, name):
     assert tried and not failed
 
 
-@pytest.mark.parametrize("name", hydra_optim.__all__)
-def test_arguments_and_errors_are_listed(name):
+@pytest.mark.parametrize("name", [*FUNCTIONS, "Lookahead", "Monitor"])
+def test_the_listed_arguments_are_those_of_the_signature(name):
     thing = getattr(hydra_optim, name)
-    if inspect.isfunction(thing) or name in ("Lookahead", "Monitor"):
-        listed = re.findall(r"^ {4}\*?(\w+): ", inspect.getdoc(thing), re.MULTILINE)
-        assert set(inspect.signature(thing).parameters) <= set(listed)
-    assert re.search("[Rr]aises", thing.__doc__) or issubclass(thing, Exception)
+    section = inspect.getdoc(thing).partition("\nArgs:\n")[2].partition("\n\n")[0]
+    listed = re.findall(r"^ {4}\**(\w+): ", section, re.MULTILINE)
+    assert sorted(listed) == sorted(inspect.signature(thing).parameters)
+
+
+@pytest.mark.parametrize("cls", CONFIG_CLASSES)
+def test_each_config_key_has_a_docstring(cls):
+    [definition] = ast.parse(inspect.getsource(cls)).body
+    explained = [
+        line.target.id
+        for line, below in pairwise(definition.body)
+        if isinstance(line, ast.AnnAssign) and isinstance(below, ast.Expr)
+    ]
+    assert explained == [field.name for field in dataclasses.fields(cls)]

@@ -52,8 +52,6 @@ def _option(default: Any = None, **checks: Any) -> Any:
 class Selector:
     """Picks parameters. Keys combine with *and*; a list under one key means *or*.
 
-    Its arguments are the fields below. A wrong one raises `ConfigError` when the config is read.
-
     >>> matrices = Selector(role=["vision"], min_ndim=2, exclude=Selector(name=["*.pos_embed"]))
     """
 
@@ -99,8 +97,6 @@ class Curve:
 class Stage:
     """One part of a `stages` schedule.
 
-    Its arguments are the fields below. A wrong one raises `ConfigError` when the config is read.
-
     >>> stages = [Stage("80%", Schedule("constant")), Stage("20%", Schedule("linear"))]
     >>> schedule = Schedule("stages", stages=stages)
     """
@@ -114,8 +110,6 @@ class Stage:
 @dataclass
 class Schedule:
     """How a value moves over the run, between each group's own peak and a floor.
-
-    Its arguments are the fields below. A wrong one raises `ConfigError` when the config is read.
 
     >>> schedule = Schedule("cosine", warmup="5 epochs", end_ratio=0.01)
     """
@@ -180,8 +174,6 @@ class Schedule:
 class Rule:
     """Selects parameters and says what happens to them. Rules stack, in the config's order.
 
-    Its arguments are the fields below. A wrong one raises `ConfigError` when the config is read.
-
     >>> rule = Rule(select=Selector(role=["vision"]), lr_mult=0.1, freeze_until="5%")
     """
 
@@ -237,8 +229,6 @@ class Rule:
 class LookaheadConfig:
     """Lookahead (Zhang et al. 2019) around all optimizers.
 
-    Its arguments are the fields below. A wrong one raises `ConfigError` when the config is read.
-
     >>> lookahead = LookaheadConfig(k=6, alpha=0.5)
     """
 
@@ -253,8 +243,6 @@ class LookaheadConfig:
 @dataclass
 class GradClip:
     """Gradient clipping over the whole model, inside `step()`.
-
-    Its arguments are the fields below. A wrong one raises `ConfigError` when the config is read.
 
     >>> grad_clip = GradClip(norm=1.0)
     """
@@ -284,8 +272,6 @@ class GradClip:
 @dataclass
 class WeightAverage:
     """An exponential average of the trainable weights, in fp32.
-
-    Its arguments are the fields below. A wrong one raises `ConfigError` when the config is read.
 
     >>> weight_average = WeightAverage(decay=0.999, warmup=True)
     """
@@ -321,8 +307,6 @@ class LrTransfer:
 @dataclass
 class OptimConfig:
     """The keys that the library reads.
-
-    Its arguments are the fields below. A wrong one raises `ConfigError` when the config is read.
 
     >>> import torch, hydra_optim
     >>> rule = Rule(select=Selector(name=["bias"]), lr=0.5)
