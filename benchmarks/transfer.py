@@ -27,8 +27,8 @@ GROUPS = {"AdamW": "no_decay", "Muon": "muon"}
 BATCH_RATIO = 4
 FIRST_LR = 8e-3
 
-Losses = dict[float, float]
-"""The mean over the seeds, by lr."""
+Losses = dict[float, list[float]]
+"""Each seed's loss, by lr."""
 
 
 class Runs:
@@ -66,11 +66,11 @@ def config(group: str, lr: float) -> dict:
     return kept | {"grad_clip": {"norm": 1}, "schedule": {"kind": "linear", "warmup": 0.1}}
 
 
-def around_the_best(loss_at: Callable[[float], float], start: float, margin: int) -> Losses:
+def around_the_best(loss_at: Callable[[float], list[float]], start: float, margin: int) -> Losses:
     """Doubles and halves the lr from `start`, until the best has `margin` others on each side."""
     losses = {0: loss_at(start)}
     while True:
-        best = min(losses, key=losses.get)
+        best = best_of(losses)
         nearest_first = sorted(range(best - margin, best + margin + 1), key=lambda n: abs(n - best))
         if (power := next((n for n in nearest_first if n not in losses), None)) is None:
             return {start * 2**n: losses[n] for n in sorted(losses)}
@@ -80,20 +80,25 @@ def around_the_best(loss_at: Callable[[float], float], start: float, margin: int
 def sweep(
     runs: Runs, task: str, group: str, seeds: int, start: float, margin: int, **run
 ) -> Losses:
-    def loss_at(lr: float) -> float:
-        cfg = config(group, lr)
-        return statistics.mean(runs.result(task, cfg, seed=s, **run)[0] for s in range(seeds))
+    def loss_at(lr: float) -> list[float]:
+        return [runs.result(task, config(group, lr), seed=s, **run)[0] for s in range(seeds)]
 
     return around_the_best(loss_at, start, margin)
 
 
 def best_of(losses: Losses) -> float:
-    return min(losses, key=losses.get)
+    return min(losses, key=lambda lr: statistics.fmean(losses[lr]))
 
 
 def cells(losses: Losses, base_lr: float) -> str:
+    """The best lr, its loss, and how much worse the base's lr is, with the standard error."""
     best = best_of(losses)
-    return f"{best:g} ({losses[best]:.3f}) | {losses[base_lr] / losses[best] - 1:.1%}"
+    lowest = statistics.fmean(losses[best])
+    gaps = [(a - b) / lowest for a, b in zip(losses[base_lr], losses[best], strict=True)]
+    worse = f"{statistics.fmean(gaps):.1%}"
+    if len(gaps) > 1 and 0 < sum(gaps) < math.inf:
+        worse += f" ± {100 * statistics.stdev(gaps) / len(gaps) ** 0.5:.1f}"
+    return f"{best:g} ({lowest:.3f}) | {worse}"
 
 
 def compare(runs: Runs, options: argparse.Namespace, heading: str, settings: dict) -> dict:
@@ -103,12 +108,13 @@ def compare(runs: Runs, options: argparse.Namespace, heading: str, settings: dic
     curves = {}
     for task in options.tasks:
         for name, group in GROUPS.items():
-            go = functools.partial(sweep, runs, task, group, options.seeds)
-            base = go(FIRST_LR, margin=2, width=runs.base_width, transfer=False)
+            go = functools.partial(sweep, runs, task, group)
+            base = go(options.seeds, FIRST_LR, margin=2, width=runs.base_width, transfer=False)
             curves[task, name] = found = {transfer: {"base": base} for transfer in (False, True)}
             for label, run in settings.items():
                 for transfer, each in found.items():
-                    each[label] = go(best_of(base), margin=1, transfer=transfer, **run)
+                    seeds = options.seeds if transfer else options.seeds_without
+                    each[label] = go(seeds, best_of(base), margin=1, transfer=transfer, **run)
                 both = " | ".join(cells(each[label], best_of(base)) for each in found.values())
                 print(f"| {task} | {name} | {label} | {best_of(base):g} | {both} |", flush=True)
     return curves
@@ -122,8 +128,9 @@ def plot(curves: dict, base_width: int, path: Path) -> None:
                 for index, (width, losses) in enumerate(widths.items()):
                     style = {"color": f"C{index}", "marker": "."}
                     label = f"width {base_width if width == 'base' else width}"
-                    axes.plot(list(losses), list(losses.values()), label=label, **style)
-                    axes.plot(best := best_of(losses), losses[best], **style | {"marker": "o"})
+                    means = {lr: statistics.fmean(each) for lr, each in losses.items()}
+                    axes.plot(list(means), list(means.values()), label=label, **style)
+                    axes.plot(best := best_of(losses), means[best], **style | {"marker": "o"})
                 axes.axvline(best_of(widths["base"]), color="0.5", linestyle=":")
                 how = "with lr_transfer" if transfer else "one lr for all"
                 axes.set(title=f"{task}, {name}: {how}", xscale="log")
@@ -165,8 +172,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts, metavar="|".join(parts))
     parser.add_argument("--tasks", nargs="+", default=list(TASKS), choices=list(TASKS))
-    parser.add_argument("--widths", nargs="+", type=int, default=[32, 128, 512])
+    parser.add_argument("--widths", nargs="+", type=int, default=[16, 64, 256])
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds-without", type=int, default=1, help="for runs with no lr_transfer")
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--cache", type=Path, default=Path(tempfile.gettempdir(), "transfer.jsonl"))
     options = parser.parse_args()
