@@ -24,6 +24,8 @@ LIBRARY_PAGES = ["README.md"] + [
         "selectors",
         "optimizers",
         "precision",
+        "backends",
+        "muon",
         "schedules",
         "recipes",
         "transfer",
