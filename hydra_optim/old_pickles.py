@@ -24,7 +24,7 @@ def install() -> None:
         sys.meta_path.append(_Finder)
 
 
-def serve_names_once_in(module: str) -> None:
+def serve_old_names(module: str) -> None:
     """Sets its `__getattr__` from here, since mypy accepts any name from a module that has one."""
     names = _NAMES[module.removeprefix(_PACKAGE)]
 
@@ -49,7 +49,7 @@ class _Finder:
 
     @staticmethod
     def exec_module(module: ModuleType) -> None:
-        serve_names_once_in(module.__name__)
+        serve_old_names(module.__name__)
 
 
 def _present(name: str) -> Any:
@@ -175,6 +175,12 @@ class _Clipping:
         clipping._skipped = state["_skipped"] + state["_skipped_on_device"]  # for its container
 
 
+class _Average:
+    def __setstate__(self, state: State) -> None:
+        average = _become(self, "optimizers.stages.average:Average")
+        vars(average).update(state, every=1, _share=0.0, statistics=None)
+
+
 def _device_count(total: Any = None) -> int:
     return 0 if total is None else int(total)
 
@@ -284,7 +290,7 @@ def _moved_to(module: str, *names: str, **renamed: str) -> dict[str, str]:
     return {old: f"{_PACKAGE}{module}:{new}" for old, new in pairs.items()}
 
 
-# By old module and name. A module that still exists must call `serve_names_once_in`.
+# By old module and name. A module that still exists must call `serve_old_names`.
 _NAMES: dict[str, dict[str, Any]] = {
     # Both formats.
     "optimizers.attachment": {"_rebuild": _rebuild, **_moved_to("optimizers.part", _blank="blank")},
@@ -336,7 +342,7 @@ _NAMES: dict[str, dict[str, Any]] = {
         **_moved_to("optimizers.monitor.update_norms", "StepNorms"),
     },
     "optimizers.weight_copies": {
-        **_moved_to("optimizers.stages.average", "Average"),
+        "Average": _Average,
         **_moved_to("optimizers.stages.lookahead", "SlowWeights"),
     },
     "optimizers.zero": {"Rounds": _Record},

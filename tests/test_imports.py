@@ -52,7 +52,7 @@ def cycle_in(graph):
 def test_imports_make_no_cycle(folder):
     graph = imports_between_children(folder)
     if folder == "hydra_optim":  # the one exception: `Plan.diff` runs a scheduler, by its name
-        assert graph["planning"].pop("__init__").startswith("hydra_optim/planning/curves.py")
+        assert graph["planning"].pop("__init__").startswith("hydra_optim/planning/diff/replay.py")
     cycle = cycle_in(graph)
     assert not cycle, "\n".join(cycle)
 

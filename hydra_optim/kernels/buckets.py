@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from hydra_optim.kernels import operators
-from hydra_optim.kernels.layouts import PLAIN
 from hydra_optim.kernels.rounding import HALF, round_stochastically, words_of
+from hydra_optim.kernels.tensors import PLAIN
 from hydra_optim.kernels.work import Column, Work, on_device
 
 CPU_BUCKET = 1 << 17
@@ -23,7 +23,7 @@ GPU_BUCKET = 1 << 22
 """Elements in a bucket on other devices, where it should be worth the launches."""
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     """A run of one row's elements, in row-major order."""
 
     row: int
@@ -32,14 +32,14 @@ class Piece(NamedTuple):
 
 
 class Bucket:
-    """Pieces of successive rows, which have the same dtypes and rates."""
+    """Segments of successive rows, which have the same dtypes and rates."""
 
-    def __init__(self, work: Work, pieces: list[Piece], factors: Tensor | None) -> None:
-        self.work, self.pieces, self._factors = work, pieces, factors
-        self.rows = slice(pieces[0].row, pieces[-1].row + 1)
-        self.sizes = [piece.tensors[Column.PARAM].numel() for piece in pieces]
+    def __init__(self, work: Work, segments: list[Segment], factors: Tensor | None) -> None:
+        self.work, self.segments, self._factors = work, segments, factors
+        self.rows = slice(segments[0].row, segments[-1].row + 1)
+        self.sizes = [segment.tensors[Column.PARAM].numel() for segment in segments]
         self.lr, self.l2, self.decay = map(float, work.rates[self.rows.start])
-        param = pieces[0].tensors[Column.PARAM]
+        param = segments[0].tensors[Column.PARAM]
         self.device, self.dtype = param.device, torch.promote_types(param.dtype, torch.float32)
         self.stored_dtype = param.dtype
 
@@ -48,12 +48,12 @@ class Bucket:
 
     def load(self, column: Column) -> Tensor:
         """A column's elements, in fp32 or wider. They may be its very memory."""
-        flat = [piece.tensors[column].reshape(-1) for piece in self.pieces]
+        flat = [segment.tensors[column].reshape(-1) for segment in self.segments]
         return (torch.cat(flat) if len(flat) > 1 else flat[0]).to(self.dtype)
 
     def store(self, column: Column, values: Tensor) -> Tensor:
         """Round and write a column's elements, unless the step is skipped. Returns them rounded."""
-        targets = [piece.tensors[column] for piece in self.pieces]
+        targets = [segment.tensors[column] for segment in self.segments]
         dtype, extras = targets[0].dtype, self.work.extras
         if extras.skip is not None:
             skip = on_device(extras.skip, self.device) != 0
@@ -76,14 +76,14 @@ class Bucket:
         return self._spread(each_row[self.rows])
 
     def norms(self, values: Tensor, order: float = 2) -> Tensor:
-        """The norm of each piece of `values`."""
+        """The norm of each segment of `values`."""
         parts = values.split(self.sizes)
         if values.is_cpu and order == 2:  # There torch's sum is accurate, and its norm is not.
             return torch.stack([part.square().sum() for part in parts]).sqrt_()
         return torch.stack(operators.norm(parts, order))
 
-    def _spread(self, each_piece: Tensor) -> Tensor:
-        return each_piece if len(self.pieces) == 1 else each_piece.index_select(0, self._owners)
+    def _spread(self, values: Tensor) -> Tensor:
+        return values if len(self.segments) == 1 else values.index_select(0, self._owners)
 
     @cached_property
     def _owners(self) -> Tensor:
@@ -93,7 +93,7 @@ class Bucket:
     @cached_property
     def _words(self) -> Tensor:
         places = np.cumsum(self.sizes) - self.sizes
-        shifts = self.work.counters[self.rows] + [piece.start for piece in self.pieces] - places
+        shifts = self.work.counters[self.rows] + [each.start for each in self.segments] - places
         counters = torch.arange(sum(self.sizes), dtype=torch.int32, device=self.device)
         counters += self._spread(on_device(torch.from_numpy(shifts.astype(np.int32)), self.device))
         return words_of(counters)
@@ -102,30 +102,30 @@ class Bucket:
 def buckets(work: Work, factors: Tensor | None) -> Iterator[Bucket]:
     """Every element once, in order."""
     limit = CPU_BUCKET if work.params[0].is_cpu else GPU_BUCKET
-    pieces: list[Piece] = []
+    segments: list[Segment] = []
     memories: set[int] = set()
     size, expected, rates = 0, None, work.rates.tolist()
-    for piece in _pieces(work, limit):
-        param = piece.tensors[Column.PARAM]
-        kind = [tensor.dtype for tensor in piece.tensors.values()], rates[piece.row]
+    for segment in _segments(work, limit):
+        param = segment.tensors[Column.PARAM]
+        kind = [tensor.dtype for tensor in segment.tensors.values()], rates[segment.row]
         # Weights that share memory take their updates one after the other, as they do in torch.
         memory = param.untyped_storage().data_ptr() if type(param) in PLAIN else 0
         fits = size + param.numel() <= limit and memory not in memories
-        if pieces and not (fits and (piece.row, kind) == expected):
-            yield Bucket(work, pieces, factors)
-            pieces, memories, size = [], set(), 0
-        pieces.append(piece)
+        if segments and not (fits and (segment.row, kind) == expected):
+            yield Bucket(work, segments, factors)
+            segments, memories, size = [], set(), 0
+        segments.append(segment)
         memories.add(memory)
-        size, expected = size + param.numel(), (piece.row + 1, kind)
-    if pieces:
-        yield Bucket(work, pieces, factors)
+        size, expected = size + param.numel(), (segment.row + 1, kind)
+    if segments:
+        yield Bucket(work, segments, factors)
 
 
-def _pieces(work: Work, limit: int) -> Iterator[Piece]:
+def _segments(work: Work, limit: int) -> Iterator[Segment]:
     for row, tensors in enumerate(zip(*work.columns.values(), strict=True)):
         start = 0
         for parts in zip(*(_cut(tensor.to_dense(), limit) for tensor in tensors), strict=True):
-            yield Piece(row, start, dict(zip(work.columns, parts, strict=True)))
+            yield Segment(row, start, dict(zip(work.columns, parts, strict=True)))
             start += parts[0].numel()
 
 

@@ -14,6 +14,7 @@ from hydra_optim.kernels import has_fast_kernels, operators, steps
 from hydra_optim.kernels.layouts import by_kind, layouts_of
 from hydra_optim.kernels.rounding import HALF
 from hydra_optim.kernels.tensors import (
+    PLAIN,
     across_shards,
     in_memory_order,
     is_dense,
@@ -46,7 +47,7 @@ def _can_fuse(tensor: Tensor, kind: str) -> bool:
         return False  # Before 2.14, torch silently leaves these unchanged.
     devices = ("cpu", "cuda", "xpu", "mps") if kind == "adam" else ("cpu", "cuda")
     return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
+        type(tensor) in PLAIN
         and tensor.device.type in devices
         and tensor.dtype in FLOATS
         and is_dense(tensor)
@@ -144,13 +145,9 @@ def clamp_(tensors: Sequence[Tensor], limit: float) -> None:
             operators.clamp_max_(alike, bound)
 
 
-def lerp_(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
-    operators.lerp_(tensors, ends, weight)
-
-
 def pull_(slow: list[Tensor], fast: list[Tensor], alpha: float) -> None:
     """Move each slow tensor `alpha` of the way to its fast one, and the fast one back to it."""
-    lerp_(slow, fast, alpha)
+    operators.lerp_(slow, fast, alpha)
     operators.copy_(fast, slow)
 
 
@@ -242,7 +239,7 @@ def momentum_step_(
             found_inf=found_inf,
         )
     elif weight == 1 - beta:
-        lerp_(moments, grads, weight)
+        operators.lerp_(moments, grads, weight)
     else:
         multiply_(moments, beta)
         add_(moments, grads, weight)

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from hydra_optim import private_api
-from hydra_optim.kernels.tensors import is_dense, kind_of, local
+from hydra_optim.kernels.tensors import PLAIN, is_dense, kind_of, local
 
-PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _MOST_KEYS, _MOST_FOR_A_KEY = 1024, 16
 
 
@@ -105,12 +105,17 @@ def sharing_memory(tensors: Sequence[Tensor]) -> list[Tensor]:
     starts = np.fromiter(map(Tensor.data_ptr, parts), np.int64, len(parts))
     sizes = np.fromiter([part.nbytes for part in parts], np.int64, len(parts))
     rows = np.flatnonzero((starts != 0) & (sizes != 0))
-    rows = rows[starts[rows].argsort()]
-    first, last = starts[rows], starts[rows] + sizes[rows]
-    meets = np.zeros(len(rows), np.bool_)
-    meets[1:] = first[1:] < np.maximum.accumulate(last)[:-1]
-    meets[:-1] |= first[1:] < last[:-1]
-    return [tensors[row] for row in sorted(rows[meets])]
+    return [tensors[row] for row in rows[overlapping(starts[rows], starts[rows] + sizes[rows])]]
+
+
+def overlapping(starts: NDArray[np.int64], ends: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """For each span of memory, whether it meets another."""
+    order = starts.argsort()
+    first, last = starts[order], ends[order]
+    meets = np.zeros(len(starts), np.bool_)
+    meets[order[1:]] = first[1:] < np.maximum.accumulate(last)[:-1]
+    meets[order[:-1]] |= first[1:] < last[:-1]
+    return meets
 
 
 def _memory(tensor: Tensor) -> Tensor:

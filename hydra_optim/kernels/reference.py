@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from hydra_optim.kernels.buckets import Bucket, buckets
-from hydra_optim.kernels.layouts import PLAIN
-from hydra_optim.kernels.tensors import fits_its_storage
+from hydra_optim.kernels.tensors import PLAIN, fits_its_storage
 from hydra_optim.kernels.threads import safe_to_join
 from hydra_optim.kernels.work import Column, Formula, Pass, Work, on_device
 

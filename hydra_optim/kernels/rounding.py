@@ -56,6 +56,11 @@ def name_key(name: str) -> int:
     return zlib.crc32(name.encode())
 
 
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """fp32 for bf16 and fp16. A wider dtype stays as it is."""
+    return torch.promote_types(dtype, torch.float32)
+
+
 def moment_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype for the moments of such weights. In fp16, a gradient of 1e-4 squares to 0."""
     return torch.bfloat16 if dtype in HALF else dtype

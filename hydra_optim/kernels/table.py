@@ -19,9 +19,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, UntypedStorage
 
-from hydra_optim.kernels.layouts import PLAIN, Layouts, layouts_of
+from hydra_optim.kernels.layouts import Layouts, layouts_of, overlapping
 from hydra_optim.kernels.rounding import HALF
-from hydra_optim.kernels.tensors import fits_its_storage
+from hydra_optim.kernels.tensors import PLAIN, fits_its_storage
 from hydra_optim.kernels.work import Column, Kernels, Work
 
 FORMATS = {None: 0, torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
@@ -142,7 +142,8 @@ def _check(work: Work, places: tuple[_Place | None, ...]) -> _Checked:
     widths = np.array([dtype.itemsize for dtype in dtypes.values()])
     unfit |= ((starts == 0) | (starts % widths != 0)).any(axis=1)
     if len(dtypes) > 1:  # One column alone is only read.
-        unfit |= _overlapping(starts, starts + (starts != 0) * rows[:, [SIZE]] * widths)
+        ends = starts + (starts != 0) * rows[:, [SIZE]] * widths
+        unfit |= overlapping(starts.ravel(), ends.ravel()).reshape(starts.shape).any(axis=1)
 
     formats = tuple(FORMATS.get(dtypes.get(column), 0) for column in Column)
     return rows, formats, unfit.nonzero()[0].tolist()
@@ -206,13 +207,3 @@ def _measure(shape: torch.Size, strides: tuple[int, ...] | None) -> tuple[int, i
         if like.movedim(axis, -1).is_contiguous():
             return shape.numel(), shape[axis], math.prod(shape[axis + 1 :])
     return 0, 0, 0
-
-
-def _overlapping(starts: NDArray[np.int64], ends: NDArray[np.int64]) -> NDArray[np.bool_]:
-    """Which rows have a span of memory that meets another span."""
-    order = starts.argsort(axis=None)
-    first, last = starts.ravel()[order], ends.ravel()[order]
-    meets = np.zeros(starts.size, np.bool_)
-    meets[order[1:]] = first[1:] < np.maximum.accumulate(last)[:-1]
-    meets[order[:-1]] |= first[1:] < last[:-1]
-    return np.asarray(meets.reshape(starts.shape).any(axis=1))

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from hydra_optim import private_api
 
+PLAIN = frozenset({Tensor, torch.nn.Parameter})
+"""The types whose memory a kernel may read directly."""
+
 
 def is_sharded(tensor: Tensor) -> bool:
     """Whether this is a DTensor, as FSDP2 and tensor parallelism make them."""
@@ -23,6 +26,12 @@ def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor, sharing its memory."""
     part: Tensor = getattr(tensor, "_local_tensor", tensor)
     return part
+
+
+@torch.no_grad()
+def copy_local_(target: Tensor, values: Tensor) -> None:
+    """Copy this rank's part, with no communication."""
+    local(target).copy_(local(values))
 
 
 def across_shards(local_norms: Tensor, like: Tensor, norm_type: float) -> Tensor:
@@ -66,7 +75,7 @@ def _offset(shape: torch.Size, mesh: Any, placements: Any) -> int:
 
 def kind_of(tensor: Tensor) -> Hashable:
     """Tensors of one kind can share a kernel launch and a collective."""
-    if type(tensor) in (Tensor, torch.nn.Parameter) or not is_sharded(tensor):
+    if type(tensor) in PLAIN or not is_sharded(tensor):
         return tensor.device, tensor.dtype
     sharded: Any = tensor
     return tensor.device, tensor.dtype, sharded.device_mesh, sharded.placements

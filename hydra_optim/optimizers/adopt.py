@@ -10,15 +10,15 @@ from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.optimizers.attachment import loop_of, require_built
 from hydra_optim.optimizers.groups import COUNTER_OF, SLOW_WEIGHT, Group, names_of, parameters
 from hydra_optim.optimizers.part import follow_tensors
-from hydra_optim.optimizers.stages.stages import Stages, stages_of
+from hydra_optim.optimizers.stages.stages import containers_in, stages_of
 from hydra_optim.optimizers.state.apex_checkpoints import ALGORITHMS, to_torch_format
 from hydra_optim.optimizers.state.format import Saved, read_saved, saved_generator
 from hydra_optim.optimizers.state.loading import as_aligned
 from hydra_optim.optimizers.state.matching import check_shape
 from hydra_optim.optimizers.state.regroup import BY_HAND, regroup, running_values
 from hydra_optim.optimizers.state.takeover import own_entries
-from hydra_optim.planning.diff import as_list, hyperparameters
-from hydra_optim.planning.optimizer_wrappers import innermost, layers
+from hydra_optim.planning.diff.settings import hyperparameters
+from hydra_optim.planning.optimizer_wrappers import innermost, layers, optimizers_in
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.traits import algorithm
 
@@ -50,7 +50,7 @@ def adopt(optimizer: Optimizer, old_optimizer: Optimizer | Sequence[Optimizer]) 
     for part in parts:
         follow_tensors(part)
     ours = next(each for each in layers(optimizer) if each in parts or stages_of(each) is not None)
-    olds = as_list(old_optimizer, "old_optimizer")
+    olds = optimizers_in(old_optimizer, "old_optimizer")
     sources = {tensor: source for old in olds for tensor, source in _read(old)}
     if sources.keys().isdisjoint(parameters(ours)):
         raise ConfigError(
@@ -67,14 +67,9 @@ def adopt(optimizer: Optimizer, old_optimizer: Optimizer | Sequence[Optimizer]) 
         check_shape(names[tensor], tensor, sources[tensor], sharding)
     _warn_of_gaps(ours, names, sources)
     ours.load_state_dict(as_aligned(ours, regrouped, own_entries(ours, old_parts), sharding))
-    for stages in _stages_in([ours]).values():
-        for old, old_stages in _stages_in(olds).items():
+    for stages in containers_in(ours).values():
+        for old, old_stages in containers_in(*olds).items():
             stages.continue_from(old_stages, old)
-
-
-def _stages_in(optimizers: Sequence[Optimizer]) -> dict[Optimizer, Stages]:
-    found = ((layer, stages_of(layer)) for each in optimizers for layer in layers(each))
-    return {layer: stages for layer, stages in found if stages is not None}
 
 
 def _read(old: Optimizer) -> Iterator[tuple[Tensor, Saved]]:

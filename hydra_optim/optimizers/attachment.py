@@ -24,7 +24,7 @@ from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.traits import traits_of
 from hydra_optim.selection.examples import Recording
 
-old_pickles.serve_names_once_in(__name__)
+old_pickles.serve_old_names(__name__)
 
 
 class TensorFacts(NamedTuple):
@@ -135,6 +135,12 @@ def _resized(group: Group) -> list[tuple[Tensor, str, tuple[int, ...]]]:
 def attachment_of(optimizer: object) -> Attachment | None:
     """None for a container, for a trainer's wrapper, and for an optimizer that we did not build."""
     attachment: Attachment | None = vars(optimizer).get(ATTACHMENT)
+    return attachment
+
+
+def attached_to(part: Optimizer) -> Attachment:
+    """The attachment of an optimizer that is known to be a part."""
+    attachment: Attachment = vars(part)[ATTACHMENT]
     return attachment
 
 

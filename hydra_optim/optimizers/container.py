@@ -24,6 +24,7 @@ from hydra_optim.optimizers.groups import (
     followed_by,
     gradients,
     is_template_step,
+    list_params,
     own_attributes,
     parameters,
 )
@@ -37,7 +38,7 @@ from hydra_optim.optimizers.part import (
 )
 from hydra_optim.optimizers.sharding import check_clipping_early
 from hydra_optim.optimizers.stages.lookahead import SlowWeights
-from hydra_optim.optimizers.stages.master_weights import StandIns, has_masters
+from hydra_optim.optimizers.stages.master_weights import MastersInPlace, has_masters
 from hydra_optim.optimizers.stages.stages import Stages
 from hydra_optim.optimizers.state import joint, loading
 from hydra_optim.optimizers.state.format import add_stages_notes
@@ -114,7 +115,7 @@ class Container(Optimizer):
 
     def _check_every_part(self) -> None:
         """So that none is refused after another has moved."""
-        self._order = [name for name, _ in joint.slots(self._parts, self._order)]
+        self._order = [name for name, _ in joint.places(self._parts, self._order)]
         for part in built_parts(self):
             if part.param_groups:
                 check_tensors(part)
@@ -176,9 +177,9 @@ class Container(Optimizer):
         if lone := self._lone:
             groups = lone.param_groups
         else:
-            slots = joint.slots(self._parts, self._order)
+            places = joint.places(self._parts, self._order)
             groups = joint.JointGroups(
-                (self._parts[name].param_groups[index] for name, index in slots),
+                (self._parts[name].param_groups[index] for name, index in places),
                 functools.partial(setattr, self, "param_groups"),
             )
         if clipping := self._stages.clipping:
@@ -221,9 +222,7 @@ class Container(Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         """The group goes to the first of the parts."""
-        given = param_group["params"]
-        if not isinstance(given, set):  # torch refuses sets, for their unstable order
-            param_group["params"] = [given] if isinstance(given, Tensor) else list(given)
+        list_params(param_group)
         tensors = {item[1] if isinstance(item, tuple) else item for item in param_group["params"]}
         if not tensors.isdisjoint(parameters(self)):
             raise ValueError("some parameters appear in more than one parameter group")
@@ -269,7 +268,7 @@ class Container(Optimizer):
 
     def _note_groups(self) -> None:
         """Fix their order, and give each the counts of the stages."""
-        self._order = [name for name, _ in joint.slots(self._parts, self._order)]
+        self._order = [name for name, _ in joint.places(self._parts, self._order)]
         for copies in self._stages.copies:
             copies.set_steps(self, copies.steps(self))
 
@@ -279,7 +278,7 @@ class Container(Optimizer):
                 on_masters = attachment_of(part) and has_masters(part)
                 # A trainer asks for each micro-batch, and standing in is a pass over the model.
                 moves = on_masters and not _is_in_mode(part, training=name == "train")
-                with StandIns(part) if moves else contextlib.nullcontext():
+                with MastersInPlace(part) if moves else contextlib.nullcontext():
                     method()
 
 

@@ -67,7 +67,7 @@ def names_of(optimizer: Optimizer) -> dict[Tensor, str]:
     return {weight: names[id(weight)] for weight in parameters(optimizer)}
 
 
-def rounding_for(weights: list[Tensor], groups: list[Group], step: int) -> kernels.Rounding:
+def random_bits_for(weights: list[Tensor], groups: list[Group], step: int) -> kernels.Rounding:
     """The random bits for these weights, which go by their names and so agree on every rank."""
     names: dict[int, str] = {}
     for group in groups:
@@ -75,6 +75,13 @@ def rounding_for(weights: list[Tensor], groups: list[Group], step: int) -> kerne
     keys = list(map(kernels.name_key, map(names.__getitem__, map(id, weights))))
     offsets = list(map(shard_offset, weights)) if is_sharded(weights[0]) else ()
     return kernels.Rounding(keys, step, offsets)
+
+
+def list_params(group: Group) -> None:
+    """Turn a new group's `params` into a list, so that they can be read twice."""
+    given = group["params"]
+    if not isinstance(given, set):  # torch refuses sets, for their unstable order
+        group["params"] = [given] if isinstance(given, Tensor) else list(given)
 
 
 def tensors_in(groups: Iterable[Group]) -> list[Tensor]:

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim import private_api
 from hydra_optim.kernels import foreach
 from hydra_optim.optimizers import step_hooks
-from hydra_optim.optimizers.attachment import Attachment, TensorFacts, attachment_of
+from hydra_optim.optimizers.attachment import Attachment, TensorFacts, attached_to, attachment_of
 from hydra_optim.optimizers.groups import (
     Closure,
     Group,
@@ -24,6 +23,7 @@ from hydra_optim.optimizers.groups import (
     gradients,
     held_still,
     is_template_step,
+    list_params,
     names_in,
     own_attributes,
 )
@@ -65,7 +65,7 @@ def follow_tensors(optimizer: Optimizer) -> TensorFacts:
     Raises:
         ConfigError: If the class cannot work on them.
     """
-    attachment = _attachment(optimizer)
+    attachment = attached_to(optimizer)
     before, facts = attachment.facts, attachment.read_tensors(optimizer)
     if facts is not before:
         attachment.facts = None  # until it has passed, so that an error is raised again
@@ -81,14 +81,15 @@ def follow_tensors(optimizer: Optimizer) -> TensorFacts:
 
 def check_tensors(optimizer: Optimizer) -> None:
     """Raise now what its next step would raise over tensors that have changed."""
-    attachment, facts = _attachment(optimizer), follow_tensors(optimizer)
+    attachment, facts = attached_to(optimizer), follow_tensors(optimizer)
     attachment.refuse_resized()
     if attachment.has_begun and facts is not attachment.facts_of_state:
         Update(optimizer, StepInputs()).check()
 
 
 def _step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-    attachment, loop = _attachment(optimizer), _attachment(optimizer).loop
+    attachment = attached_to(optimizer)
+    loop = attachment.loop
     inputs, attachment.inputs = attachment.inputs or StepInputs(), None
     is_positional = bool(args) and (args[0] is None or callable(args[0]))
     closure = args[0] if is_positional else kwargs.get("closure")
@@ -185,7 +186,7 @@ def can_skip(optimizer: Optimizer) -> bool:
 
 
 def _load_state_dict(optimizer: Optimizer, state_dict: StateDict) -> None:
-    attachment = _attachment(optimizer)
+    attachment = attached_to(optimizer)
     facts = follow_tensors(optimizer)
 
     def load_aligned(aligned: StateDict) -> None:
@@ -200,11 +201,9 @@ def _load_state_dict(optimizer: Optimizer, state_dict: StateDict) -> None:
 
 def _add_param_group(optimizer: Optimizer, param_group: Group) -> None:
     """torch refuses unnamed parameters beside named ones, so they get their names here."""
-    attachment = _attachment(optimizer)
+    attachment = attached_to(optimizer)
     label = param_group.setdefault("name", f"added#{len(optimizer.param_groups)}")
-    given = param_group["params"]
-    if not isinstance(given, set):  # torch refuses sets, for their unstable order
-        param_group["params"] = [given] if isinstance(given, Tensor) else list(given)
+    list_params(param_group)
     known = names_in_model(attachment.loop.model)
     names = [known.get(p, f"{label}.{i}") for i, p in enumerate(param_group["params"])]
     param_group.setdefault("param_names", names)
@@ -221,7 +220,7 @@ def _add_param_group(optimizer: Optimizer, param_group: Group) -> None:
 
 
 def _reduce(optimizer: Optimizer, protocol: int) -> tuple[Any, ...]:
-    attachment = _attachment(optimizer)
+    attachment = attached_to(optimizer)
     if type(optimizer).__reduce__ is not object.__reduce__:
         return rebuild, (*optimizer.__reduce__(), attachment)
     state = own_attributes(optimizer) | optimizer.__getstate__()
@@ -243,9 +242,3 @@ def rebuild(
     if attachment is not None:
         attach(optimizer, copy.copy(attachment))  # a shallow copy is given the original's
     return optimizer
-
-
-def _attachment(optimizer: Optimizer) -> Attachment:
-    attachment = attachment_of(optimizer)
-    assert attachment is not None
-    return attachment

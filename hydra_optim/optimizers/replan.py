@@ -14,10 +14,10 @@ from hydra_optim.optimizers.build import build_parts
 from hydra_optim.optimizers.container import Container, contain
 from hydra_optim.optimizers.freezing import apply_freezing, earlier_freezes_lifted
 from hydra_optim.optimizers.groups import SCHEDULED_STEP, names_of, own_attributes
-from hydra_optim.optimizers.stages.stages import Stages, stages_of
+from hydra_optim.optimizers.stages.stages import Stages, containers_in
 from hydra_optim.optimizers.state.loading import undone_on_error
 from hydra_optim.optimizers.state.takeover import take_over
-from hydra_optim.planning.optimizer_wrappers import ATTACHMENT, layers
+from hydra_optim.planning.optimizer_wrappers import ATTACHMENT
 from hydra_optim.planning.plan import Plan
 from hydra_optim.planning.resolve import plan_for
 from hydra_optim.selection.examples import Example, record
@@ -53,8 +53,7 @@ def replan(
     """
     old_parts = require_built(optimizer)
     first, attachment = next(iter(old_parts.items()))
-    found = ((layer, stages_of(layer)) for layer in layers(optimizer))
-    containers = {layer: stages for layer, stages in found if stages is not None}
+    containers = containers_in(optimizer)
     for stages in containers.values():
         stages.require_training_weights("replan()")
     # Ours is the innermost. Any other is a Lookahead that the user has put around it.

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from hydra_optim.planning.global_hooks import emptied
+from hydra_optim.planning.trial_steps import emptied
 
 _OWN_TABLES = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 _WRAPPER_CODE = Optimizer.profile_hook_step(print).__code__

@@ -38,7 +38,7 @@ class TrainingLoop:
         self.model = WeakModel(model)
         self.checks.read(config, groups)
         if self.link.scheduler:
-            self.checks.has_scheduler()
+            self.checks.scheduler_exists()
 
     @property
     def planned_groups(self) -> int:
@@ -47,7 +47,7 @@ class TrainingLoop:
 
     def scheduler_built(self, scheduler: Scheduling, groups: list[Group]) -> None:
         self.link.scheduler_built(scheduler, groups)
-        self.checks.has_scheduler()
+        self.checks.scheduler_exists()
         self.checks.schedule.scheduler_built()
 
     def scheduler_stepped(self, scheduler: Scheduling) -> None:

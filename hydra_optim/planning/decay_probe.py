@@ -1,17 +1,13 @@
 """Sees whether an optimizer's weight decay is decoupled, by a few steps on a scratch tensor."""
 
-import contextlib
-import random
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from hydra_optim.planning.global_hooks import without_global_hooks
+from hydra_optim.planning.trial_steps import unnoticed
 
 Build = Callable[[dict[str, Any]], Optimizer]
 """Makes the optimizer for one group."""
@@ -55,21 +51,3 @@ def _weights(build: Build, decay: float, device: str) -> Tensor:
             optimizer.step()
             seen.append(weight.detach().clone())
         return torch.stack(seen)
-
-
-@contextlib.contextmanager
-def unnoticed(device: str) -> Iterator[None]:
-    """Also gives a class that draws noise the same draws each time."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with (
-            torch.device(device),
-            torch.inference_mode(False),
-            torch.random.fork_rng(devices=[torch.cuda.current_device()] if device != "cpu" else []),
-            without_global_hooks(),
-            warnings.catch_warnings(action="ignore"),
-        ):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hydra_optim.config.schema import OptimConfig
 from hydra_optim.planning.groups import GroupPlan, ParameterPlan
-from hydra_optim.planning.state_size import Weight, state_bytes
+from hydra_optim.planning.state_size import WeightKind, state_bytes
 from hydra_optim.planning.targets import Target
 from hydra_optim.selection.model.inventory import Inventory
 
@@ -90,9 +90,9 @@ def memory_of(
     if config.weight_average.decay is not None:
         state += size(trained, least=4)
 
-    def as_stepped(name: str) -> Weight:
+    def as_stepped(name: str) -> WeightKind:
         parameter, dtype = parameters[name], torch.float32 if name in masters else dtypes[name]
-        return Weight(parameter.shape, dtype, bool(parameter._outcome.not_on_muon))
+        return WeightKind(parameter.shape, dtype, bool(parameter._outcome.not_on_muon))
 
     for name, target in targets.items():
         own = [(g, Counter(map(as_stepped, g.param_names))) for g in groups if g.optimizer == name]

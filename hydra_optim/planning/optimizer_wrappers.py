@@ -1,16 +1,18 @@
 """Seeing through our container, and through whatever trainers and users put around an optimizer."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch.optim import Optimizer
 
 from hydra_optim import private_api
+from hydra_optim.config.parsing import mistake
 
 ATTACHMENT = "_attachment"
 """The attribute that holds all that we keep on an optimizer of the user's class."""
 
+_OPTIMIZERS = "an optimizer or a list of optimizers"
 _USUAL_NAMES = ("optimizer", "_optimizer", "_base_optimizer")
 _OURS: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
 
@@ -74,3 +76,21 @@ def _named_layers(optimizer: Optimizer) -> Iterator[Optimizer]:
 
 def _attributes(optimizer: object) -> dict[str, Any]:
     return getattr(optimizer, "__dict__", {})
+
+
+def optimizers_in(given: object, key: str, expected: str = _OPTIMIZERS) -> list[Optimizer]:
+    """The optimizers, taken out of a wrapper that is none itself, as mmengine's is not."""
+    found = wrapped_optimizers_in(given, key, expected)
+    return [each if isinstance(each, Optimizer) else each.optimizer for each in found]
+
+
+def wrapped_optimizers_in(given: Any, key: str, expected: str = _OPTIMIZERS) -> list[Any]:
+    """The optimizers, each in its wrapper."""
+    if isinstance(wrappers := getattr(given, "optim_wrappers", None), Mapping):  # mmengine's
+        given = list(wrappers.values())
+    if isinstance(given, list | tuple):
+        return [found for each in given for found in wrapped_optimizers_in(each, key, expected)]
+    inner = getattr(given, "optimizer", None) if hasattr(given, "param_groups") else None
+    if not (isinstance(given, Optimizer) or isinstance(inner, Optimizer)):
+        raise mistake(key, given, f"expected {expected}.")
+    return [given]

@@ -13,12 +13,13 @@ from torch.optim import Optimizer
 from hydra_optim.config.errors import ConfigError, nearest
 from hydra_optim.config.newer_keys import without_newer_defaults
 from hydra_optim.config.schema import OptimConfig, stated
-from hydra_optim.planning import curve_diff, diff, run_diff
-from hydra_optim.planning.curve_diff import Side
-from hydra_optim.planning.curves import Curves, live_curves, planned_curves
+from hydra_optim.planning.diff.by_step import Side, step_differences
+from hydra_optim.planning.diff.intervals import Timing, read_length, timings
+from hydra_optim.planning.diff.replay import Replay, live_replay, planned_replay
+from hydra_optim.planning.diff.settings import live_settings, planned_settings, setting_differences
+from hydra_optim.planning.diff.whole_run import live_run, planned_run, run_differences
 from hydra_optim.planning.explain import explanation
 from hydra_optim.planning.groups import GroupPlan, ParameterPlan
-from hydra_optim.planning.intervals import Reading, read_length, readings
 from hydra_optim.planning.memory import Memory, Storage, memory_note, memory_of
 from hydra_optim.planning.table import WIDTH, Findings, Table, table
 from hydra_optim.planning.targets import Target
@@ -149,31 +150,31 @@ class Plan(Mapping[str, ParameterPlan]):
             ConfigError: For a scheduler of another optimizer, or one that follows a metric.
         """
         known = {name: self[name].name for name in (*self, *self._aliases)}
-        mine = diff.planned_settings(self.groups, self._targets)
+        mine = planned_settings(self.groups, self._targets)
         if isinstance(other, Plan):
-            theirs = diff.planned_settings(other.groups, other._targets)
-            their_run = run_diff.planned_run(other._config, other._tensors.values())
+            theirs = planned_settings(other.groups, other._targets)
+            their_run = planned_run(other._config, other._tensors.values())
         else:
-            theirs = diff.live_settings(other, self._tensors, known)
-            their_run = run_diff.live_run(other)
+            theirs = live_settings(other, self._tensors, known)
+            their_run = live_run(other)
         by_steps = scheduler is not None or total_steps is not None
-        my_run = run_diff.planned_run(self._config, self._tensors.values())
-        of_run = run_diff.differences(my_run, their_run, by_steps)
+        my_run = planned_run(self._config, self._tensors.values())
+        of_run = run_differences(my_run, their_run, by_steps)
         if not by_steps:
-            return diff.differences(mine, theirs) + of_run
+            return setting_differences(mine, theirs) + of_run
 
-        def old_curves(reading: Reading) -> Curves:
+        def their_replay(timing: Timing) -> Replay:
             if isinstance(other, Plan) and scheduler is None:
-                return other._curves(reading)
-            return live_curves(other, self._tensors, known, reading.schedulers, reading.length)
+                return other._replay(timing)
+            return live_replay(other, self._tensors, known, timing.schedulers, timing.length)
 
         length = read_length(total_steps, steps_per_epoch)
-        ways = readings(scheduler, scheduler_interval, length, self._config)
-        sides = Side(mine, self._curves), Side(theirs, old_curves)
-        return curve_diff.differences(*sides, ways) + of_run
+        ways = timings(scheduler, scheduler_interval, length, self._config)
+        sides = Side(mine, self._replay), Side(theirs, their_replay)
+        return step_differences(*sides, ways) + of_run
 
-    def _curves(self, reading: Reading) -> Curves:
-        return planned_curves(self.groups, self._targets, self._config, reading.length)
+    def _replay(self, timing: Timing) -> Replay:
+        return planned_replay(self.groups, self._targets, self._config, timing.length)
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as JSON's types."""

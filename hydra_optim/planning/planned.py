@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from hydra_optim.config.schema import CURVE_KEYS, TIMED_KEYS, Duration
 
 FORMAT = 1
@@ -93,3 +95,9 @@ class Planned:
 
 
 _FIELDS = [each.name for each in dataclasses.fields(Planned)]
+
+
+def is_number(value: object) -> bool:
+    """Whether a group's value is one that a scheduler can move."""
+    is_scalar = isinstance(value, Tensor) and value.numel() == 1
+    return is_scalar or (isinstance(value, int | float) and not isinstance(value, bool))

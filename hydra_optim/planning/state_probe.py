@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from hydra_optim.planning.decay_probe import unnoticed
 from hydra_optim.planning.targets import Target
+from hydra_optim.planning.trial_steps import unnoticed
 
 _META_STEPS, _REAL_STEPS = 2, 25
 _SMALL = {(6, 8): 3, (8,): 2}  # how many of each shape

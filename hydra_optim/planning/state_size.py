@@ -23,14 +23,14 @@ _AS_KERNEL = {
 _COUNTER = 4  # bytes
 
 
-class Weight(NamedTuple):
+class WeightKind(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     is_off_muon: bool
 
 
 def state_bytes(
-    target: Target, groups: Sequence[tuple[GroupPlan, Counter[Weight]]], config: OptimConfig
+    target: Target, groups: Sequence[tuple[GroupPlan, Counter[WeightKind]]], config: OptimConfig
 ) -> int | None:
     """`groups` has each of the target's groups, with how often each kind of weight is in it."""
     total, samples = 0, list[Sample]()
@@ -49,7 +49,7 @@ def state_bytes(
     return observed_bytes(target, samples) if samples else total
 
 
-def _formula(target: Target, options: dict[str, Any], weight: Weight) -> tuple[int, int] | None:
+def _formula(target: Target, options: dict[str, Any], weight: WeightKind) -> tuple[int, int] | None:
     """How many tensors like the weight it keeps, and the bytes of its scalars."""
 
     def is_on(option: str) -> bool:
@@ -84,7 +84,7 @@ def _momentum_from_a_curve(target: Target, group: GroupPlan, config: OptimConfig
     return {"momentum": 0.9} if "momentum" in curves and target.takes("momentum") else {}
 
 
-def _depends_on_apex(target: Target, weight: Weight, config: OptimConfig) -> bool:
+def _depends_on_apex(target: Target, weight: WeightKind, config: OptimConfig) -> bool:
     """apex keeps other dtypes beside half-precision weights, if the build finds that it can run."""
     backend = target.arguments.get("backend", "auto")
     if target.path not in _AS_KERNEL or weight.dtype.itemsize > 2 or backend == "native":

@@ -10,9 +10,9 @@ from rich.cells import cell_len
 from hydra_optim.config.errors import some
 from hydra_optim.config.schedule_validation import named
 from hydra_optim.config.schema import Curve, GradClip, OptimConfig
-from hydra_optim.planning.fitting import labelled_list, shared_prefix, shortened
 from hydra_optim.planning.groups import GroupPlan, ParameterPlan
 from hydra_optim.planning.rules import Outcome
+from hydra_optim.planning.shortening import labelled_list, shared_prefix, shortened
 from hydra_optim.planning.targets import Target
 from hydra_optim.selection.examples import Recording
 from hydra_optim.selection.model.outline import outline_of_depths, outline_of_role

@@ -12,8 +12,8 @@ from hydra_optim.optimizers.checks.schedule import FEED_PLATEAU
 from hydra_optim.optimizers.groups import SCHEDULED_STEP, Group
 from hydra_optim.schedules import curves, shapes
 from hydra_optim.schedules.span import Span
-from hydra_optim.schedules.timeline import Timeline, parts, short_run_warnings
-from hydra_optim.schedules.tracks import CONSTANT, LR, WEIGHT_DECAY, Slot, Track, Tracks
+from hydra_optim.schedules.timeline import Timeline, short_run_warnings, with_stages
+from hydra_optim.schedules.tracks import CONSTANT, LR, WEIGHT_DECAY, Slot, Track, TrackMaker
 
 Values = dict[Slot, float]
 """For one group."""
@@ -30,7 +30,7 @@ class GroupSchedules:
         self.step = 0
         self.metrics: list[tuple[int, float]] = []
         self.own_clock = bool(getattr(schedules.lr, "own_clock", False))
-        self._maker = Tracks(optimizer, schedules, run)
+        self._maker = TrackMaker(optimizer, schedules, run)
         self._maker.refuse_unknown_options()
         self._tracks: list[Track] = []
         self._keys: dict[str, None] = {}
@@ -49,7 +49,7 @@ class GroupSchedules:
     @property
     def metric_modes(self) -> set[str]:
         """The `mode` of every plateau in play."""
-        schedules = (part for line in self._maker.timelines for part in parts(line.schedule))
+        schedules = (part for line in self._maker.timelines for part in with_stages(line.schedule))
         return {schedule.mode or "min" for schedule in schedules if schedule.kind == "plateau"}
 
     @property
@@ -76,14 +76,14 @@ class GroupSchedules:
     def values(self) -> list[Values]:
         """Each group's, at this step. A timed freeze has made its lr 0."""
         self._follow_added_groups()
-        moments = {line: line.at(self.step) for line in self._maker.timelines}
+        positions = {line: line.at(self.step) for line in self._maker.timelines}
         found = []
         for track in self._tracks:
             values = {}
             for slot, (line, peak, multiplier, zero, power) in track.settings.items():
                 if peak is not None:
-                    moment, drop = moments[line]
-                    values[slot] = shapes.value(moment, peak, multiplier, drop) ** power or zero
+                    position, drop = positions[line]
+                    values[slot] = shapes.value(position, peak, multiplier, drop) ** power or zero
             if track.trains and LR in values and track.is_frozen_at(self.step):
                 values[LR] = 0.0
             found.append(values)
@@ -109,8 +109,8 @@ class GroupSchedules:
     def peak_that_gives(self, group: Group) -> float | None:
         """For a new group: the peak with which it goes on from its present lr, if there is one."""
         setting, lr = self._maker.of(group).settings[LR], float(group["lr"])
-        moment, drop = setting.timeline.at(self.step)
-        return shapes.peak_for(moment, lr, drop)
+        position, drop = setting.timeline.at(self.step)
+        return shapes.peak_for(position, lr, drop)
 
     def moving_keys(self) -> list[str]:
         """Those of the groups' values that change in the course of the run."""

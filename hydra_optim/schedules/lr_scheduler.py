@@ -183,8 +183,8 @@ class Scheduler(LRScheduler):
         """New ones, so that an error changes nothing."""
         old = self.group_schedules
         has_same_plan = schedules is self._schedules
-        twins = old.twins if has_same_plan and isinstance(old, TorchSchedules) else None
-        new = schedules_for(self.optimizer, schedules, run or old.run, twins)
+        known = old.known_groups if has_same_plan and isinstance(old, TorchSchedules) else None
+        new = schedules_for(self.optimizer, schedules, run or old.run, known)
         new.replay(step, old.metrics if metrics is None else metrics)
         new.values()
         return new
@@ -207,8 +207,8 @@ class Scheduler(LRScheduler):
 
 
 def schedules_for(
-    optimizer: Optimizer, schedules: RunSchedules, run: Span, twins: int | None = None
+    optimizer: Optimizer, schedules: RunSchedules, run: Span, known_groups: int | None = None
 ) -> GroupSchedules:
     if isinstance(schedules.lr, dict):
-        return TorchSchedules(optimizer, schedules, run, twins)
+        return TorchSchedules(optimizer, schedules, run, known_groups)
     return GroupSchedules(optimizer, schedules, run)

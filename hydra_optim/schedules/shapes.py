@@ -8,14 +8,14 @@ from hydra_optim.schedules import curves
 from hydra_optim.schedules.span import Span
 
 
-class Moment(NamedTuple):
+class Position(NamedTuple):
     """Where a step falls, once cycles and stages are unrolled. The same for all groups."""
 
     schedule: Schedule
     """The schedule in force; never of kind `stages`."""
     period: tuple[int, ...]
     """Which cycle and stage this is."""
-    warmth: float | None
+    warmup_done: float | None
     """How much of the rise from start to peak is done; None after warm-up."""
     height: float
     """1 at the peak, 0 at the floor. A warm-up rises to it."""
@@ -23,8 +23,8 @@ class Moment(NamedTuple):
     """The product of the milestones' factors so far."""
 
 
-def locate(schedule: Schedule, step: float, span: Span) -> Moment:
-    """The moment after `step` steps of `span`."""
+def locate(schedule: Schedule, step: float, span: Span) -> Position:
+    """The position after `step` steps of `span`."""
     step += schedule.count_from
     warmup = span.steps(schedule.warmup) / schedule.cycles
     ended, cycle = step >= span.length and schedule.kind != "inverse_sqrt", 0
@@ -37,8 +37,8 @@ def locate(schedule: Schedule, step: float, span: Span) -> Moment:
         exact -= cycle * span.length
         step = span.length if ended else step % span.length
     if schedule.stages:
-        moment = _locate_in_stages(schedule, step, span)
-        return moment._replace(period=(cycle, *moment.period))
+        position = _locate_in_stages(schedule, step, span)
+        return position._replace(period=(cycle, *position.period))
 
     milestones = (round(span.steps(milestone)) for milestone in schedule.milestones or ())
     reached = sum(min(step, span.length) >= milestone for milestone in milestones)
@@ -46,24 +46,24 @@ def locate(schedule: Schedule, step: float, span: Span) -> Moment:
         reached = span.times_passed(min(step, span.length), schedule.drop_every)
     drop = (schedule.gamma or 0.1) ** reached
     follows = schedule.warmup_method == "follow"
-    warmth = None if ended else _warmth(schedule, exact if follows else step, warmup)
+    warmup_done = None if ended else _warmup_done(schedule, exact if follows else step, warmup)
     if schedule.kind == "curve":
         height = curves.value_at(schedule, step, span)
-    elif warmth is None or follows:
+    elif warmup_done is None or follows:
         height = _height(schedule, math.inf if ended else step, warmup, span)
     else:
         height = 1.0
-    return Moment(schedule, (cycle,), warmth, height, drop)
+    return Position(schedule, (cycle,), warmup_done, height, drop)
 
 
-def _locate_in_stages(schedule: Schedule, step: float, span: Span) -> Moment:
+def _locate_in_stages(schedule: Schedule, step: float, span: Span) -> Position:
     begun = [stage for stage in span.stages(schedule.stages or ()) if stage[1] <= step]
     inner, start, part = begun[-1]
-    moment = locate(inner, round(step - start, 9), part)
-    return moment._replace(period=(len(begun) - 1, *moment.period))
+    position = locate(inner, round(step - start, 9), part)
+    return position._replace(period=(len(begun) - 1, *position.period))
 
 
-def _warmth(schedule: Schedule, step: float, warmup: float) -> float | None:
+def _warmup_done(schedule: Schedule, step: float, warmup: float) -> float | None:
     if step >= warmup:
         return None
     if schedule.warmup_method == "constant":
@@ -102,9 +102,9 @@ def _cooling(shape: str, left: float) -> float:
     return 1 - math.sqrt(1 - left) if shape == "one_minus_sqrt" else left
 
 
-def value(moment: Moment, peak: float, multiplier: float = 1.0, drop: float = 1.0) -> float:
+def value(position: Position, peak: float, multiplier: float = 1.0, drop: float = 1.0) -> float:
     """A group's value. `peak` includes the rules' `multiplier`; `drop` is a plateau's so far."""
-    schedule = moment.schedule
+    schedule = position.schedule
     if schedule.min_lr is None:
         floor = (schedule.end_ratio or 0.0) * peak
     else:
@@ -112,25 +112,25 @@ def value(moment: Moment, peak: float, multiplier: float = 1.0, drop: float = 1.
             base = peak / multiplier if multiplier else math.inf
             peak += min(schedule.min_lr, base) * (1 - multiplier)
         floor = min(schedule.min_lr, peak)
-    drop *= moment.drop
-    if moment.warmth is not None:
+    drop *= position.drop
+    if position.warmup_done is not None:
         start = floor if schedule.start_ratio is None else schedule.start_ratio * peak
-        goal = peak if moment.height == 1 else floor + (peak - floor) * moment.height
-        return (start + (goal - start) * moment.warmth) * drop
-    if moment.height == 1:
+        goal = peak if position.height == 1 else floor + (peak - floor) * position.height
+        return (start + (goal - start) * position.warmup_done) * drop
+    if position.height == 1:
         # A floor above the peak, as a rising weight decay has, is a ceiling.
         return min(peak * drop, floor) if floor > peak else max(peak * drop, floor)
-    return floor + (peak - floor) * moment.height
+    return floor + (peak - floor) * position.height
 
 
-def peak_for(moment: Moment, lr: float, drop: float) -> float | None:
+def peak_for(position: Position, lr: float, drop: float) -> float | None:
     """The peak at which a group has this lr now. None if the schedule has no such peak."""
-    if math.isclose(value(moment, lr, drop=drop), lr):
+    if math.isclose(value(position, lr, drop=drop), lr):
         return lr
     # Far above any floor, the value is a straight line in the peak.
     far = 1e9 * lr
-    slope = (value(moment, 2 * far, drop=drop) - value(moment, far, drop=drop)) / far
+    slope = (value(position, 2 * far, drop=drop) - value(position, far, drop=drop)) / far
     if slope < 1e-9:
         return None
     peak = lr / slope
-    return peak - (value(moment, peak, drop=drop) - lr) / slope
+    return peak - (value(position, peak, drop=drop) - lr) / slope

@@ -22,16 +22,17 @@ class Timeline:
     plateaus: dict[str, Plateau] = field(default_factory=dict)
     """By cycle and stage, as each starts from the peak again."""
 
-    def at(self, step: int) -> tuple[shapes.Moment, float]:
-        """The moment, and the factor by which plateaus have lowered it."""
-        moment = shapes.locate(self.schedule, max(0, step - self.start), self.span)
-        plateau = self.plateaus.get(str(moment.period))
-        return moment, 1.0 if plateau is None else plateau.drop
+    def at(self, step: int) -> tuple[shapes.Position, float]:
+        """The position, and the factor by which plateaus have lowered it."""
+        position = shapes.locate(self.schedule, max(0, step - self.start), self.span)
+        plateau = self.plateaus.get(str(position.period))
+        return position, 1.0 if plateau is None else plateau.drop
 
     def observe(self, metric: float, step: int) -> None:
-        moment, _ = self.at(step)
-        if moment.schedule.kind == "plateau" and moment.warmth is None and step >= self.start:
-            self.plateaus.setdefault(str(moment.period), Plateau()).observe(metric, moment.schedule)
+        position, _ = self.at(step)
+        schedule = position.schedule
+        if schedule.kind == "plateau" and position.warmup_done is None and step >= self.start:
+            self.plateaus.setdefault(str(position.period), Plateau()).observe(metric, schedule)
 
     def end(self) -> float:
         """The step at which a decay is complete; infinite for shapes that have no end."""
@@ -39,7 +40,7 @@ class Timeline:
         if self.span.endless and schedule.stages:
             length = _end_of_stages(schedule, self.span)
             length = math.ceil(length) if length < math.inf else length
-        *_, last = parts(schedule)
+        *_, last = with_stages(schedule)
         return self.start + length if last.kind in DECAYING_KINDS else math.inf
 
     def waits_for_metrics(self) -> Iterator[tuple[float, float]]:
@@ -63,11 +64,11 @@ def _end_of_stages(schedule: Schedule, span: Span) -> float:
     return start + last.length
 
 
-def parts(schedule: Schedule) -> Iterator[Schedule]:
+def with_stages(schedule: Schedule) -> Iterator[Schedule]:
     """`schedule`, and those of its stages."""
     yield schedule
     for stage in schedule.stages or ():
-        yield from parts(stage.schedule)
+        yield from with_stages(stage.schedule)
 
 
 def check_fits(schedule: Schedule, span: Span, key: str) -> None:

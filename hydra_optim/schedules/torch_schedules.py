@@ -36,7 +36,7 @@ class TorchSchedules(GroupSchedules):
     """
 
     def __init__(
-        self, optimizer: Optimizer, schedules: RunSchedules, run: Span, twins: int | None
+        self, optimizer: Optimizer, schedules: RunSchedules, run: Span, known_groups: int | None
     ) -> None:
         node = schedules.lr
         assert isinstance(node, dict)
@@ -48,10 +48,11 @@ class TorchSchedules(GroupSchedules):
         self._every = run.measure(clock.every or 1, "schedule.every")
         self._every_as_written = clock.every or 1
         planned = loop_of(optimizer).planned_groups
-        lists_planned = planned and planned in map(len, _lists_in(self._node))
-        self.twins = twins or (planned if lists_planned else len(optimizer.param_groups))
+        if planned and planned in map(len, _lists_in(self._node)):
+            known_groups = known_groups or planned
+        self.known_groups = known_groups or len(optimizer.param_groups)
         """How many groups the torch scheduler knows. Those that were added later follow them."""
-        self._twin_peaks: list[float] = []
+        self._known_peaks: list[float] = []
         super().__init__(optimizer, schedules, run)
         self.own_clock = clock.own_clock
         self._refuse_second_momentum()
@@ -84,7 +85,7 @@ class TorchSchedules(GroupSchedules):
     def warnings(self) -> Iterator[str]:
         yield from super().warnings()
         yield from _floor_warnings(
-            self._node, "schedule", self.optimizer.param_groups, self._twin_peaks
+            self._node, "schedule", self.optimizer.param_groups, self._known_peaks
         )
 
     def _has_stalled(self) -> bool:
@@ -116,8 +117,8 @@ class TorchSchedules(GroupSchedules):
         super()._restart()
         if None in self.peaks:
             raise ConfigError("schedule._target_ needs an lr to schedule. Set optimizer.lr.")
-        groups, self._twin_peaks = [], self._twin_peaks or self.peaks[: self.twins]
-        for group, peak in zip(self.optimizer.param_groups, self._twin_peaks, strict=False):
+        groups, self._known_peaks = [], self._known_peaks or self.peaks[: self.known_groups]
+        for group, peak in zip(self.optimizer.param_groups, self._known_peaks, strict=False):
             planned = group | (Planned.of(group) or Planned()).options
             momentum = {key: planned[key] for key in _MOMENTUM_KEYS if key in planned}
             groups.append({"params": [torch.empty(0)], "lr": peak, **momentum})
@@ -153,14 +154,14 @@ class TorchSchedules(GroupSchedules):
         return found
 
     def peak_that_gives(self, group: Group) -> float | None:
-        twin, its_peak = self._twin_of(self.twins)
+        twin, its_peak = self._twin_of(self.known_groups)
         return float(group["lr"]) * its_peak / twin["lr"] if twin["lr"] else None
 
     def _twin_of(self, index: int) -> tuple[Group, float]:
         """A group that was added later moves with the one whose lr is highest."""
-        if index >= self.twins:
-            index = self._twin_peaks.index(max(self._twin_peaks))
-        return self._stand_in.param_groups[index], self._twin_peaks[index]
+        if index >= self.known_groups:
+            index = self._known_peaks.index(max(self._known_peaks))
+        return self._stand_in.param_groups[index], self._known_peaks[index]
 
     def _period(self, step: int) -> float:
         return step if self._every == 1 else self.run.times_passed(step, self._every_as_written)

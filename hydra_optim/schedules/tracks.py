@@ -22,11 +22,11 @@ from hydra_optim.config.schedule_validation import (
 from hydra_optim.config.schema import Curve, Schedule
 from hydra_optim.optimizers.groups import AVERAGE_DECAY, Group
 from hydra_optim.planning.optimizer_wrappers import innermost
-from hydra_optim.planning.planned import Planned
+from hydra_optim.planning.planned import Planned, is_number
 from hydra_optim.planning.traits import traits_of
 from hydra_optim.schedules.curves import with_functions
 from hydra_optim.schedules.span import Span
-from hydra_optim.schedules.timeline import Timeline, check_fits, parts
+from hydra_optim.schedules.timeline import Timeline, check_fits, with_stages
 
 CONSTANT = Schedule("constant")
 
@@ -88,7 +88,7 @@ class Track:
         return self.trains is not None and not self.trains[0] <= step < self.trains[1]
 
 
-class Tracks:
+class TrackMaker:
     """Makes each group's track. Equal timelines are made once, and so evaluated once."""
 
     def __init__(self, optimizer: Optimizer, schedules: RunSchedules, run: Span) -> None:
@@ -182,7 +182,7 @@ class Tracks:
         options = part.defaults or group  # a class may leave every option to its groups
         slots = [Slot(key) for key in options if key in group and key not in fixed]
         slots += [Slot("betas", index) for index in range(len(group.get("betas") or ()))]
-        return {slot.name: slot for slot in slots if _is_number(slot.read(group))}
+        return {slot.name: slot for slot in slots if is_number(slot.read(group))}
 
     def _part_of(self, group: Group) -> Optimizer:
         parts = innermost(self._optimizer)
@@ -225,7 +225,7 @@ class Tracks:
 
 def _lr_setting(line: Timeline, planned: Planned, name: str | None) -> Setting:
     multiplier = planned.lr_mult
-    if multiplier is None and any(part.mult_above_min for part in parts(line.schedule)):
+    if multiplier is None and any(part.mult_above_min for part in with_stages(line.schedule)):
         fix = f"group {name!r} mixes multipliers. Give build_optimizer this schedule too."
         raise mistake(f"{line.key}.mult_above_min", True, fix)
     if planned.lr is None and line.schedule != CONSTANT:
@@ -243,8 +243,3 @@ def _limits(slot: Slot, group: Group) -> Limits:
     if slot.key == "alpha" and "centered" in group:  # RMSprop's; in other classes it is a factor
         return {"min": 0, "max": 1}
     return limits_of(slot.name) or ({"min": 0} if slot.read(group) >= 0 else {})
-
-
-def _is_number(value: object) -> bool:
-    is_scalar = isinstance(value, Tensor) and value.numel() == 1
-    return is_scalar or (isinstance(value, int | float) and not isinstance(value, bool))

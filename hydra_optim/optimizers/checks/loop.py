@@ -61,7 +61,7 @@ class LoopChecks:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_started": False}
 
-    def has_scheduler(self) -> None:
+    def scheduler_exists(self) -> None:
         self._unbuilt, self._needs_scheduler = [], []
         self._started = False
 

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.kernels import foreach
+from hydra_optim.kernels.rounding import widened
 from hydra_optim.optimizers.fused import availability
 from hydra_optim.optimizers.fused.arguments import (
     WHOLE_OPTIMIZER,
@@ -27,7 +28,7 @@ from hydra_optim.optimizers.fused.arguments import (
 )
 from hydra_optim.optimizers.fused.base import FusedOptimizer
 from hydra_optim.optimizers.groups import Closure, Group, evaluate
-from hydra_optim.optimizers.update.batches import Batch, gather, widened
+from hydra_optim.optimizers.update.batches import Batch, gather
 
 
 class _Adapter(FusedOptimizer):

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 import torch
 from torch.optim import Optimizer
 
+from hydra_optim.kernels.rounding import widened
 from hydra_optim.optimizers.state.apex_checkpoints import to_torch_format
-from hydra_optim.optimizers.update.batches import widened
 
 
 class FusedOptimizer(Optimizer):

@@ -14,8 +14,8 @@ from hydra_optim.optimizers.groups import is_template_step, parameters
 from hydra_optim.optimizers.monitor.series import By, Series, find_series
 from hydra_optim.optimizers.monitor.update_norms import StepNorms, will_sync
 from hydra_optim.optimizers.sharding import sharding_of
-from hydra_optim.optimizers.stages.stages import stages_of
-from hydra_optim.planning.optimizer_wrappers import innermost, layers
+from hydra_optim.optimizers.stages.stages import containers_in
+from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.planning.traits import traits_of
 from hydra_optim.selection.model.models import Model, WeakModel, as_module
 from hydra_optim.selection.model.wrappers import reshard
@@ -66,8 +66,7 @@ class Monitor:
             raise mistake("every", every, "expected a whole number of steps, such as 10.")
         self._model, self._by, self._every = as_module(model), by, every
         # Not a trainer's wrapper, which may not step at all while gradients accumulate.
-        containers = (layer for layer in layers(optimizer) if stages_of(layer) is not None)
-        self._optimizer = next(containers, innermost(optimizer)[0])
+        self._optimizer = next(iter(containers_in(optimizer)), innermost(optimizer)[0])
         self.metrics, self.step, self.grad_norm = {}, None, None
         self._steps, self._asked = 0, False
         self._depth, self._returning = 0, False

@@ -13,8 +13,8 @@ from hydra_optim.kernels.layouts import by_kind
 from hydra_optim.kernels.tensors import in_memory_order, local
 from hydra_optim.optimizers.groups import Group
 from hydra_optim.optimizers.sharding import Sharding
-from hydra_optim.optimizers.stages.stages import stages_of
-from hydra_optim.planning.optimizer_wrappers import innermost, layers
+from hydra_optim.optimizers.stages.stages import containers_in
+from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.planning.traits import traits_of
 
 _SMALL = 1 << 14  # up to here, a copy is quicker than reading the state
@@ -85,7 +85,7 @@ class StepNorms:
 
 def will_sync(optimizer: Optimizer) -> bool:
     """Whether Lookahead will move the weights in the next step."""
-    slow = [stages.slow for stages in map(stages_of, layers(optimizer)) if stages and stages.slow]
+    slow = [stages.slow for stages in containers_in(optimizer).values() if stages.slow]
     return any((each.steps(optimizer) + 1) % each.k == 0 for each in slow)
 
 

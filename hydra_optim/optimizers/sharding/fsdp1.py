@@ -18,10 +18,10 @@ from hydra_optim.kernels import foreach
 from hydra_optim.kernels.rounding import HALF
 from hydra_optim.kernels.tensors import from_every_rank, kind_of
 from hydra_optim.optimizers.groups import Group, parameters, tensors_in
-from hydra_optim.optimizers.sharding.interface import Sharding, obstacle_to_flat_pieces
+from hydra_optim.optimizers.sharding.interface import Sharding, obstacle_to_flat_pieces, resharded
 from hydra_optim.planning.traits import Traits
 from hydra_optim.selection.model.inventory import Inventory
-from hydra_optim.selection.model.wrappers import fsdp1_wrappers, reshard
+from hydra_optim.selection.model.wrappers import fsdp1_wrappers
 
 
 class Fsdp1(Sharding):
@@ -92,12 +92,8 @@ class Fsdp1(Sharding):
                 "FSDP1 wrapped the model after the optimizer was built, and would go on with the "
                 "evaluation weights. Wrap or prepare the model first, and build on the wrapper."
             )
-        reshard(model)
-        with change:
-            try:
-                yield
-            finally:
-                reshard(model)
+        with resharded(self.model, change):
+            yield
 
 
 def _is_flat(weight: Tensor) -> bool:

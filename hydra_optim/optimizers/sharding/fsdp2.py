@@ -1,7 +1,6 @@
 """FSDP2 and tensor parallelism, whose DTensors know their whole shape and their ranks."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,10 +10,9 @@ from torch.optim import Optimizer
 
 from hydra_optim.kernels.tensors import across_shards, is_sharded, local
 from hydra_optim.optimizers.groups import Group, tensors_in
-from hydra_optim.optimizers.sharding.interface import Sharding, cannot_work
+from hydra_optim.optimizers.sharding.interface import Sharding, cannot_work, resharded
 from hydra_optim.optimizers.sharding.owners import Owners
 from hydra_optim.planning.traits import Traits
-from hydra_optim.selection.model.wrappers import reshard
 
 
 class Fsdp2(Sharding):
@@ -57,16 +55,10 @@ class Fsdp2(Sharding):
             whole = local(everywhere.redistribute(placements=tensor.placements))
         local(tensor).copy_(whole)
 
-    @contextlib.contextmanager
     def other_weights(
         self, optimizer: Optimizer, change: AbstractContextManager[None]
-    ) -> Iterator[None]:
-        reshard(self.model())
-        with change:
-            try:
-                yield
-            finally:
-                reshard(self.model())
+    ) -> AbstractContextManager[None]:
+        return resharded(self.model, change)
 
 
 def _gathers(tensor: Any, by_matrix: bool) -> bool:

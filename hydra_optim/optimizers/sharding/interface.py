@@ -14,6 +14,7 @@ from hydra_optim.optimizers.groups import Group, gradients_in
 from hydra_optim.optimizers.sharding.owners import Owners
 from hydra_optim.planning.traits import Traits
 from hydra_optim.selection.model.models import WeakModel
+from hydra_optim.selection.model.wrappers import reshard
 
 
 class Sharding:
@@ -86,13 +87,11 @@ class Sharding:
         """Write back what `gathered` gave."""
         tensor.copy_(whole)
 
-    @contextlib.contextmanager
     def other_weights(
         self, optimizer: Optimizer, change: AbstractContextManager[None]
-    ) -> Iterator[None]:
+    ) -> AbstractContextManager[None]:
         """Enter `change`, which alters the optimizer's tensors, and make the model follow."""
-        with change:
-            yield
+        return change
 
 
 def cannot_work(name: str, reason: str, instead: str) -> str:
@@ -105,3 +104,14 @@ def obstacle_to_flat_pieces(engine: str, name: str, traits: Traits) -> str | Non
     works_on_fsdp2 = traits.steps_each_matrix or not traits.needs_whole_tensors
     instead = "FSDP2 or DDP" if works_on_fsdp2 else "DDP"
     return cannot_work(name, f"{engine} cuts them into flat pieces", instead)
+
+
+@contextlib.contextmanager
+def resharded(model: WeakModel, change: AbstractContextManager[None]) -> Iterator[None]:
+    """Enter `change`, and make FSDP drop the whole weights that a forward pass has gathered."""
+    reshard(model())
+    with change:
+        try:
+            yield
+        finally:
+            reshard(model())

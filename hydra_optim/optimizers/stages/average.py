@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from hydra_optim import kernels
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.schema import Curve, WeightAverage
-from hydra_optim.kernels import foreach
+from hydra_optim.kernels import operators
 from hydra_optim.kernels.layouts import layouts_of
 from hydra_optim.kernels.tensors import local
 from hydra_optim.optimizers.groups import AVERAGE, AVERAGE_DECAY, Notes
@@ -24,15 +24,13 @@ class Average(WeightCopies):
     """average = decay * average + (1 - decay) * weight, from the weights before the first step."""
 
     key = AVERAGE
-    # As the pickles of earlier releases need them.
-    every, _share = 1, 0.0
-    statistics: AveragedStatistics | None = None
 
     def __init__(self, config: WeightAverage, model: nn.Module) -> None:
         super().__init__(wide=True)
         self.decay = None if isinstance(config.decay, Curve) else config.decay
         """None for a curve, whose value the scheduler writes into the groups."""
         self.warmup, self.every = config.warmup, config.every
+        self._share = 0.0
         self.statistics = AveragedStatistics(model) if config.buffers else None
 
     @property
@@ -95,7 +93,7 @@ class Average(WeightCopies):
             if has_kernel or dtype != averages[0].dtype:
                 kernels.finish_(values, kernels.Extras(averages=averages, average_weight=due.share))
             else:
-                foreach.lerp_(averages, values, due.share)
+                operators.lerp_(averages, values, due.share)
 
 
 def _scheduled_decay(optimizer: Optimizer) -> float:

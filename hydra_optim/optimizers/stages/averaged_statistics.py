@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from hydra_optim.config.errors import some, warn
 from hydra_optim.kernels import operators
-from hydra_optim.kernels.tensors import local
+from hydra_optim.kernels.rounding import widened
+from hydra_optim.kernels.tensors import copy_local_, local
 from hydra_optim.kernels.work import on_device
 from hydra_optim.optimizers.stages.norm_statistics import Statistic, find_statistics
 from hydra_optim.selection.model.models import WeakModel
@@ -39,7 +40,7 @@ class AveragedStatistics:
         """A copy that is made together with the model has the copied model's very tensors."""
         known = [dataclasses.replace(each, layer=None) for each in self._as_they_are()]
         for each in known:
-            each.beside_training |= each.average is not None
+            each.block_trains |= each.average is not None
         return vars(self) | {"_known": known, "_searched_at": None}
 
     def continue_from(self, old: "AveragedStatistics") -> None:
@@ -71,12 +72,13 @@ class AveragedStatistics:
             return
         self._known, self._loaded, self._searched_at = self._as_they_are(weights), {}, now
         for each in self._known:
-            if not each.beside_training:
+            dtype = widened(each.tensor.dtype)
+            if not each.block_trains:
                 each.average = None
             elif each.average is not None:
-                each.average = on_device(each.average, each.tensor.device, _dtype(each.tensor))
+                each.average = on_device(each.average, each.tensor.device, dtype)
             else:
-                each.average = local(each.tensor).to(_dtype(each.tensor), copy=True)
+                each.average = local(each.tensor).to(dtype, copy=True)
 
     @torch.no_grad()
     def move(self, share: float, skip: Tensor | None) -> None:
@@ -109,12 +111,12 @@ class AveragedStatistics:
                     undo.callback(_put_back, layer, name, tensor, tensor.detach().clone())
             for each, average in averaged:
                 if each.layer is None:
-                    undo.callback(_assign, each.tensor, each.tensor.detach().clone())
-                _assign(each.tensor, average)
+                    undo.callback(copy_local_, each.tensor, each.tensor.detach().clone())
+                copy_local_(each.tensor, average)
             yield
 
     def _averaged(self, weights: Collection[Tensor]) -> list[tuple[Statistic, Tensor]]:
-        found = (each for each in self._as_they_are(weights) if each.beside_training)
+        found = (each for each in self._as_they_are(weights) if each.block_trains)
         return [(each, each.average) for each in found if each.average is not None]
 
     def _as_they_are(self, weights: Collection[Tensor] = ()) -> list[Statistic]:
@@ -152,23 +154,14 @@ def _is_unchanged(statistic: Statistic) -> bool:
     return fits and statistic.is_in_its_layer
 
 
-def _dtype(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)
-
-
 def _shaped_as(vector: Tensor, like: Tensor) -> Tensor:
     return vector if like.ndim == 1 else vector.view(like.shape)
-
-
-@torch.no_grad()
-def _assign(tensor: Tensor, values: Tensor) -> None:
-    local(tensor).copy_(local(values))
 
 
 def _put_back(layer: nn.Module, name: str, tensor: Tensor, values: Tensor) -> None:
     """The layer may have replaced the buffer meanwhile, or have been moved or cast."""
     if tensor.shape == values.shape:
-        _assign(tensor, values)
+        copy_local_(tensor, values)
     if (present := getattr(layer, name, None)) is not tensor and present is not None:
         setattr(layer, name, tensor.to(present.device, present.dtype))
 

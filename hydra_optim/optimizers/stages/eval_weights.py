@@ -12,8 +12,8 @@ from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import mistake
 from hydra_optim.optimizers.attachment import built_parts, loop_of
 from hydra_optim.optimizers.groups import AVERAGE, COUNTER_OF, parameters
-from hydra_optim.optimizers.stages.stages import stages_of
-from hydra_optim.planning.optimizer_wrappers import innermost, layers
+from hydra_optim.optimizers.stages.stages import containers_in
+from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.planning.planned import Planned
 
 
@@ -46,8 +46,7 @@ def eval_weights(optimizer: Optimizer) -> contextlib.AbstractContextManager[None
 
 
 def _change(optimizer: Optimizer) -> contextlib.AbstractContextManager[None] | None:
-    found = ((layer, stages_of(layer)) for layer in layers(optimizer))
-    containers = {layer: stages for layer, stages in found if stages is not None}
+    containers = containers_in(optimizer)
     for container, stages in containers.items():
         if stages.average:
             return stages.in_place(container, stages.average)

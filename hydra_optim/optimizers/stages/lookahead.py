@@ -13,9 +13,9 @@ from hydra_optim.config.schema import LookaheadConfig
 from hydra_optim.kernels import foreach
 from hydra_optim.kernels.layouts import layouts_of
 from hydra_optim.kernels.rounding import HALF
-from hydra_optim.kernels.tensors import local
-from hydra_optim.optimizers.groups import SLOW_WEIGHT, frozen_groups, rounding_for, tensors_in
-from hydra_optim.optimizers.stages.master_weights import trained_values, write_weight
+from hydra_optim.kernels.tensors import copy_local_, local
+from hydra_optim.optimizers.groups import SLOW_WEIGHT, frozen_groups, random_bits_for, tensors_in
+from hydra_optim.optimizers.stages.master_weights import trained_values
 from hydra_optim.optimizers.stages.weight_copies import WeightCopies, trains
 from hydra_optim.optimizers.step_inputs import DueCopies, StepInputs
 
@@ -71,7 +71,7 @@ class SlowWeights(WeightCopies):
             if synced is not values:
                 values.copy_(synced)
             if values is not weight:
-                write_weight(weight, synced)
+                copy_local_(weight, synced)
 
     def _sync(
         self, optimizer: Optimizer, weights: list[Tensor], fast: list[Tensor], slow: list[Tensor]
@@ -79,7 +79,7 @@ class SlowWeights(WeightCopies):
         fast, slow, rounding = list(map(local, fast)), list(map(local, slow)), None
         if self.stochastic and fast[0].dtype in HALF:
             # Negative, so that these are not the update's own bits.
-            rounding = rounding_for(weights, optimizer.param_groups, -self.step)
+            rounding = random_bits_for(weights, optimizer.param_groups, -self.step)
         has_kernel = fast[0].dtype == torch.float32 and kernels.has_fast_kernels(fast[0].device)
         if rounding or has_kernel or slow[0].dtype != fast[0].dtype:
             kernels.finish_(fast, kernels.Extras(slow=slow, alpha=self.alpha, rounding=rounding))

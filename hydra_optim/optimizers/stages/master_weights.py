@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from hydra_optim.kernels.layouts import Described, layouts_of, sharing_memory
 from hydra_optim.kernels.rounding import HALF
-from hydra_optim.kernels.tensors import laid_out, local
+from hydra_optim.kernels.tensors import copy_local_, laid_out, local
 from hydra_optim.optimizers.groups import COUNTER_OF, MASTER, Closure, Entry, parameters
 from hydra_optim.planning.optimizer_wrappers import innermost
 
@@ -90,11 +90,6 @@ def read_weight(weight: Tensor, master: Tensor) -> None:
     torch.where(ours.to(theirs.dtype) == theirs, ours, theirs, out=ours)
 
 
-@torch.no_grad()
-def write_weight(weight: Tensor, master: Tensor) -> None:
-    local(weight).copy_(local(master))
-
-
 @contextlib.contextmanager
 def set_aside(state: Any) -> Iterator[None]:
     """For a class's code that would take an entry with only a master for one that has started."""
@@ -107,7 +102,7 @@ def set_aside(state: Any) -> Iterator[None]:
             entry[MASTER] = master
 
 
-class StandIns:
+class MastersInPlace:
     """Inside the block, a part has masters with fp32 gradients in place of its half weights.
 
     Outside it the groups hold the model's own weights, which trainers look for there.
@@ -118,7 +113,7 @@ class StandIns:
         self._masters: dict[Tensor, Tensor] = {}
         self._kept: set[Tensor] = set()
 
-    def __enter__(self) -> "StandIns":
+    def __enter__(self) -> "MastersInPlace":
         for weight in (weight for weight in parameters(self._part) if weight.dtype in HALF):
             entry = self._part.state.get(weight, {})
             master = self._masters[weight] = master_of(weight, entry).detach()
@@ -159,7 +154,7 @@ class StandIns:
     def _show_weights(self) -> None:
         self._exchange({master: weight for weight, master in self._masters.items()})
         for weight, master in self._masters.items():
-            write_weight(weight, master)
+            copy_local_(weight, master)
 
     def _exchange(self, new: dict[Tensor, Tensor]) -> None:
         # In place, since some classes keep a reference to the list or to the state.

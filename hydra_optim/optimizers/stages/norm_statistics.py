@@ -32,7 +32,7 @@ class Statistic:
     """None in a copy of the optimizer, which must not take the model along."""
     weight: Tensor | None
     """The layer's first parameter. Unlike a buffer, it outlasts `.to()`."""
-    beside_training: bool
+    block_trains: bool
     """Whether the block around the layer trains. A frozen backbone or a teacher does not."""
     average: Tensor | None = None
 

@@ -20,7 +20,7 @@ from hydra_optim.optimizers.stages.lookahead import SlowWeights
 from hydra_optim.optimizers.stages.skips import Skips
 from hydra_optim.optimizers.stages.weight_copies import WeightCopies
 from hydra_optim.optimizers.step_inputs import StepInputs
-from hydra_optim.planning.optimizer_wrappers import innermost
+from hydra_optim.planning.optimizer_wrappers import innermost, layers
 
 
 @dataclass(eq=False)
@@ -180,3 +180,9 @@ def stages_of(optimizer: object) -> Stages | None:
     """None unless this is a container. Lightning's wrapper of one only passes for it by class."""
     stages: Stages | None = vars(optimizer).get("_stages")
     return stages
+
+
+def containers_in(*optimizers: Optimizer) -> dict[Optimizer, Stages]:
+    """The containers inside these optimizers and their wrappers, outermost first."""
+    found = ((layer, stages_of(layer)) for each in optimizers for layer in layers(each))
+    return {layer: stages for layer, stages in found if stages is not None}

@@ -9,14 +9,16 @@ from hydra_optim.optimizers.groups import (
     COUNTER_OF,
     MASTER,
     SLOW_WEIGHT,
+    USE_MUON,
     Group,
 )
 from hydra_optim.optimizers.state.format import UNSTARTED, Saved
-from hydra_optim.optimizers.state.muons_adamw import MOVED, leaves_muons_adamw
-from hydra_optim.planning.diff import changed_settings
+from hydra_optim.planning.diff.settings import changed_settings
 from hydra_optim.planning.planned import TEXT_KEYS, Planned
 from hydra_optim.planning.targets import BACKEND_KEYS
 
+LEFT_MUONS_ADAMW = "Moved from Muon's own AdamW to the main optimizer, with their state"
+_ADAMS = ("Adam", "AdamW")
 _NEVER_CARRIED = {
     "params",
     "param_names",
@@ -52,7 +54,18 @@ def state_carries(group: Group, saved: Group) -> bool:
     now, then = _configured(group), _configured(saved)
     algorithms = {now["algorithm"], then["algorithm"]}
     grown = any(now.get(key) and not then.get(key, True) for key in _OPTIONS_WITH_STATE)
-    return not grown and (len(algorithms) == 1 or algorithms == {"Adam", "AdamW"})
+    return not grown and (len(algorithms) == 1 or algorithms == set(_ADAMS))
+
+
+def leaves_muons_adamw(group: Group, source: Saved) -> bool:
+    """Whether timm's Muon has never orthogonalised this tensor, and `group` can go on with it."""
+    now, then = (Planned.of(each) or Planned() for each in (group, source.group))
+    was_muons = then.algorithm == "timm.Muon" or USE_MUON in source.state
+    if not was_muons or "momentum_buffer" in source.state:
+        return False
+    is_blank = not source.state.keys() - COUNTER_OF.keys()
+    is_adam = now.algorithm in _ADAMS and not now.options.get("amsgrad")
+    return is_adam or (is_blank and now.algorithm != then.algorithm)
 
 
 def describe_changes(group: Group, source: Saved, is_half: bool) -> list[str]:
@@ -61,7 +74,7 @@ def describe_changes(group: Group, source: Saved, is_half: bool) -> list[str]:
     if "lr" not in saved:
         return ["Changed group"]
     if leaves_muons_adamw(group, source):
-        return [MOVED]
+        return [LEFT_MUONS_ADAMW]
     now, then = _configured(group), _configured(saved)
     # A new schedule is worth a warning only if the lr jumps, which the next step finds out.
     keys = (key for key in _changed_keys(group, saved) if key not in _LR_SCHEDULES)

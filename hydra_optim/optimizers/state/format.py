@@ -21,7 +21,7 @@ from hydra_optim.optimizers.groups import (
     Notes,
     parameters,
 )
-from hydra_optim.planning.diff import hyperparameters
+from hydra_optim.planning.diff.settings import hyperparameters
 from hydra_optim.planning.planned import FORMAT, Planned
 from hydra_optim.planning.traits import algorithm
 

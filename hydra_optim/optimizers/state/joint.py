@@ -13,14 +13,14 @@ from hydra_optim import old_pickles
 from hydra_optim.optimizers.groups import Group, StateDict, parameters
 from hydra_optim.optimizers.stages.weight_copies import WeightCopies
 
-old_pickles.serve_names_once_in(__name__)
+old_pickles.serve_old_names(__name__)
 
 Parts = dict[str, Optimizer]
-Slot = tuple[str, int]
+Place = tuple[str, int]
 """A group's part, and its index there."""
 
 
-def slots(parts: Parts, order: list[str]) -> list[Slot]:
+def places(parts: Parts, order: list[str]) -> list[Place]:
     """Schedulers need new groups to come last, whichever part they join.
 
     `order` names the part of each group that the container has seen.
@@ -37,14 +37,14 @@ def join(parts: Parts, order: list[str]) -> StateDict:
         return whole | {"state": dict(whole["state"])}
     return _renumbered(
         (saved[name]["param_groups"][index], saved[name]["state"])
-        for name, index in slots(parts, order)
+        for name, index in places(parts, order)
     )
 
 
 def split(state_dict: StateDict, parts: Parts, order: list[str]) -> dict[str, StateDict]:
     if len(parts) == 1:
         return dict.fromkeys(parts, state_dict)
-    pairs = list(zip(slots(parts, order), state_dict["param_groups"], strict=True))
+    pairs = list(zip(places(parts, order), state_dict["param_groups"], strict=True))
     return {
         name: _renumbered((group, state_dict["state"]) for (own, _), group in pairs if own == name)
         for name in parts

@@ -26,9 +26,13 @@ from hydra_optim.optimizers.groups import (
 from hydra_optim.optimizers.members import with_present_names
 from hydra_optim.optimizers.sharding import Sharding
 from hydra_optim.optimizers.stages.master_weights import MASTER_STEP, master_of
-from hydra_optim.optimizers.state import muons_adamw
 from hydra_optim.optimizers.state.apex_checkpoints import ALGORITHMS, to_torch_format
-from hydra_optim.optimizers.state.config_changes import describe_changes, other_lr, saved_values
+from hydra_optim.optimizers.state.config_changes import (
+    LEFT_MUONS_ADAMW,
+    describe_changes,
+    other_lr,
+    saved_values,
+)
 from hydra_optim.optimizers.state.format import (
     ROUNDING_STEP,
     Saved,
@@ -53,6 +57,7 @@ _PIN_RULES = (
     " If you have changed nothing but the version of hydra_optim, a role has been corrected. To "
     "keep that plan, train with the config that hydra_optim.pin_rules(cfg, this_state) gives."
 )
+_KEEP_ON_MUON = " To leave them where they were, give Muon's rule options: {use_fallback: false}."
 _ADOPT = (
     " It has no names, so it was matched by position. To keep the plan's settings and match by "
     "tensor, load it into the optimizer that saved it, and call hydra_optim.adopt(optimizer, old)."
@@ -159,7 +164,7 @@ def _align(optimizer: Optimizer, state_dict: Any, sharding: Sharding) -> tuple[A
     aligned = Aligned(state_dict, **as_aligned(optimizer, regrouped, own_entries, sharding))
     aligned.sources = regrouped.sources if not report or by_name else ()
     aligned.notes = read_stages_notes(state_dict["param_groups"])
-    advice = muons_adamw.ADVICE if changes.keys() == {muons_adamw.MOVED} else _PIN_RULES
+    advice = _KEEP_ON_MUON if changes.keys() == {LEFT_MUONS_ADAMW} else _PIN_RULES
     return aligned, report and report + (advice if by_name else _ADOPT)
 
 

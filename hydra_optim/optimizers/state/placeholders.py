@@ -19,8 +19,8 @@ from hydra_optim.optimizers.attachment import Attachment
 from hydra_optim.optimizers.groups import MASTER, Entry
 from hydra_optim.optimizers.update.algorithms import Algorithm, algorithm_of
 from hydra_optim.optimizers.update.rounding import rounding_of, state_dtype
-from hydra_optim.planning.global_hooks import without_global_hooks
 from hydra_optim.planning.traits import traits_of
+from hydra_optim.planning.trial_steps import without_global_hooks
 
 
 def has_started(optimizer: Optimizer, attachment: Attachment, weight: Tensor) -> bool:

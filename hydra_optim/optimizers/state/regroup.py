@@ -19,9 +19,8 @@ from hydra_optim.optimizers.groups import (
     Entry,
     Group,
 )
-from hydra_optim.optimizers.state.config_changes import state_carries
+from hydra_optim.optimizers.state.config_changes import leaves_muons_adamw, state_carries
 from hydra_optim.optimizers.state.format import GENERATOR, Saved
-from hydra_optim.optimizers.state.muons_adamw import leaves_muons_adamw
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.targets import BACKEND_KEYS, signature_of
 from hydra_optim.planning.traits import traits_of

@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.kernels.rounding import HALF
-from hydra_optim.optimizers.attachment import attachment_of
+from hydra_optim.optimizers.attachment import attached_to
 from hydra_optim.optimizers.groups import MASTER, Group, StateDict
 from hydra_optim.optimizers.members import members_now, with_present_names
 from hydra_optim.optimizers.stages.master_weights import MASTER_STEP, master_of
@@ -13,8 +13,7 @@ from hydra_optim.optimizers.state.placeholders import has_started, placeholders
 
 
 def finish_state_dict(optimizer: Optimizer, state_dict: StateDict) -> None:
-    attachment = attachment_of(optimizer)
-    assert attachment is not None
+    attachment = attached_to(optimizer)
     sharding, state = attachment.loop.sharding(optimizer), state_dict["state"]
     generator = saved_generator(optimizer)
     counts = [group["step"] for group in optimizer.param_groups if "step" in group]

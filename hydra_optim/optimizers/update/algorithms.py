@@ -33,7 +33,7 @@ class Algorithm:
     """State of the weight's shape, each with the option that turns it on, if it needs one."""
     scalars: Mapping[str, Any] = field(default_factory=dict)
     """The other state, with its value before the first step."""
-    beyond: tuple[str, ...] = ()
+    unsupported: tuple[str, ...] = ()
     """Options under which the class computes something else, and so takes its own step."""
     find_unknown: Callable[[Optimizer], str | None] | None = None
     """Names an option that is beyond it, for a class that is still gaining options."""
@@ -200,7 +200,7 @@ ALGORITHMS = {
         options=("betas", "eps", "maximize", "amsgrad", "decoupled_weight_decay"),
         moments=_TWO_MOMENTS | {"max_exp_avg_sq": "amsgrad"},
         scalars={"step": _ZERO},
-        beyond=("capturable", "differentiable"),
+        unsupported=("capturable", "differentiable"),
         on_torch=torch_kernels.adam,
         refuses_cast=True,
     ),
@@ -208,7 +208,7 @@ ALGORITHMS = {
         _sgd,
         options=_SGD_OPTIONS,
         moments={"momentum_buffer": "momentum"},
-        beyond=("differentiable",),
+        unsupported=("differentiable",),
         on_torch=torch_kernels.sgd,
         takes_sparse=True,
     ),
@@ -216,7 +216,7 @@ ALGORITHMS = {
         _lion,
         options=("betas", "maximize"),
         moments=_ONE_MOMENT,
-        beyond=("caution", "corrected_weight_decay"),
+        unsupported=("caution", "corrected_weight_decay"),
         refuses_cast=True,
     ),
     "apex_lamb": Algorithm(
@@ -240,7 +240,7 @@ ALGORITHMS = {
         _timm_lamb,
         options=(*_APEX_OPTIONS, "always_adapt", "step"),
         moments=_TWO_MOMENTS,
-        beyond=("trust_clip", "caution", "decoupled_decay"),
+        unsupported=("trust_clip", "caution", "decoupled_decay"),
         over_all_batches=_clip_and_count_as_timm,
         counts_on_host=True,
     ),
@@ -249,14 +249,14 @@ ALGORITHMS = {
         options=_APEX_OPTIONS,
         moments=_ONE_MOMENT,
         scalars={"step": 0, "exp_avg_sq": _ZERO},
-        beyond=("amsgrad", "decoupled_decay"),
+        unsupported=("amsgrad", "decoupled_decay"),
         counts_on_host=True,
     ),
     "muon": Algorithm(
         muon.step,
         options=muon.OPTIONS,
         moments=dict.fromkeys(muon.MOMENTS),
-        beyond=muon.BEYOND,
+        unsupported=muon.UNSUPPORTED,
         find_unknown=muon.unknown_option,
         blank_entries=muon.blank_entries,
         by_matrix=True,
@@ -271,20 +271,15 @@ _MUON_BY_CLASS = Algorithm(passes=None, options=None, by_matrix=True)
 def algorithm_of(optimizer: Optimizer) -> Algorithm | None:
     """The record of what this optimizer computes with its present options, if we have one."""
     traits = traits_of(optimizer)
-    if traits.kernel and not option_beyond(optimizer):
+    if traits.kernel and not unsupported_option(optimizer):
         return ALGORITHMS[traits.kernel]
     return _MUON_BY_CLASS if traits.steps_each_matrix else None
 
 
-def option_beyond(optimizer: Optimizer) -> str | None:
+def unsupported_option(optimizer: Optimizer) -> str | None:
     """An option in use that takes the class beyond its record."""
     if (kernel := traits_of(optimizer).kernel) is None:
         return None
     algorithm, groups = ALGORITHMS[kernel], optimizer.param_groups
-    listed = next((key for key in algorithm.beyond for group in groups if group.get(key)), None)
+    listed = next((key for key in algorithm.unsupported for g in groups if g.get(key)), None)
     return listed or (algorithm.find_unknown(optimizer) if algorithm.find_unknown else None)
-
-
-def has_passes(optimizer: Optimizer) -> bool:
-    algorithm = algorithm_of(optimizer)
-    return algorithm is not None and algorithm.passes is not None

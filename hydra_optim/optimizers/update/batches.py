@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.kernels.layouts import Described, Layouts, layouts_of
+from hydra_optim.kernels.rounding import widened
 from hydra_optim.kernels.tensors import across_shards, is_sharded, laid_out, local
 from hydra_optim.optimizers.groups import Entry, Group, names_in, tensors_in
 from hydra_optim.optimizers.members import resized_error
@@ -190,9 +191,9 @@ class Batch:
 
     def count_step(self, found_inf: Tensor | None) -> Tensor:
         """Count this step, unless it is skipped, and return each weight's count."""
-        return self.scalars("step").add_(1 if found_inf is None else 1 - self.beside(found_inf))
+        return self.scalars("step").add_(1 if found_inf is None else 1 - self.on_device(found_inf))
 
-    def beside(self, scalar: Any) -> Any:
+    def on_device(self, scalar: Any) -> Any:
         return None if scalar is None else scalar.to(self.device)
 
     def whole(self, local_norms: Tensor, norm_type: float = 2) -> Tensor:
@@ -265,7 +266,3 @@ def _are_side_by_side(scalars: list[Any]) -> bool:
     start, width = scalars[0].data_ptr(), scalars[0].itemsize
     wanted = range(start, start + width * len(scalars), width)
     return list(map(Tensor.data_ptr, scalars)) == list(wanted)
-
-
-def widened(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)

@@ -18,10 +18,11 @@ from torch.optim import Optimizer
 
 from hydra_optim import kernels, private_api
 from hydra_optim.kernels import Extras
-from hydra_optim.optimizers.attachment import attachment_of
+from hydra_optim.kernels.rounding import widened
+from hydra_optim.optimizers.attachment import attached_to
 from hydra_optim.optimizers.groups import USE_MUON, Entry, Group
 from hydra_optim.optimizers.update import matrices
-from hydra_optim.optimizers.update.batches import Batch, widened
+from hydra_optim.optimizers.update.batches import Batch
 from hydra_optim.optimizers.update.matrices import Round
 from hydra_optim.optimizers.update.writer import ByRow, Writer
 from hydra_optim.planning.muon import FALLBACK, shape_factor
@@ -33,7 +34,7 @@ OPTIONS = (
     *("safety_factor", "scale_eps", "conv_mode", "normalize_spatial", "algo", "betas"),
     *("fallback_lr_scale", "adamw_lr", FALLBACK, USE_MUON),
 )
-BEYOND = ("capturable", "verbose", "differentiable")
+UNSUPPORTED = ("capturable", "verbose", "differentiable")
 MOMENTUM, AVERAGE, SQUARE = MOMENTS = "momentum_buffer", "exp_avg", "exp_avg_sq"
 PRECISION = torch.bfloat16
 """Of the iteration, whatever the weights are."""
@@ -50,10 +51,10 @@ def step(batch: Batch, extras: Extras) -> None:
         _note_choice(batch)
         _own_adamw(batch, extras, writer)
         return
-    attachment = attachment_of(batch.optimizer)
-    assert attachment is not None and attachment.facts is not None
+    facts = attached_to(batch.optimizer).facts
+    assert facts is not None
     coefficients = _coefficients(batch.optimizer, group)
-    rounds = matrices.rounds(batch, attachment.facts.sharding)
+    rounds = matrices.rounds(batch, facts.sharding)
     _note_choice(batch)
     steps = batch.scalars("step", _HOST).add_(1) if group.get("algo") == "adamuon" else None
     for each in rounds:
@@ -248,7 +249,7 @@ def _is_our_adamuon() -> bool:
 def unknown_option(optimizer: Optimizer) -> str | None:
     """One that a later version of the class has, or has a new value for."""
     is_timms = traits_of(optimizer).has_own_adamw
-    if unknown := optimizer.defaults.keys() - {"lr", "weight_decay", *OPTIONS, *BEYOND}:
+    if unknown := optimizer.defaults.keys() - {"lr", "weight_decay", *OPTIONS, *UNSUPPORTED}:
         return min(unknown)
     if is_timms and not private_api.check("muon_coefficients"):
         return "ns_coefficients"

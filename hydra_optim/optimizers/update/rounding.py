@@ -7,17 +7,20 @@ from hydra_optim import kernels
 from hydra_optim.config.errors import some, warn
 from hydra_optim.config.parsing import mistake
 from hydra_optim.kernels.rounding import HALF
-from hydra_optim.optimizers.attachment import Attachment, attachment_of
-from hydra_optim.optimizers.update.algorithms import has_passes, option_beyond
+from hydra_optim.optimizers.attachment import Attachment, attached_to
+from hydra_optim.optimizers.update.algorithms import Algorithm, algorithm_of, unsupported_option
 from hydra_optim.planning.traits import holds, traits_of
 
 
-def rounding_of(optimizer: Optimizer) -> str:
+def rounding_of(part: Optimizer) -> str:
     """`stochastic`, `master` or `nearest`: what its half-precision weights get, if it has any."""
-    attachment = attachment_of(optimizer)
-    asked = "nearest" if attachment is None else attachment.rounding
+    return rounding_under(attached_to(part).rounding, algorithm_of(part))
+
+
+def rounding_under(asked: str, algorithm: Algorithm | None) -> str:
+    """Only our kernels can round stochastically."""
     if asked in ("auto", "stochastic"):
-        return "stochastic" if has_passes(optimizer) else "nearest"
+        return "stochastic" if algorithm and algorithm.passes else "nearest"
     return asked
 
 
@@ -37,11 +40,13 @@ def check_rounding(optimizer: Optimizer, attachment: Attachment, half_dtypes: li
             "Keep the model in fp32."
         )
         raise mistake("weight_rounding", asked, fix)
-    if asked in ("master", "nearest") or attachment.warned_of_rounding or has_passes(optimizer):
+    if asked == "nearest" or rounding_under(asked, algorithm_of(optimizer)) != "nearest":
+        return
+    if attachment.warned_of_rounding:
         return
     if asked == "auto" and holds(traits_of(optimizer).rounds_for_itself, optimizer):
         return
-    culprit = f"{name} with {option}" if (option := option_beyond(optimizer)) else name
+    culprit = f"{name} with {option}" if (option := unsupported_option(optimizer)) else name
     fix = "Set weight_rounding=master, which keeps an fp32 copy"
     if asked == "stochastic":
         raise mistake("weight_rounding", asked, f"there is no kernel for {culprit}. {fix}.")

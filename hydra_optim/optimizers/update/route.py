@@ -23,15 +23,15 @@ from hydra_optim.optimizers.groups import (
     followed_by,
     gradients,
     parameters,
-    rounding_for,
+    random_bits_for,
 )
-from hydra_optim.optimizers.stages.master_weights import StandIns, masters_for
+from hydra_optim.optimizers.stages.master_weights import MastersInPlace, masters_for
 from hydra_optim.optimizers.step_inputs import DueCopies, StepInputs
 from hydra_optim.optimizers.update import chained, class_step, matrices, muon_by_class
 from hydra_optim.optimizers.update.algorithms import Algorithm, algorithm_of
 from hydra_optim.optimizers.update.backends import Backend, choose_backends
 from hydra_optim.optimizers.update.batches import Batch, gather
-from hydra_optim.optimizers.update.rounding import rounding_of, state_dtype
+from hydra_optim.optimizers.update.rounding import rounding_under, state_dtype
 from hydra_optim.planning.traits import traits_of
 
 OwnStep = Callable[[Closure | None], Any]
@@ -52,18 +52,19 @@ class Update:
         self.attachment: Attachment | None = attachment_of(self.optimizer)
         self.facts = self.attachment.facts if self.attachment else None
         self.algorithm = algorithm_of(self.optimizer)
-        has_half = self.facts and self.facts.half_dtypes
-        self.rounding = rounding_of(self.optimizer) if has_half else "nearest"
+        self.rounding = "nearest"
+        if self.attachment and self.facts and self.facts.half_dtypes:
+            self.rounding = rounding_under(self.attachment.rounding, self.algorithm)
 
     def run(self, closure: Closure | None) -> Any:
         if self.algorithm is None:
             return self._run_unknown_class(closure)
         loss = evaluate(closure)
-        with torch.no_grad(), self._stand_ins():
+        with torch.no_grad(), self._masters_in_place():
             self._run_batches(self.algorithm)
         return loss
 
-    def _stand_ins(self) -> contextlib.AbstractContextManager[StandIns | None]:
+    def _masters_in_place(self) -> contextlib.AbstractContextManager[MastersInPlace | None]:
         """C and Triton take masters in the same pass. Elsewhere torch's fp32 code is quicker."""
         if self.rounding != "master":
             return contextlib.nullcontext()
@@ -71,12 +72,12 @@ class Update:
         has_passes = self.algorithm and self.algorithm.passes
         if has_passes and "reference" not in map(kernels.backend_on, devices):
             return contextlib.nullcontext()
-        return StandIns(self.optimizer)
+        return MastersInPlace(self.optimizer)
 
     def _run_unknown_class(self, closure: Closure | None) -> Any:
         """It gets the closure, since it may evaluate the model several times, or read the loss."""
         with contextlib.ExitStack() as stack:
-            stand_ins = stack.enter_context(self._stand_ins())
+            masters = stack.enter_context(self._masters_in_place())
 
             def prepare() -> None:
                 batches = gather(self.optimizer) if class_step.needs_checks(self.optimizer) else []
@@ -86,7 +87,7 @@ class Update:
                 stack.enter_context(self._around_class(batches, unfused))
 
             if closure is not None:
-                closure = stand_ins.around(closure) if stand_ins else closure
+                closure = masters.around(closure) if masters else closure
                 return self.own_step(followed_by(closure, prepare))
             with torch.no_grad():
                 prepare()
@@ -169,8 +170,8 @@ class Update:
         elif backend is Backend.TORCH:
             assert algorithm.on_torch is not None
             if not algorithm.is_ours or chained.can_skip(self.optimizer):
-                divisor, skip = map(batch.beside, (self.inputs.grad_scale, self.inputs.found_inf))
-                algorithm.on_torch(batch, divisor, skip)
+                divisor, skip = self.inputs.grad_scale, self.inputs.found_inf
+                algorithm.on_torch(batch, batch.on_device(divisor), batch.on_device(skip))
             elif self._scale_now(batch.grads):
                 algorithm.on_torch(batch, None, None)
         else:
@@ -208,7 +209,8 @@ class Update:
             masters = masters if batch.params is batch.weights else list(map(local, masters))
         elif batch.dtype in HALF and self.rounding == "stochastic":
             assert self.attachment is not None
-            rounding = rounding_for(batch.weights, batch.groups, self.attachment.rounding_step + 1)
+            step = self.attachment.rounding_step + 1
+            rounding = random_bits_for(batch.weights, batch.groups, step)
         return kernels.Extras(rounding=rounding, masters=masters)
 
     def _around_class(

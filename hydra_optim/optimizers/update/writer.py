@@ -6,8 +6,8 @@ from torch import Tensor
 from hydra_optim import kernels
 from hydra_optim.kernels import Column, Extras, Formula, Pass
 from hydra_optim.kernels.steps import Each
-from hydra_optim.kernels.tensors import laid_out
-from hydra_optim.optimizers.stages.master_weights import read_weight, write_weight
+from hydra_optim.kernels.tensors import copy_local_, laid_out
+from hydra_optim.optimizers.stages.master_weights import read_weight
 from hydra_optim.optimizers.update.batches import Batch
 
 ByRow = dict[int, Tensor]
@@ -53,7 +53,7 @@ class Writer:
                 exact.mul_(1 - lr * decay)
             exact.add_(update, alpha=-lr * scales[row])
             if self._masters:
-                write_weight(weights[row], exact)
+                copy_local_(weights[row], exact)
 
     def _rounded(self, targets: ByRow, terms: ByRow, lr: Each, decay: Each, salt: int) -> None:
         """target ← (1 - lr decay) target - lr term, which is a step of SGD with decoupled decay."""

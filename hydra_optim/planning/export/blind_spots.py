@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import some
-from hydra_optim.planning.diff import is_kept_by_schedulers, is_one_cycle, live_groups
+from hydra_optim.planning.diff.settings import is_kept_by_schedulers, is_one_cycle, live_groups
 from hydra_optim.planning.optimizer_wrappers import innermost, layers
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.targets import BACKEND_KEYS, signature_of

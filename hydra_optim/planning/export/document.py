@@ -11,11 +11,11 @@ from omegaconf import OmegaConf
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, OptimWarning, some, warn
-from hydra_optim.planning.diff import as_given, is_one_cycle, live_groups, rules_clipping
+from hydra_optim.planning.diff.settings import is_one_cycle, live_groups, rules_clipping
 from hydra_optim.planning.export.blind_spots import blind_spots
 from hydra_optim.planning.export.nodes import run_nodes
 from hydra_optim.planning.export.rules import Part, write_config
-from hydra_optim.planning.optimizer_wrappers import innermost
+from hydra_optim.planning.optimizer_wrappers import innermost, wrapped_optimizers_in
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.resolve import resolve
 from hydra_optim.selection.examples import Example, record, run_once
@@ -56,7 +56,7 @@ def export(
     """
     example = run_once(example)
     recording = record(model, example)
-    optimizers, inventory = as_given(old_optimizer, "old_optimizer"), Inventory(model)
+    optimizers, inventory = wrapped_optimizers_in(old_optimizer, "old_optimizer"), Inventory(model)
     parts = _read_parts(inventory, optimizers)
     config = write_config(inventory, parts, recording) | run_nodes(optimizers)
     if given := re.search(r"'function': '<(.*?)>'", repr(config)):

@@ -10,7 +10,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from hydra_optim.config.schema import CURVE_KEYS, TIMED_KEYS
-from hydra_optim.planning.diff import Settings
+from hydra_optim.planning.diff.settings import Settings
 from hydra_optim.planning.export.factoring import Claim, as_values, factorise, find_decays, joined
 from hydra_optim.planning.export.nodes import as_data, optimizer_node
 from hydra_optim.planning.export.vocabulary import Bits, Phrase, Vocabulary, bits

@@ -1,14 +1,15 @@
 """Compares what holds for a whole run. Only a plan and an optimizer of ours show that."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
 
 from hydra_optim.config.schedule_validation import functions_in
 from hydra_optim.config.schema import CURVE_KEYS, OptimConfig, stated
-from hydra_optim.planning.diff import Settings, as_list, changed_settings, has_plateau
+from hydra_optim.planning.diff.settings import Settings, changed_settings, has_plateau
+from hydra_optim.planning.optimizer_wrappers import optimizers_in
 from hydra_optim.planning.planned import Planned
 
 _KEYS = ("schedule", *CURVE_KEYS, "weight_average")
@@ -33,12 +34,12 @@ def _functions(value: object) -> list[Any]:
 
 
 def live_run(other: object) -> Settings:
-    groups = (group for optimizer in as_list(other, "other") for group in optimizer.param_groups)
+    groups = (group for each in optimizers_in(other, "other") for group in each.param_groups)
     planned = next(filter(None, map(Planned.of, groups)), None)
     return {key: json.loads(planned.run.get(key) or "null") for key in _KEYS} if planned else {}
 
 
-def differences(mine: Mapping[str, Any], theirs: Mapping[str, Any], by_steps: bool) -> list[str]:
+def run_differences(mine: Settings, theirs: Settings, by_steps: bool) -> list[str]:
     """`by_steps` says that the curves are compared as well, which shows all but a plateau."""
     here, there = dict(mine), dict(theirs)
     if not by_steps:

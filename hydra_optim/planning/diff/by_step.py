@@ -8,25 +8,29 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from hydra_optim.config.errors import ConfigError, first_line, some
 from hydra_optim.config.schema import CURVE_KEYS
-from hydra_optim.planning import diff
-from hydra_optim.planning.curves import Curves
-from hydra_optim.planning.intervals import Reading
+from hydra_optim.planning.diff.intervals import Timing
+from hydra_optim.planning.diff.replay import Replay
+from hydra_optim.planning.diff.settings import (
+    Settings,
+    changed_settings,
+    has_plateau,
+    setting_differences,
+)
+from hydra_optim.planning.planned import is_number
 
 _IF_PER_EPOCH = " If your loop steps the scheduler once an epoch, give scheduler_interval='epoch'."
 _IF_FULL_BATCH = " If an epoch really is one step, give scheduler_interval='step'."
 
 
 class Side(NamedTuple):
-    settings: dict[str, diff.Settings]
-    curves: Callable[[Reading], Curves]
+    settings: dict[str, Settings]
+    replay: Callable[[Timing], Replay]
 
 
 @dataclass
-class _Track:
+class _Pair:
     """One value on both sides, for the parameters that share a group on both."""
 
     names: list[str]
@@ -62,73 +66,73 @@ class _Track:
 
 
 class _Result(NamedTuple):
-    reading: Reading
-    tracks: list[_Track]
+    timing: Timing
+    pairs: list[_Pair]
     steps: range
 
     @property
     def distance(self) -> int:
-        return sum(track.count for track in self.tracks)
+        return sum(pair.count for pair in self.pairs)
 
 
-def differences(mine: Side, theirs: Side, readings: Sequence[Reading]) -> list[str]:
+def step_differences(mine: Side, theirs: Side, timings: Sequence[Timing]) -> list[str]:
     """The settings that differ, and then the curves that part, from where `theirs` stands."""
     results: list[_Result] = []
     errors = []
-    for reading in readings:
+    for timing in timings:
         try:
-            results.append(_compare(mine, theirs, reading))
-        except ConfigError as error:  # another reading may fit the scheduler's length
+            results.append(_compare(mine, theirs, timing))
+        except ConfigError as error:  # another timing may fit the scheduler's length
             errors.append(error)
         if results and not results[-1].distance:
             break
-    answers = [result for result in results if not result.reading.is_guess]
+    answers = [result for result in results if not result.timing.is_guess]
     if not answers:
         raise ConfigError(f"{errors[0]}{_IF_PER_EPOCH}") if results else errors[0]
     best = min(answers, key=lambda result: result.distance)
-    hint = _IF_FULL_BATCH if best.reading.in_epochs else ""
+    hint = _IF_FULL_BATCH if best.timing.in_epochs else ""
     if any(result.distance < best.distance for result in results):
         hint = _IF_PER_EPOCH
     settings = {name: copy.copy(values) for name, values in mine.settings.items()}
     others = {name: copy.copy(values) for name, values in theirs.settings.items()}
     # A fixed value that differs is said once, as a setting. For the rest, the curves speak.
-    moving = {(track.names[0], track.key) for track in best.tracks if track.moves}
-    parting = {(track.names[0], track.key) for track in best.tracks if track.first}
+    moving = {(pair.names[0], pair.key) for pair in best.pairs if pair.moves}
+    parting = {(pair.names[0], pair.key) for pair in best.pairs if pair.first}
     lines = []
-    for track in best.tracks:
-        name, key = which = track.names[0], track.key
-        is_changed = key in diff.changed_settings(mine.settings[name], theirs.settings[name])
+    for pair in best.pairs:
+        name, key = which = pair.names[0], pair.key
+        is_changed = key in changed_settings(mine.settings[name], theirs.settings[name])
         if key != "lr" and is_changed and which in parting - moving:
             continue
-        for name in track.names:
+        for name in pair.names:
             settings[name].pop(key, None)
             others[name].pop(key, None)
-        lines += [_line(track, best)] if track.first else []
+        lines += [_line(pair, best)] if pair.first else []
     for name in settings.keys() & others.keys():
         for key in ("schedule", *CURVE_KEYS):
-            if not diff.has_plateau(settings[name][key], others[name].get(key)):
+            if not has_plateau(settings[name][key], others[name].get(key)):
                 del settings[name][key]
     if lines and hint:
         lines[-1] += f".{hint}"
-    return diff.differences(settings, others) + lines
+    return setting_differences(settings, others) + lines
 
 
-def _compare(mine: Side, theirs: Side, reading: Reading) -> _Result:
-    here, there = mine.curves(reading), theirs.curves(reading)
-    steps = range(there.start, reading.length.total_steps)
-    unit = int(reading.length.steps_per_epoch or 1) if reading.in_epochs else 1
+def _compare(mine: Side, theirs: Side, timing: Timing) -> _Result:
+    here, there = mine.replay(timing), theirs.replay(timing)
+    steps = range(there.start, timing.length.total_steps)
+    unit = int(timing.length.steps_per_epoch or 1) if timing.in_epochs else 1
     if not steps:
         raise ConfigError(
             f"total_steps={steps.stop // unit}, but the scheduler is at step {steps.start // unit} "
             "and cannot be wound back. Compare with a new optimizer and scheduler."
         )
-    pairs: dict[tuple[int, int], list[str]] = defaultdict(list)
+    members: dict[tuple[int, int], list[str]] = defaultdict(list)
     for name, index in here.group_of.items():
         if name in there.group_of:
-            pairs[index, there.group_of[name]].append(name)
-    tracks = [
-        _Track(names, key, index, (here.groups[ours], there.groups[old]))
-        for (ours, old), names in pairs.items()
+            members[index, there.group_of[name]].append(name)
+    pairs = [
+        _Pair(names, key, index, (here.groups[ours], there.groups[old]))
+        for (ours, old), names in members.items()
         for key, index in _numbers(mine.settings[names[0]], theirs.settings[names[0]])
         if key in ("lr", "weight_decay") or (key in here.groups[ours] and key in there.groups[old])
     ]
@@ -136,8 +140,8 @@ def _compare(mine: Side, theirs: Side, reading: Reading) -> _Result:
     with warnings.catch_warnings(action="ignore"):  # of schedulers that step with no optimizer
         try:
             for step, _ in zip(here.run(steps.start), there.run(steps.start), strict=True):
-                for track in tracks:
-                    track.observe(step, unit)
+                for pair in pairs:
+                    pair.observe(step, unit)
         except ConfigError:
             raise
         except (ValueError, ArithmeticError, LookupError) as error:
@@ -145,7 +149,7 @@ def _compare(mine: Side, theirs: Side, reading: Reading) -> _Result:
                 f"The scheduler fails after step {step} of {steps.stop} ({first_line(error)}). "
                 "Give the total_steps that it was built for."
             ) from error
-    return _Result(reading, tracks, steps)
+    return _Result(timing, pairs, steps)
 
 
 def _numbers(
@@ -155,30 +159,24 @@ def _numbers(
     yield "lr", None
     for key in (key for key in mine if key in theirs and key != "lr"):
         here, there = mine[key], theirs[key]
-        if _is_number(here) and _is_number(there):
+        if is_number(here) and is_number(there):
             yield key, None
         elif _are_numbers(here) and _are_numbers(there) and len(here) == len(there):
             yield from ((key, index) for index in range(len(here)))
 
 
 def _are_numbers(value: object) -> bool:
-    return isinstance(value, tuple | list) and all(map(_is_number, value))
+    return isinstance(value, tuple | list) and all(map(is_number, value))
 
 
-def _is_number(value: object) -> bool:
-    if isinstance(value, Tensor):
-        return value.numel() == 1
-    return isinstance(value, int | float) and not isinstance(value, bool)
-
-
-def _line(track: _Track, result: _Result) -> str:
-    assert track.first is not None
-    step, here, there = track.first
-    start = f"{some(track.names, 2)}: {track.label} {here:.7g} here, {there:.7g} there"
-    if not result.reading.in_epochs:
-        return f"{start} at step {step}; {track.count} of {len(result.steps)} steps differ"
-    epoch = int(result.reading.length.steps_per_epoch or 1)
+def _line(pair: _Pair, result: _Result) -> str:
+    assert pair.first is not None
+    step, here, there = pair.first
+    start = f"{some(pair.names, 2)}: {pair.label} {here:.7g} here, {there:.7g} there"
+    if not result.timing.in_epochs:
+        return f"{start} at step {step}; {pair.count} of {len(result.steps)} steps differ"
+    epoch = int(result.timing.length.steps_per_epoch or 1)
     when = "within" if step % epoch else "at the start of"
     advice = " (schedule.every='1 epoch' holds our lr for an epoch)" if step % epoch else ""
-    epochs = f"{track.count} of {len(result.steps) // epoch} epochs differ"
+    epochs = f"{pair.count} of {len(result.steps) // epoch} epochs differ"
     return f"{start} {when} epoch {step // epoch}; {epochs}{advice}"

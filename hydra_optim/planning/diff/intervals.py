@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 from hydra_optim.config.parsing import mistake, number
 from hydra_optim.config.schema import OptimConfig, Rule, Schedule, Stage
-from hydra_optim.planning.curves import Interval, Length, is_timms
+from hydra_optim.planning.diff.replay import Interval, Length, is_timms
 
 _STEPS_IN_ANY_EPOCH = 23
 """For epochs of unknown length. A prime, so that no usual number of steps equals an epoch."""
 
 
-class Reading(NamedTuple):
+class Timing(NamedTuple):
     """One way in which the old loop may run."""
 
     schedulers: list[tuple[Any, Interval]]
@@ -31,9 +31,7 @@ def read_length(total_steps: object, steps_per_epoch: object) -> Length:
     return Length(steps, number(steps_per_epoch, "steps_per_epoch", {"above": 0}))
 
 
-def readings(
-    scheduler: Any, interval: object, length: Length, config: OptimConfig
-) -> list[Reading]:
+def timings(scheduler: Any, interval: object, length: Length, config: OptimConfig) -> list[Timing]:
     """The likeliest first."""
     schedulers = _as_list(scheduler)
     stated: list[Any] = (
@@ -44,8 +42,8 @@ def readings(
         raise mistake("scheduler_interval", interval, fix)
     pairs = [(s, i or _own_interval(s)) for s, i in zip(schedulers, stated, strict=True)]
 
-    def reading(unknown: Interval, length: Length, **flags: bool) -> Reading:
-        return Reading([(s, i or unknown) for s, i in pairs], length, **flags)
+    def timing(unknown: Interval, length: Length, **flags: bool) -> Timing:
+        return Timing([(s, i or unknown) for s, i in pairs], length, **flags)
 
     if length.steps_per_epoch is None and any(i == "epoch" for _, i in pairs):
         if "epoch" in stated or not all(map(is_timms, schedulers)):
@@ -54,14 +52,14 @@ def readings(
         length = Length(length.total_steps, 1)
     intervals, schedules = {i for _, i in pairs}, [config.schedule, *config.group.values()]
     if not pairs or length.steps_per_epoch is None or _uses("own_clock", schedules):
-        return [reading("step", length)]
+        return [timing("step", length)]
     if length.steps_per_epoch == 1 and "step" not in intervals:
         length = Length(length.total_steps * _STEPS_IN_ANY_EPOCH, _STEPS_IN_ANY_EPOCH)
-        return [reading("epoch", length, in_epochs=True)]
+        return [timing("epoch", length, in_epochs=True)]
     if None not in intervals:
-        return [reading("step", length)]
+        return [timing("step", length)]
     is_held = _uses("every", schedules)
-    return [reading("step", length), reading("epoch", length, is_guess=not is_held)]
+    return [timing("step", length), timing("epoch", length, is_guess=not is_held)]
 
 
 def _as_list(scheduler: Any) -> list[Any]:

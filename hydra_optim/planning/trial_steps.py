@@ -2,10 +2,33 @@
 
 import contextlib
 import importlib
+import random
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+import torch
+
 _GLOBAL_TABLES = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+
+
+@contextlib.contextmanager
+def unnoticed(device: str) -> Iterator[None]:
+    """Also gives a class that draws noise the same draws each time."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with (
+            torch.device(device),
+            torch.inference_mode(False),
+            torch.random.fork_rng(devices=[torch.cuda.current_device()] if device != "cpu" else []),
+            without_global_hooks(),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 def without_global_hooks() -> contextlib.AbstractContextManager[None]:

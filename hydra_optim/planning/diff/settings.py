@@ -10,17 +10,15 @@ import torch
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import some
-from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import CURVE_KEYS, TIMED_KEYS
 from hydra_optim.planning.groups import GroupPlan
-from hydra_optim.planning.optimizer_wrappers import innermost
+from hydra_optim.planning.optimizer_wrappers import innermost, optimizers_in
 from hydra_optim.planning.planned import Planned, Split
 from hydra_optim.planning.targets import BACKEND_KEYS, Target, reads_groups, sample_of, signature_of
 from hydra_optim.planning.traits import algorithm, traits_of
 
 Settings = dict[str, Any]
 
-_OPTIMIZERS = "an optimizer or a list of optimizers"
 _BOOKKEEPING = ("params", "param_names", "name", "planned", "step")
 _KEPT_BY_SCHEDULERS = re.compile(r"initial_.*|(max|min)_lr|(max|base)_momentum|lr_scale")
 _OUR_OWN = re.compile(r"param_shapes|unstarted|frozen|average_decay|.*_step")
@@ -60,7 +58,7 @@ def live_settings(
     settings: dict[str, Settings] = {}
     plans: dict[str, Planned | None] = {}
     expected = "a plan, an optimizer or a list of optimizers"
-    for outer in as_list(optimizers, "other", expected):
+    for outer in optimizers_in(optimizers, "other", expected):
         for optimizer in innermost(outer):
             for index, (group, values) in enumerate(live_groups(optimizer)):
                 for name in trained_names(group, index, name_of, names):
@@ -136,7 +134,7 @@ def trained_names(
             yield name_of.get(tensor) or names.get(unknown, unknown)
 
 
-def differences(mine: Mapping[str, Settings], theirs: Mapping[str, Settings]) -> list[str]:
+def setting_differences(mine: Mapping[str, Settings], theirs: Mapping[str, Settings]) -> list[str]:
     lines = []
     for name in {**mine, **theirs}:
         if name not in theirs or name not in mine:
@@ -222,21 +220,3 @@ def _held_arguments(optimizer: Optimizer) -> Settings:
     held = {name: vars(optimizer).get(name) for name in sorted(names)}
     found = {name: value for name, value in held.items() if isinstance(value, int | float | str)}
     return found | getattr(optimizer, "whole_optimizer_settings", {})
-
-
-def as_list(given: object, key: str, expected: str = _OPTIMIZERS) -> list[Optimizer]:
-    """The optimizers, taken out of a wrapper that is none itself, as mmengine's is not."""
-    found = as_given(given, key, expected)
-    return [each if isinstance(each, Optimizer) else each.optimizer for each in found]
-
-
-def as_given(given: Any, key: str, expected: str = _OPTIMIZERS) -> list[Any]:
-    """The optimizers, each in its wrapper."""
-    if isinstance(wrappers := getattr(given, "optim_wrappers", None), Mapping):  # mmengine's
-        given = list(wrappers.values())
-    if isinstance(given, list | tuple):
-        return [optimizer for each in given for optimizer in as_given(each, key, expected)]
-    inner = getattr(given, "optimizer", None) if hasattr(given, "param_groups") else None
-    if not (isinstance(given, Optimizer) or isinstance(inner, Optimizer)):
-        raise mistake(key, given, f"expected {expected}.")
-    return [given]

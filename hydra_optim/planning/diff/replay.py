@@ -13,9 +13,9 @@ import hydra_optim
 from hydra_optim import private_api
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import OptimConfig
-from hydra_optim.planning.diff import as_list, trained_names
+from hydra_optim.planning.diff.settings import trained_names
 from hydra_optim.planning.groups import GroupPlan
-from hydra_optim.planning.optimizer_wrappers import innermost, layers
+from hydra_optim.planning.optimizer_wrappers import innermost, layers, optimizers_in
 from hydra_optim.planning.stand_in import stand_in_for
 from hydra_optim.planning.targets import Target
 
@@ -27,7 +27,7 @@ class Length(NamedTuple):
     steps_per_epoch: float | None
 
 
-class Curves(NamedTuple):
+class Replay(NamedTuple):
     """Schedulers over copies of the groups, so that stepping them changes nothing of a user's."""
 
     groups: list[dict[str, Any]]
@@ -73,27 +73,27 @@ def _calls(scheduler: Any) -> int:
     return int(getattr(scheduler, "last_epoch", 0))
 
 
-def planned_curves(
+def planned_replay(
     plans: Sequence[GroupPlan], targets: Mapping[str, Target], config: OptimConfig, length: Length
-) -> Curves:
+) -> Replay:
     stand_in = stand_in_for(plans, targets)
     # By its public name, since schedules are built on plans.
     scheduler = hydra_optim.build_scheduler(stand_in, config, *length)
     group_of = {name: index for index, plan in enumerate(plans) for name in plan.param_names}
-    return Curves(stand_in.param_groups, group_of, [(scheduler, "step")], length)
+    return Replay(stand_in.param_groups, group_of, [(scheduler, "step")], length)
 
 
-def live_curves(
+def live_replay(
     other: object,
     tensors: Mapping[str, Tensor],
     names: Mapping[str, str],
     schedulers: list[tuple[Any, Interval]],
     length: Length,
-) -> Curves:
-    parts = [part for optimizer in as_list(other, "other") for part in innermost(optimizer)]
+) -> Replay:
+    parts = [part for optimizer in optimizers_in(other, "other") for part in innermost(optimizer)]
     groups = [group for part in parts for group in part.param_groups]
     memo: dict[int, Any] = {id(tensor): tensor for group in groups for tensor in group["params"]}
-    known = [layer for optimizer in as_list(other, "other") for layer in layers(optimizer)]
+    known = [layer for optimizer in optimizers_in(other, "other") for layer in layers(optimizer)]
     for scheduler, _ in schedulers:
         name = type(scheduler).__name__
         optimizer: Any = getattr(scheduler, "optimizer", None)
@@ -114,7 +114,7 @@ def live_curves(
         for index, group in enumerate(groups)
         for name in trained_names(group, index, name_of, names)
     }
-    return Curves(copy.deepcopy(groups, memo), group_of, copy.deepcopy(schedulers, memo), length)
+    return Replay(copy.deepcopy(groups, memo), group_of, copy.deepcopy(schedulers, memo), length)
 
 
 def _keep_functions(scheduler: Any, memo: dict[int, Any]) -> None:

@@ -1,0 +1,1 @@
+"""`Plan.diff`: compares settings, values step by step, and what holds for the whole run."""
