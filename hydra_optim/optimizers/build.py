@@ -20,14 +20,14 @@ from hydra_optim.optimizers.part import attach, follow_tensors
 from hydra_optim.optimizers.sharding import sharding_of
 from hydra_optim.optimizers.stages import master_weights
 from hydra_optim.optimizers.stages.stages import Stages
-from hydra_optim.optimizers.state.format import describe, run_settings
+from hydra_optim.optimizers.state.format import describe
 from hydra_optim.optimizers.training_loop import TrainingLoop
 from hydra_optim.optimizers.update.class_step import torch_flags
 from hydra_optim.optimizers.update.matrices import stacked_names
 from hydra_optim.optimizers.update.rounding import check_rounding
 from hydra_optim.planning.groups import GroupPlan
 from hydra_optim.planning.plan import Plan
-from hydra_optim.planning.planned import Planned
+from hydra_optim.planning.planned import Planned, run_settings
 from hydra_optim.planning.resolve import resolve
 from hydra_optim.planning.targets import Target
 from hydra_optim.planning.traits import Traits, holds, traits_of

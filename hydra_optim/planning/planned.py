@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hydra_optim.config.schema import CURVE_KEYS, TIMED_KEYS, Duration
+from hydra_optim.config.schema import CURVE_KEYS, TIMED_KEYS, Duration, OptimConfig, stated
 
 FORMAT = 1
 KEY = "planned"
@@ -95,6 +95,22 @@ class Planned:
 
 
 _FIELDS = [each.name for each in dataclasses.fields(Planned)]
+
+
+def run_settings(config: OptimConfig) -> dict[str, str | None]:
+    """As text, because a distributed checkpoint loads only what keeps its structure."""
+    keys = ("schedule", "weight_decay_schedule", "lookahead", "grad_clip")
+    settings = {key: stated(getattr(config, key)) for key in keys}
+    if config.weight_average.decay is not None:  # a new key would stop older checkpoints loading
+        settings["weight_average"] = stated(config.average_in_effect)
+    if config.option_schedules:
+        settings["option_schedules"] = stated(config.option_schedules)
+    if settings["schedule"] == {"kind": "constant"}:
+        settings["schedule"] = None
+    return {
+        key: json.dumps(value, default=lambda item: type(item).__name__) if value else None
+        for key, value in settings.items()
+    }
 
 
 def is_number(value: object) -> bool:

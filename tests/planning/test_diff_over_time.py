@@ -189,3 +189,16 @@ def test_a_function_that_came_as_an_object_cannot_be_exported():
     cfg = {"optimizer": SGD} | rule(option_schedules={"momentum": {"function": lambda t, n: 0.5}})
     with pytest.raises(ConfigError, match="dotted path"):
         export(MODEL, build_optimizer(MODEL, cfg))
+
+
+def test_the_averages_decay_is_compared_as_lr_transfer_has_raised_it():
+    def config(decay, **keys):
+        return {"optimizer": SGD, "weight_average": {"decay": decay}} | keys
+
+    doubled = config(0.5, lr_transfer={"base_batch_size": 8, "batch_size": 16})
+    transferred = resolve(MODEL, doubled)
+    assert transferred.diff(build_optimizer(MODEL, doubled)) == []
+    with_twice_the_lr = {"optimizer": SGD | {"lr": 0.2}}
+    assert transferred.diff(resolve(MODEL, config(0.25, **with_twice_the_lr))) == []
+    [line] = transferred.diff(resolve(MODEL, config(0.5, **with_twice_the_lr)))
+    assert line == "weight_average: {'decay': 0.25} here, {'decay': 0.5} there"

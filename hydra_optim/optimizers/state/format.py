@@ -10,7 +10,6 @@ import torch
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.config.schema import OptimConfig, stated
 from hydra_optim.optimizers.groups import (
     AVERAGE,
     COUNTER_OF,
@@ -33,22 +32,6 @@ _FORMAT_WITH_NOTES = 1.1
 _FORMAT_WITH_STAGES_NOTES = 1.2
 _STAGES = "stages"
 _TIMM_SLOW_WEIGHT = "lookahead_slow_buff"
-
-
-def run_settings(config: OptimConfig) -> dict[str, str | None]:
-    """As text, because a distributed checkpoint loads only what keeps its structure."""
-    keys = ("schedule", "weight_decay_schedule", "lookahead", "grad_clip")
-    settings = {key: stated(getattr(config, key)) for key in keys}
-    if config.weight_average.decay is not None:  # a new key would stop older checkpoints loading
-        settings["weight_average"] = stated(config.average_in_effect)
-    if config.option_schedules:
-        settings["option_schedules"] = stated(config.option_schedules)
-    if settings["schedule"] == {"kind": "constant"}:
-        settings["schedule"] = None
-    return {
-        key: json.dumps(value, default=lambda item: type(item).__name__) if value else None
-        for key, value in settings.items()
-    }
 
 
 def describe(group: Group, optimizer: Optimizer, common: Planned) -> None:

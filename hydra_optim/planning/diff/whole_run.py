@@ -7,19 +7,16 @@ from typing import Any
 from torch import Tensor
 
 from hydra_optim.config.schedule_validation import functions_in
-from hydra_optim.config.schema import CURVE_KEYS, OptimConfig, stated
+from hydra_optim.config.schema import CURVE_KEYS, OptimConfig
 from hydra_optim.planning.diff.settings import Settings, changed_settings, has_plateau
 from hydra_optim.planning.optimizer_wrappers import optimizers_in
-from hydra_optim.planning.planned import Planned
+from hydra_optim.planning.planned import Planned, run_settings
 
 _KEYS = ("schedule", *CURVE_KEYS, "weight_average")
 
 
 def planned_run(config: OptimConfig, tensors: Iterable[Tensor]) -> Settings:
-    values = {key: stated(getattr(config, key)) or None for key in _KEYS}
-    run: Settings = json.loads(json.dumps(values, default=lambda item: type(item).__name__))
-    if config.weight_average.decay is None:
-        run["weight_average"] = None
+    run = _decoded(run_settings(config))
     if any(tensor.is_floating_point() and tensor.element_size() == 2 for tensor in tensors):
         run["weight_rounding"] = config.weight_rounding.replace("auto", "stochastic")
     # As text, a function that came as an object is only its key.
@@ -36,7 +33,11 @@ def _functions(value: object) -> list[Any]:
 def live_run(other: object) -> Settings:
     groups = (group for each in optimizers_in(other, "other") for group in each.param_groups)
     planned = next(filter(None, map(Planned.of, groups)), None)
-    return {key: json.loads(planned.run.get(key) or "null") for key in _KEYS} if planned else {}
+    return _decoded(planned.run) if planned else {}
+
+
+def _decoded(run: dict[str, str | None]) -> Settings:
+    return {key: json.loads(run.get(key) or "null") for key in _KEYS}
 
 
 def run_differences(mine: Settings, theirs: Settings, by_steps: bool) -> list[str]:
