@@ -14,6 +14,7 @@ from torch import nn
 
 import hydra_optim
 from hydra_optim import private_api
+from hydra_optim.planning.optimizer_wrappers import ATTACHMENT
 from hydra_optim.private_api import ATTRIBUTE, FEATURES, NAME, THEY_READ, THEY_SET, Feature, check
 from tests import private_names
 from tests.helpers import ROOT
@@ -101,6 +102,7 @@ def test_the_installed_dependency_has_the_names(key, no_process_group_left):
 
 def test_every_private_name_in_the_source_has_a_row():
     ours = {name for path in SOURCE for name in private_names.defined_in(parsed(path))}
+    ours.add(ATTACHMENT)  # we set it through `vars`
     found = {str(path): private_names.unlisted(path, ours, ROWS) for path in SOURCE}
     assert {path: names for path, names in found.items() if names} == {}
 
@@ -153,6 +155,7 @@ def test_no_private_name_is_imported_before_it_can_be_checked():
 def test_the_scan_finds_each_kind_of_use(code, name, tmp_path, importable):
     path = importable("user", f"from torch import nn\n{code}")
     ours = {"_ours", *private_names.defined_in(parsed(path))}
+    ours.add(ATTACHMENT)  # we set it through `vars`
     assert private_names.unlisted(path, ours, [], tmp_path) == [name]
     assert private_names.unlisted(path, ours, [f"package:{name}"], tmp_path) == []
 
