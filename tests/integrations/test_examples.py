@@ -1,4 +1,4 @@
-"""docs/other-trainers.md, run as it is written."""
+"""The manual's pages on trainers and apps, run as they are written."""
 
 import runpy
 import shlex
@@ -22,7 +22,6 @@ def loss(model, dataset):
     "heading",
     [
         "Your own loop",
-        "Adapters",
         "Lightning without the adapter",
         "Hugging Face Trainer without the adapter",
         "accelerate",
@@ -37,10 +36,26 @@ def test_the_example_trains(heading):
     assert loss(model, dataset) < before - 0.02
 
 
+def test_the_lightning_adapters_example_learns_to_double():
+    torch.manual_seed(0)
+    [block] = blocks("Lightning")
+    net = run(block, {"__name__": "example"})["module"].net
+    assert [net.weight.item(), net.bias.item()] == pytest.approx([2, 0], abs=0.1)
+
+
+def test_the_hugging_face_adapters_example_trains():
+    torch.manual_seed(0)
+    setup, training = blocks("The Hugging Face Trainer")
+    names = run(setup, {})
+    before = loss(names["model"], names["dataset"])
+    run(training, names)
+    assert loss(names["model"], names["dataset"]) < before - 0.02
+
+
 @pytest.mark.slow
 def test_the_search_example_uses_what_it_tries():
-    [block] = blocks("The Hugging Face adapter")
-    trainer = run(block, shared_setup())["trainer"]
+    page = blocks("The Hugging Face Trainer") + blocks("Hyperparameter search")
+    trainer = run("".join(page), {})["trainer"]
     tried = trainer.state.trial_params
     assert trainer.lr_scheduler.base_lrs[0] == tried["lr"]
     assert trainer.optimizer.optimizer.k == tried["k"]
