@@ -345,6 +345,15 @@ def test_an_optimizer_that_a_callback_puts_in_our_place_is_refused():
         trainer.train()
 
 
+def test_a_loop_of_its_own_that_never_asks_for_our_optimizer_gets_a_warning():
+    class OwnLoop(transformers.Trainer):
+        def train(self):
+            torch.optim.Adam(self.model.parameters()).step()
+
+    with pytest.warns(OptimWarning, match="optim_cfg was not used"):
+        make(SGD, OwnLoop).train()
+
+
 # Starting again
 
 

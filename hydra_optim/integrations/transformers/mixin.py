@@ -37,7 +37,7 @@ from hydra_optim.selection.examples import Example, run_once
 
 
 class OptimMixin(Checkpoints):
-    """Makes any subclass of `transformers.Trainer` train as a config says. Name it first.
+    """Makes a subclass of `transformers.Trainer` train as a config says. Name it first.
 
     Args:
         optim_cfg: The config, as for `build_optimizer`. The other arguments are the trainer's.
@@ -99,6 +99,12 @@ class OptimMixin(Checkpoints):
         if self._optim_run:
             self._optim_run.end()
             self._check_length(self._optim_run)
+        else:
+            warn(
+                f"optim_cfg was not used: the training loop of {type(self).__name__} never called "
+                "create_optimizer. Give that loop the results of hydra_optim.build_optimizer and "
+                "build_scheduler instead."
+            )
         return output
 
     def _check_length(self, run: Run) -> None:

@@ -51,7 +51,8 @@ def match_positions(
     if ours != theirs:
         raise ConfigError(
             f"This optimizer state has no names, and its groups hold {theirs} tensors where ours "
-            f"hold {ours}. Load it with rules that give the same groups."
+            f"hold {ours}. Load it into the optimizer that saved it, and then call "
+            "hydra_optim.adopt(optimizer, old_optimizer)."
         )
     remaining = iter(saved)
     return [[next(remaining) for _ in range(size)] for size in ours]
