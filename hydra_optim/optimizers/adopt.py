@@ -1,20 +1,28 @@
 """Takes over the state of a hand-built optimizer."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.optimizers.attachment import loop_of, require_built
-from hydra_optim.optimizers.groups import COUNTER_OF, SLOW_WEIGHT, Group, names_of, parameters
+from hydra_optim.optimizers.groups import (
+    AVERAGE,
+    COUNTER_OF,
+    SLOW_WEIGHT,
+    Group,
+    names_of,
+    parameters,
+)
 from hydra_optim.optimizers.part import follow_tensors
 from hydra_optim.optimizers.stages.stages import containers_in, stages_of
 from hydra_optim.optimizers.state.apex_checkpoints import ALGORITHMS, to_torch_format
 from hydra_optim.optimizers.state.format import Saved, read_saved, saved_generator
-from hydra_optim.optimizers.state.loading import as_aligned
+from hydra_optim.optimizers.state.loading import as_aligned, steps_taken
 from hydra_optim.optimizers.state.matching import check_shape
+from hydra_optim.optimizers.state.old_average import OldAverage
 from hydra_optim.optimizers.state.regroup import BY_HAND, regroup, running_values
 from hydra_optim.optimizers.state.takeover import own_entries
 from hydra_optim.planning.diff.settings import hyperparameters
@@ -23,7 +31,13 @@ from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.traits import algorithm
 
 
-def adopt(optimizer: Optimizer, old_optimizer: Optimizer | Sequence[Optimizer]) -> None:
+def adopt(
+    optimizer: Optimizer,
+    old_optimizer: Optimizer | Sequence[Optimizer],
+    *,
+    average: Mapping[str, Tensor] | None = None,
+    steps: int | None = None,
+) -> None:
     """Give `optimizer` a copy of the state of `old_optimizer`, tensor by tensor.
 
     The groups need not agree, and the settings stay those of the plan. For a stock checkpoint,
@@ -32,6 +46,10 @@ def adopt(optimizer: Optimizer, old_optimizer: Optimizer | Sequence[Optimizer]) 
     Args:
         optimizer: What `build_optimizer` gave, or a trainer's wrapper around it.
         old_optimizer: An optimizer over the same parameters, or a list of them.
+        average: The state dict of the old run's weight average (EMA), for `weight_average` to go
+            on from.
+        steps: The number of steps that the old run has taken. It is needed only with `average`, if
+            `weight_average` has `warmup` or `every`, and the old optimizer counts no steps (SGD).
 
     Raises:
         ConfigError: For another algorithm or another model. Nothing has changed then.
@@ -65,11 +83,19 @@ def adopt(optimizer: Optimizer, old_optimizer: Optimizer | Sequence[Optimizer]) 
         raise _another_algorithm(names[tensor], part, sources[tensor])
     for tensor in filter(sources.__contains__, names):
         check_shape(names[tensor], tensor, sources[tensor], sharding)
+    old_average = None if average is None else OldAverage(average, ours)
+    aligned = as_aligned(ours, regrouped, own_entries(ours, old_parts), sharding)
+    if old_average:
+        old_average.add_weights(aligned, steps_taken(aligned) if steps is None else steps)
     _warn_of_gaps(ours, names, sources)
-    ours.load_state_dict(as_aligned(ours, regrouped, own_entries(ours, old_parts), sharding))
+    if not old_average:
+        _warn_of_a_new_average(ours, sources)
+    ours.load_state_dict(aligned)
     for stages in containers_in(ours).values():
         for old, old_stages in containers_in(*olds).items():
             stages.continue_from(old_stages, old)
+    if old_average:
+        old_average.give_statistics()
 
 
 def _read(old: Optimizer) -> Iterator[tuple[Tensor, Saved]]:
@@ -113,3 +139,13 @@ def _warn_of_gaps(ours: Optimizer, names: dict[Tensor, str], sources: dict[Tenso
     had_lookahead = any(SLOW_WEIGHT in source.state for source in sources.values())
     if had_lookahead and COUNTER_OF[SLOW_WEIGHT] not in ours.param_groups[0]:
         warn("The old optimizer's slow weights are left, because lookahead.k is not set.")
+
+
+def _warn_of_a_new_average(ours: Optimizer, sources: dict[Tensor, Saved]) -> None:
+    had_average = any(AVERAGE in source.state for source in sources.values())
+    if COUNTER_OF[AVERAGE] in ours.param_groups[0] and not had_average:
+        warn(
+            "weight_average starts from the model's present weights. If the old run kept an "
+            "average (EMA), pass its state dict to adopt as average=. If it kept none, "
+            "average=model.state_dict() says so."
+        )

@@ -112,7 +112,7 @@ def _cause(earlier: Earlier, group: Group, scheduler: Scheduling | None) -> str:
         has_steps = scheduler and scheduler.group_schedules.counts_steps()
         fix = ' To set the step, call scheduler.load_state_dict({"last_epoch": STEPS}).'
         return (
-            "because the plan does not go on from the lr of the steps taken so far. Check that "
+            "because the config gives another lr at this step than the old run had. Check that "
             "optimizer.lr, the rules and the schedule are those of the old run."
         ) + (fix if has_steps else "")
     if (now := _schedule_of(group)) != earlier.schedule:

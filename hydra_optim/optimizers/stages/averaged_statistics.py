@@ -4,7 +4,7 @@ import base64
 import contextlib
 import dataclasses
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -56,9 +56,16 @@ class AveragedStatistics:
         self.load({})
 
     def load(self, saved: dict[str, Any]) -> None:
-        self._loaded = {name: _decoded(*text) for name, text in saved.items()}
+        self.start_from({name: _decoded(*text) for name, text in saved.items()})
+
+    def start_from(self, averages: Mapping[str, Tensor]) -> None:
+        """`averages` goes by the names of a state dict, and is kept without a copy."""
+        self._loaded = dict(averages)
         self._known = [dataclasses.replace(each, average=None) for each in self._known]
         self._searched_at = None
+
+    def names(self) -> list[str]:
+        return [each.name for each in self._as_they_are() if each.block_trains]
 
     def saved(self, weights: Collection[Tensor]) -> dict[str, Any]:
         return {each.name: _encoded(average) for each, average in self._averaged(weights)}

@@ -95,14 +95,14 @@ def load(
         load_aligned(state_dict)
         vars(optimizer).update(tables)
     if sources := getattr(state_dict, "sources", ()):
-        steps = functools.partial(_steps_taken, state_dict)
+        steps = functools.partial(steps_taken, state_dict)
         jumps = loop_of(optimizer).checks.jumps
         jumps.expect(optimizer.param_groups, sources, steps, new_peaks_are_known=is_checkpoint)
     for hook in post_hooks.values():
         hook(optimizer)
 
 
-def _steps_taken(state_dict: StateDict) -> int | None:
+def steps_taken(state_dict: StateDict) -> int | None:
     entries = (entry for entry in state_dict["state"].values() if isinstance(entry, Mapping))
     counts = (each.get("step") for each in (*entries, *state_dict["param_groups"]))
     return max((int(count) for count in counts if count is not None), default=None)
