@@ -33,7 +33,7 @@ class LrRatiosConfig:
     budget: int = 16
     """The most jobs."""
     mode: str | None = None
-    """Which scores are better, `min` or `max`. Unset, the app function's `score_mode`, or `min`."""
+    """Which scores are better, `min` or `max`. The default is `min`, but `max` for train.py."""
     keys: Any = None
     """The keys to search. Unset, `optimizer.lr` and each lr that the rules set."""
     batch: int | None = None

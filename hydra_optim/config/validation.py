@@ -140,7 +140,10 @@ def _as_mapping(cfg: object) -> Mapping[Any, Any]:
 def _refuse_bare_sections(raw: dict[str, Any]) -> None:
     for key in ("optimizer", "group"):
         if isinstance(name := raw[key], str) and name.isidentifier():
-            fix = f"only Hydra knows presets by name. Use compose('{key}={name}'), or write it out."
+            fix = (
+                f"only Hydra knows presets by name. Use compose('{key}={name}'), or write it out. "
+                f"If your app has our keys under SECTION, type {key}@SECTION.{key}={name}."
+            )
             raise mistake(key, name, fix)
     rules = raw["group"]
     if isinstance(rules, dict) and "select" in rules and not _has_select(rules["select"]):

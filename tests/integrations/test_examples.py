@@ -4,9 +4,11 @@ import runpy
 import shlex
 import sys
 
+import hydra
 import pytest
 import torch
 
+import hydra_optim
 from tests.integrations.examples import blocks, run, shared_setup
 
 pytestmark = pytest.mark.filterwarnings("error::hydra_optim.OptimWarning")
@@ -76,6 +78,16 @@ def test_another_hydra_app_gets_the_presets(heading, node, tmp_path, monkeypatch
         "['bias'] 0.5 0.0",
         "['weight'] 0.5 0.1",
     ]
+
+
+def test_two_sections_of_one_app_are_independent(tmp_path):
+    [config] = blocks("Two optimizers", "yaml")
+    (tmp_path / "config.yaml").write_text(config)
+    with hydra.initialize_config_dir(str(tmp_path), version_base="1.3"):
+        cfg = hydra.compose("config", ["optimizer@gen.optimizer=sgd"])
+    gen, disc = (hydra_optim.build_optimizer(torch.nn.Linear(1, 1), cfg[key]) for key in cfg)
+    assert (type(disc), disc.defaults["lr"]) == (torch.optim.Adam, 4e-4)
+    assert gen.param_groups[0]["lr"] == 0.1 and "average_step" in gen.param_groups[0]
 
 
 TEMPLATE = {
