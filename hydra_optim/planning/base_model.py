@@ -20,6 +20,7 @@ from hydra_optim.selection.model.models import as_module
 Shape = tuple[int, ...]
 
 KEY = "lr_transfer.base_model"
+_TO_WRITE = "In your own loop, write one with json.dump(plan.to_dict(), file)."
 _NUMBER = re.compile(r"\d+")
 
 
@@ -85,8 +86,7 @@ def _from_plan(path: Path) -> dict[str, Shape]:
             for each in (name, *entry["aliases"])
         }
     except OSError as error:
-        fix = f"cannot be read ({error.strerror}). Give the path of the small run's plan.json."
+        fix = f"cannot be read ({error.strerror}). Give the small run's plan.json. {_TO_WRITE}"
         raise mistake(KEY, str(path), fix) from None
     except (ValueError, KeyError, TypeError, AttributeError):
-        fix = "is not a plan.json. Write one with json.dump(plan.to_dict(), file)."
-        raise mistake(KEY, str(path), fix) from None
+        raise mistake(KEY, str(path), f"is not a plan.json. {_TO_WRITE}") from None

@@ -105,7 +105,8 @@ def _match_rules(
             warnings.extend(f"{key}: {pattern} matches nothing." for pattern in match.dead)
             warnings.extend(
                 f"{key} also reaches {some(missed)}, which is tied to a parameter that it names. "
-                "Select all names of a tied tensor to confirm this."
+                "If you mean that, confirm it by writing the selector as "
+                f"{describe(Selector(any=[selector, Selector(name=list(missed))]))}."
                 for missed in match.partial_ties.values()
             )
         return match.indices

@@ -145,6 +145,9 @@ def table(
         shown = f" {_outline(decay)}" if isinstance(decay, Curve) else f"={decay:g}"
         every = config.weight_average.every
         parts.append(f"average decay{shown}" + (f" every {every} steps" if every > 1 else ""))
+    if config.lr_transfer.base_model is not None:  # also ×1, which shows a base of the wrong width
+        ratios = (parameter._outcome.fan_in_ratio for parameter in parameters.values())
+        parts.append(f"width ×{max(ratios, key=lambda ratio: max(ratio, 1 / ratio)):.3g}")
     if (ratio := config.lr_transfer.batch_ratio) != 1:
         parts.append(f"batch ×{ratio:g}")
     if config.weight_rounding != "auto":

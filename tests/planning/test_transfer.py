@@ -6,6 +6,7 @@ import json
 import pytest
 import timm
 import torch
+import yaml
 from torch import nn
 
 import hydra_optim
@@ -238,3 +239,19 @@ def test_the_trainer_knows_its_batch_size(tmp_path, capsys):
     sizes = ["trainer.batch_size=8", "trainer.accumulate=2", "lr_transfer.base_batch_size=4"]
     main([*sizes, "explain=logit_scale", f"hydra.run.dir={tmp_path}"])
     assert "× 2          lr_transfer: the square root of batch 16 / 4" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("width", "shown"), [(32, "×4"), (8, "×1"), (4, "×0.5")])
+def test_the_plans_heading_shows_the_width_even_if_the_base_is_no_narrower(width, shown):
+    assert f"width {shown}:" in str(planned(Language(width), Language(8)))
+
+
+def test_the_selector_that_the_warning_of_a_tie_offers_is_quiet_and_loses_nothing():
+    model = Language(8, tied=True)
+    model.positions = nn.Embedding(5, 8)
+    rule = {"select": {"role": "embedding"}, "lr_mult": 2}
+    with pytest.warns(hydra_optim.OptimWarning, match="tied") as caught:
+        planned(model, None, group={"tables": rule})
+    offered = yaml.safe_load(str(caught[0].message).partition("selector as ")[2].rstrip("."))
+    plan = planned(model, None, group={"tables": rule | {"select": offered}})
+    assert scaled(plan) == {"embed.weight": 2, "positions.weight": 2}
