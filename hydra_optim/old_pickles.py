@@ -1,4 +1,4 @@
-"""All that only the pickles of earlier releases need, which are those of formats 1 and 1.1.
+"""Loads the pickles of earlier releases, which wrote formats 1 and 1.1.
 
 A pickle names classes and functions by module. `_NAMES` answers each name that is gone with the
 present object, or with a stand-in that turns the old attributes into one. No stand-in outlives the
@@ -19,13 +19,17 @@ State = dict[str, Any]
 
 
 def install() -> None:
-    """Last among the finders, so that it is asked only for modules that are gone."""
+    """Add our module finder last, so that it is asked only for modules that no longer exist."""
     if _Finder not in sys.meta_path:
         sys.meta_path.append(_Finder)
 
 
 def serve_old_names(module: str) -> None:
-    """Sets its `__getattr__` from here, since mypy accepts any name from a module that has one."""
+    """Let a module that still exists answer for the names that it once had.
+
+    This sets its `__getattr__` from outside, because mypy accepts any name from a module that
+    defines one.
+    """
     names = _NAMES[module.removeprefix(_PACKAGE)]
 
     def find(name: str) -> Any:
@@ -57,13 +61,13 @@ def _present(name: str) -> Any:
 
 
 def _become(stand_in: Any, name: str) -> Any:
-    """In place, since the pickle may already have handed the stand-in to others."""
+    """Change its class in place, since the pickle may already have handed it to others."""
     stand_in.__class__ = _present(name)
     return stand_in
 
 
 class _Record:
-    """Takes the old attributes, for its owner's converter to read or drop."""
+    """Holds an old object's attributes, which its owner's converter reads or drops."""
 
 
 class _Nothing:
@@ -127,7 +131,7 @@ def _rebuild_1(make: Callable[..., Any], args: Any, state: State, attached: list
 
 
 class _LoopChecks:
-    """Shared as the training loop is now, so it becomes that."""
+    """Becomes the `TrainingLoop`, which the parts share as they once shared the checks."""
 
     def __setstate__(self, state: State) -> None:
         loop = _become(self, "optimizers.training_loop:TrainingLoop")

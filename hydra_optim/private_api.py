@@ -301,7 +301,7 @@ _found: dict[str, bool] = {}
 
 
 def optional(path: str) -> Any:
-    """What `module:name` names, or None. For what only makes us faster."""
+    """The object at `module:name`, or None. Use it for names that only make us faster."""
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError):
@@ -309,7 +309,7 @@ def optional(path: str) -> Any:
 
 
 def check(key: str, instance: object = None) -> bool:
-    """Whether a feature's names are all there. If correctness needs one that is gone, say so.
+    """Whether all of a feature's names exist. Warns or raises if correct results need one.
 
     A feature is looked at once in a process, so a warning comes once. An error comes each time.
     """

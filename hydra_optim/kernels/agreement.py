@@ -1,4 +1,4 @@
-"""Lets all ranks make one choice, with no collective.
+"""Lets all ranks make the same choice without a collective call.
 
 Two sets of kernels differ in the last bit, so replicas that chose differently would drift apart.
 A collective would hang if some rank never asked, as when only rank 0 has this optimizer. So the
@@ -14,7 +14,7 @@ import torch.distributed as dist
 from hydra_optim import private_api
 
 PATIENCE = datetime.timedelta(seconds=60)
-"""How long those who voted yes wait for the others, who may never need to know."""
+"""How long a rank that voted yes waits for the others, which may never ask."""
 
 
 def has_other_ranks() -> bool:

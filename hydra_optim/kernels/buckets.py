@@ -47,7 +47,7 @@ class Bucket:
         return column in self.work.columns
 
     def load(self, column: Column) -> Tensor:
-        """A column's elements, in fp32 or wider. They may be its very memory."""
+        """A column's elements, in fp32 or wider. The result may be a view of the tensor."""
         flat = [segment.tensors[column].reshape(-1) for segment in self.segments]
         return (torch.cat(flat) if len(flat) > 1 else flat[0]).to(self.dtype)
 
@@ -67,7 +67,7 @@ class Bucket:
 
     @property
     def factor(self) -> Tensor:
-        """For each element, the factor that the pass was given for its row."""
+        """For each element, the factor that the pass was given for the element's tensor."""
         assert self._factors is not None
         return self.spread(self._factors.to(self.dtype))
 
@@ -100,7 +100,7 @@ class Bucket:
 
 
 def buckets(work: Work, factors: Tensor | None) -> Iterator[Bucket]:
-    """Every element once, in order."""
+    """Buckets that hold every element of the work once, in order."""
     limit = CPU_BUCKET if work.params[0].is_cpu else GPU_BUCKET
     segments: list[Segment] = []
     memories: set[int] = set()

@@ -35,9 +35,10 @@ def has_fast_kernels(device: torch.device) -> bool:
 
 
 def backend_on(device: torch.device) -> Literal["c", "triton", "reference"]:
-    """Which set takes the ordinary tensors that need our kernels. Ask only for such tensors.
+    """Which set of kernels takes ordinary tensors on this device.
 
-    Under `auto` on a GPU, it warns if that is the reference.
+    Under `auto` on a GPU it warns if that is the reference. So ask only about tensors that need our
+    kernels.
     """
     fast = _usable_kernels(device)
     if fast is None:
@@ -76,13 +77,18 @@ def _warn_of_unfit(weights: list[Tensor]) -> None:
             "unfit",
             f"Triton cannot take {len(weights)} of the optimizer's tensors, the first of shape "
             f"{list(weights[0].shape)}, so they are stepped in plain torch operators. "
-            f"{probation.COST} Triton takes fp32, bf16 and fp16 tensors of no subclass that have "
-            f"no gaps and share no memory. {VARIABLE}=torch accepts the cost quietly.",
+            f"{probation.COST} Triton takes fp32, bf16 and fp16 tensors that are not of a "
+            "subclass, have no gaps in memory, and share no memory. To accept the cost without "
+            f"this warning, set {VARIABLE}=torch.",
         )
 
 
 class _Divided:
-    """Two sets that act as one, so that ranks which divide differently still exchange alike."""
+    """Runs the fast kernels on some rows and the reference on the others.
+
+    To the caller they are one set, so ranks that divide their rows differently still make the same
+    collective calls.
+    """
 
     def __init__(
         self, work: Work, fast: FastKernels, table: AddressTable, unfit: list[int]

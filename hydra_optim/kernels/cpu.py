@@ -40,7 +40,7 @@ class _Job(ctypes.Structure):
 
 
 class CKernels:
-    """Takes a table in which every row is fit."""
+    """Runs passes in C. `tabulate` must have accepted every row of the table."""
 
     def __init__(self, work: Work, table: AddressTable) -> None:
         self.work, self.table = work, table

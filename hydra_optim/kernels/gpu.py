@@ -18,7 +18,7 @@ _OPTIONS = {"enable_fp_fusion": True}  # said outright, since Triton's default i
 
 
 class TritonKernels:
-    """Takes a table in which every row is fit."""
+    """Runs passes in Triton. `tabulate` must have accepted every row of the table."""
 
     def __init__(self, work: Work, table: AddressTable) -> None:
         self.work, self.table, self.device = work, table, work.params[0].device
@@ -50,7 +50,7 @@ class TritonKernels:
         return norms
 
     def arguments(self, kind: Pass, factors: Tensor | None) -> dict[str, Any]:
-        """For `triton_passes.run_chunk`."""
+        """The arguments of `triton_passes.run_chunk`."""
         f, extras = self.work.formula, self.work.extras
         shape = kind.norm_count, len(self.owners)
         numbers = triton_passes.Numbers(

@@ -1,4 +1,4 @@
-"""What a list of tensors is like, worked out once for all lists that look the same.
+"""The shapes, strides and kinds of a list of tensors, cached for lists that look the same.
 
 Any tensor may be replaced or cast between two steps, and asking each again in Python takes as long
 as a third of the update. The guards of torch's compiler ask in C++, and hold no tensor.
@@ -44,12 +44,12 @@ class Layouts:
 
 @functools.lru_cache(maxsize=256)
 def _first_seen(geometry: tuple[Any, ...]) -> tuple[Any, ...]:
-    """So that equal ones are mostly one object, and compare at once."""
+    """Return one shared object for equal geometries, so that `is` can compare them."""
     return geometry
 
 
 class Described(list[Tensor]):
-    """A list that is asked for its layouts only once. It must not outlive the step that made it."""
+    """A list of tensors with its layouts, read once. It must not outlive the step that made it."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         super().__init__(tensors)
@@ -98,7 +98,7 @@ def by_kind(tensors: list[Tensor]) -> list[list[Tensor]]:
 
 
 def sharing_memory(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Those whose memory may meet another's, as tied weights' does after a load with `assign`."""
+    """The tensors whose memory may overlap another's, as that of tied weights can."""
     if len(tensors) < 2:
         return []
     parts = tensors if layouts_of(tensors).strides else list(map(_memory, tensors))

@@ -31,7 +31,7 @@ norm = _or_one_by_one("torch:_foreach_norm", torch.linalg.vector_norm)
 
 
 def fused(name: str) -> Any:
-    """torch's whole step of "adam", "adamw" or "sgd", or None. Our own kernels can stand in."""
+    """torch's fused step for "adam", "adamw" or "sgd", or None if torch no longer has it."""
     paths = {
         "adam": "torch:_fused_adam_",
         "adamw": "torch:_fused_adamw_",

@@ -1,4 +1,4 @@
-"""Triton by default: each variant is used only once it has passed its check on this device."""
+"""Uses each variant of a Triton kernel only after it has passed a check on this device."""
 
 import importlib
 import logging
@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 
 OLDEST_TRITON = (3, 4)
 COST = (
-    "For bf16 AdamW, that moves about 400 bytes for each parameter where one kernel moves 14, in "
-    "thousands of launches."
+    "That is slow: for bf16 AdamW, they move about 400 bytes for each parameter, in thousands of "
+    "launches, where one kernel moves 14."
 )
 
 _verdicts: dict[Hashable, bool] = {}
@@ -26,7 +26,7 @@ _warned: set[str] = set()
 
 
 def triton_kernels() -> FastKernels:
-    """Raises whatever keeps Triton from being used."""
+    """Import our Triton kernels. Raises the error that keeps Triton from being used, if any."""
     version = importlib.import_module("triton").__version__
     if tuple(map(int, re.findall(r"\d+", version))) < OLDEST_TRITON:
         raise ImportError(f"Triton {version} is too old")
@@ -36,7 +36,7 @@ def triton_kernels() -> FastKernels:
 
 
 def is_installed() -> bool:
-    """On every rank. Asked only for tensors that need it, so that nobody else is warned."""
+    """Whether every rank has Triton. It warns if not, so ask only for tensors that need it."""
 
     def find_fault() -> None:
         triton_kernels()
@@ -84,10 +84,11 @@ def _is_trusted(subject: Hashable, device: Hashable, find_fault: Callable[[], st
         if not trusted:
             warn_once(
                 "triton",
-                f"Triton cannot be used ({fault or 'it failed on another rank'}), so the optimizer "
-                f"steps some tensors on the GPU in plain torch operators. {COST} Install Triton "
-                "3.4 or newer and a C compiler, or keep the weights in fp32, or set "
-                "weight_rounding=nearest. HYDRA_OPTIM_KERNELS=torch accepts the cost quietly.",
+                f"Triton cannot be used ({fault or 'it failed on another rank'}), so the "
+                f"optimizer steps some tensors on the GPU in plain torch operators. {COST} "
+                "Install Triton 3.4 or newer and a C compiler, or keep the weights in fp32, or "
+                "set weight_rounding=nearest. To accept the cost without this warning, set "
+                "HYDRA_OPTIM_KERNELS=torch.",
             )
     return _verdicts[key]
 

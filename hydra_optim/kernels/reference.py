@@ -52,7 +52,7 @@ def lamb_moments(bucket: Bucket, f: Formula, param: Tensor) -> list[Tensor]:
 
 
 def lamb_weights(bucket: Bucket, f: Formula, param: Tensor) -> Tensor:
-    """The factor is the trust ratio.
+    """Update the weights. The bucket's factor is LAMB's trust ratio.
 
     The update is computed again from the moments, so that it needs no memory in between.
     """
@@ -61,7 +61,7 @@ def lamb_weights(bucket: Bucket, f: Formula, param: Tensor) -> Tensor:
 
 
 def novograd(bucket: Bucket, f: Formula, param: Tensor) -> Tensor:
-    """The factor is the inverse of the gradient's running norm."""
+    """NovoGrad. The bucket's factor is the inverse of the gradient's running norm."""
     grad = _gradient(bucket, f)
     grad = _with_decay(grad * bucket.factor if f.normalize_first else grad, param, bucket.l2)
     moment = _first_moment(bucket, f, grad)
@@ -81,7 +81,11 @@ UPDATES = {
 
 
 def weights(bucket: Bucket) -> Tensor:
-    """A weight that is not its master rounded has been loaded or clamped, and is then the value."""
+    """The masters, or the weights if there are none.
+
+    A weight that differs from its rounded master has been loaded or clamped from outside, and is
+    used in place of the master.
+    """
     param = bucket.load(PARAM)
     if MASTER not in bucket:
         return param

@@ -30,7 +30,7 @@ _MOST_ROUNDED_OTHERWISE = 0.02
 
 
 def variant_of(work: Work, table: AddressTable, kind: Pass, factors: Tensor | None) -> Hashable:
-    """All that chooses which code runs. It is the same text on every rank."""
+    """Everything that decides which code runs. Its `repr` is the same on every rank."""
     f, extras = work.formula, work.extras
     given = [each is not None for each in (work.steps, factors, extras.divisor, extras.skip)]
     switches = (table.stochastic, f.nesterov, f.normalize_first, f.bias_correction, *given)
@@ -55,7 +55,7 @@ def find_fault(fast: FastKernels, like: Work, kind: Pass, has_factors: bool) -> 
 
 
 def _scratch(like: Work, skips: bool) -> tuple[dict[Column, Tensor], Work]:
-    """A step like that one on a few odd tensors, and the memory that each column is cut from."""
+    """A step like `like` on a few awkward tensors, and the memory that each column lies in."""
     generator, device = torch.Generator().manual_seed(0), like.params[0].device
     memory: dict[Column, Tensor] = {}
     for column, tensors in sorted(like.columns.items()):
@@ -88,7 +88,7 @@ def _numbers(work: Work, first: float) -> Tensor:
 
 
 def _starts() -> list[int]:
-    """Of each row, and of the end."""
+    """Where each row starts in a column's memory, and lastly where that memory ends."""
     rooms = [GUARD * (int(np.prod(shape)) // GUARD + 2) for shape, _, _ in _ROWS]
     return [GUARD + sum(rooms[:row]) for row in range(len(rooms) + 1)]
 

@@ -38,7 +38,7 @@ SIZE, COUNTER, CHANNELS, PLACES, FIRST_CHUNK, LR, L2, DECAY, WIDTH = range(
 
 @dataclass(frozen=True, eq=False)
 class _Description:
-    """Of a list of dense tensors of one kind. Equal lists share one, so it is a cheap key."""
+    """Describes a list of dense tensors of one kind. Equal lists share one, as a cheap key."""
 
     geometry: Hashable
     """The shapes and strides."""
@@ -53,7 +53,7 @@ _Value = TypeVar("_Value")
 _DESCRIBED: WeakKeyDictionary[Layouts, _Description] = WeakKeyDictionary()
 _CHECKED: dict[Hashable, _Checked] = {}
 _USABLE: dict[Hashable, NDArray[np.int64]] = {}
-"""By column, since new gradients often come with weights and state that have not moved."""
+"""Checked addresses by column, since gradients often move while weights and state do not."""
 _MOST_REMEMBERED = 256
 
 
@@ -73,11 +73,11 @@ class AddressTable(NamedTuple):
 
 
 FastKernels = Callable[[Work, AddressTable], Kernels]
-"""C or Triton, for a table in which every row is fit."""
+"""Makes C or Triton kernels, for a table in which `tabulate` has accepted every row."""
 
 
 def tabulate(work: Work) -> tuple[AddressTable, list[int]]:
-    """The table, and those of its rows that must not be used."""
+    """The table, and the rows that C and Triton cannot take."""
     places = tuple(map(_place_of, work.columns.values()))
     if None in places:
         checked = _check(work, places)
@@ -93,7 +93,7 @@ def tabulate(work: Work) -> tuple[AddressTable, list[int]]:
 
 
 def _place_of(tensors: Sequence[Tensor]) -> _Place | None:
-    """None unless all are ordinary dense tensors of one kind."""
+    """A list's description and addresses. None unless all are dense tensors of one kind."""
     layouts = layouts_of(tensors)
     if not layouts.strides:
         return None

@@ -23,7 +23,7 @@ _IMPORTED_BY = os.getpid()
 
 
 def thread_count(sizes: NDArray[np.int64]) -> int:
-    """For tensors with these numbers of elements."""
+    """How many threads a pass may use, for tensors with these numbers of elements."""
     threads = torch.get_num_threads()
     if threads == 1 or sizes.sum() <= GRAIN:
         return 1
@@ -47,7 +47,7 @@ def safe_to_join(tensors: Sequence[Tensor]) -> Iterator[None]:
 
 @cache
 def _is_a_fork(pid: int) -> bool:
-    """Linux is asked too, since the fork may have come before this module was imported."""
+    """Whether this process is a fork. Linux also knows of a fork before this import."""
     if pid != _IMPORTED_BY:
         return True
     try:

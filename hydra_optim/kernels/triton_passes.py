@@ -27,11 +27,11 @@ GOLDEN = tl.constexpr(rounding.GOLDEN)
 MULTIPLIER = tl.constexpr(rounding.MULTIPLIER)
 SMALLEST_NORMAL_FP16 = tl.constexpr(2.0**-14)
 LATE_STEP = tl.constexpr(2.0**24)
-"""Stands in where no steps are counted."""
+"""The step that a kernel assumes if it is given no step counts."""
 
 
 class Numbers(NamedTuple):
-    """What all rows share. A flag is 0 or 1."""
+    """The numbers that all rows share. A flag is 0 or 1."""
 
     sign: float
     eps: float
@@ -48,7 +48,7 @@ class Numbers(NamedTuple):
 
 
 class RowNumbers(NamedTuple):
-    """What is known only on the device."""
+    """The numbers of one row, which the kernel reads on the device."""
 
     lr: float
     l2: float
@@ -234,7 +234,7 @@ def _rates(row):
 
 @triton.jit
 def _gradient(at, mask, param, r, FORMATS: tl.constexpr):
-    """Clipped, negated to maximize, and with the weight decay that is added to it."""
+    """The gradient: clipped, negated to maximize, and with any weight decay added to it."""
     return _with_decay(_load(at, mask, GRAD, FORMATS) * r.grad_scale, param, r.l2)
 
 
@@ -245,7 +245,7 @@ def _first_moment(at, mask, grad, f, FORMATS: tl.constexpr):
 
 @triton.jit
 def _adam_moments(at, mask, words, param, r, f, FORMATS: tl.constexpr):
-    """Stores them, and returns them as they were before rounding."""
+    """Update and store Adam's moments. Returns them as they were before rounding."""
     grad = _gradient(at, mask, param, r, FORMATS)
     moment = _first_moment(at, mask, grad, f, FORMATS)
     square = f.beta2 * _load(at, mask, SQUARE, FORMATS) + f.square_weight * grad * grad

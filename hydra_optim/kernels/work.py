@@ -130,7 +130,7 @@ class Work:
         return self.extras.rounding.counters()
 
     def select(self, rows: Sequence[int], index: Tensor) -> "Work":
-        """Only these rows, which `index` lists on the device."""
+        """The work of only these rows. `index` lists the same rows on the device."""
         columns: dict[Column, Sequence[Tensor]] = {
             column: [tensors[row] for row in rows] for column, tensors in self.columns.items()
         }

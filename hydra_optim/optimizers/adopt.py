@@ -72,8 +72,9 @@ def adopt(
     sources = {tensor: source for old in olds for tensor, source in _read(old)}
     if sources.keys().isdisjoint(parameters(ours)):
         raise ConfigError(
-            "The old optimizer is of another model: it has none of these tensors. Build both "
-            "over one model, and load the old checkpoint into the old optimizer."
+            "The old optimizer belongs to another model: it has none of the new optimizer's "
+            "tensors. Build both optimizers over one model, and load the old checkpoint into the "
+            "old optimizer."
         )
     old_parts = [part for old in olds for part in innermost(old)]
     regrouped = regroup(ours.param_groups, sources, running_values(parts, old_parts))
@@ -133,12 +134,15 @@ def _another_algorithm(name: str, part: Optimizer, source: Saved) -> ConfigError
 
 def _warn_of_gaps(ours: Optimizer, names: dict[Tensor, str], sources: dict[Tensor, Saved]) -> None:
     if new := [name for tensor, name in names.items() if tensor not in sources]:
-        warn(f"Not in the old optimizer, so with no state: {some(new)}.")
+        warn(f"The old optimizer does not have {some(new)}, so they start with no state.")
     if lost := sum(tensor not in names and bool(sources[tensor].state) for tensor in sources):
-        warn(f"The state of {lost} of the old optimizer's tensors is left: the plan trains none.")
+        warn(
+            f"The state of {lost} of the old optimizer's tensors is dropped, because the new "
+            "optimizer does not train them."
+        )
     had_lookahead = any(SLOW_WEIGHT in source.state for source in sources.values())
     if had_lookahead and COUNTER_OF[SLOW_WEIGHT] not in ours.param_groups[0]:
-        warn("The old optimizer's slow weights are left, because lookahead.k is not set.")
+        warn("The old optimizer's slow weights are dropped, because lookahead.k is not set.")
 
 
 def _warn_of_a_new_average(ours: Optimizer, sources: dict[Tensor, Saved]) -> None:

@@ -28,7 +28,7 @@ old_pickles.serve_old_names(__name__)
 
 
 class TensorFacts(NamedTuple):
-    """What follows from an optimizer's tensors. It holds while their ids and layouts do."""
+    """What we have worked out about an optimizer's tensors, valid while their layouts stay."""
 
     ids: list[int]
     layouts: Layouts
@@ -49,18 +49,18 @@ class TensorFacts(NamedTuple):
 
 @dataclass(eq=False)
 class Attachment:
-    """One for each *part*: an instance of the user's class that we have built."""
+    """Our data on a *part*, which is an instance of the user's class that we have built."""
 
     loop: TrainingLoop
     common: Planned
-    """What all its groups share, those added later too."""
+    """The planned settings that all its groups share, including groups that are added later."""
     contained: bool
     """Whether a container steps it."""
     plans: dict[str, ParameterPlan] = field(default_factory=dict)
     """Each parameter's own entry in the plan, by name: its group may merge several rules."""
     roles: dict[str, Selector] = field(default_factory=dict)
     recording: Recording | None = None
-    """What an example showed, so that a monitor and `replan` find the same roles."""
+    """The recorded run of an `example`, so that a monitor and `replan` find the same roles."""
     stacked: frozenset[str] = frozenset()
     """The names of stacked matrices, for a class that updates each matrix by itself."""
 
@@ -75,10 +75,10 @@ class Attachment:
     has_begun: bool = False
     """Until a step or a load, the state dict stays empty, as a new torch optimizer's is."""
     only_template: bool = False
-    """Whether all state is from the distributed checkpoint's own step, and so must not be used."""
+    """Whether all its state is from a template step (see `is_template_step`), and so unusable."""
 
     inputs: StepInputs | None = None
-    """From the container, for the step that it is calling."""
+    """What the container hands over for the step that it is calling."""
 
     # These go by tensor ids, which do not keep a replaced tensor's memory. A copy starts anew.
     names: dict[int, str] = field(default_factory=dict)
@@ -121,7 +121,7 @@ class Attachment:
         }
 
     def refuse_resized(self) -> None:
-        """Like torch, only once the tensor has a gradient."""
+        """Raise for a resized tensor. As in torch, that happens only once it has a gradient."""
         for weight, name, shape in self.facts.resized if self.facts else ():
             if weight.grad is not None:
                 raise resized_error(name, "optimizer state", shape, tuple(weight.shape))
@@ -151,7 +151,7 @@ def built_parts(optimizer: Optimizer) -> dict[Optimizer, Attachment]:
 
 
 def loop_of(optimizer: Optimizer) -> TrainingLoop:
-    """That of the optimizer that we built. Any other gets one that knows nothing."""
+    """The loop of the optimizer that we built. Any other optimizer gets a new, empty one."""
     return next((each.loop for each in built_parts(optimizer).values()), None) or TrainingLoop()
 
 

@@ -73,7 +73,10 @@ def build_parts(
         if not _follows_torch(part):
             if half := {str(w.dtype).removeprefix("torch.") for w in _half_weights(plan)}:
                 check_rounding(part, attachment, sorted(half))
-            warn(f"{type(part).__name__} saves state in its own way: by position, not by name.")
+            warn(
+                f"{type(part).__name__} saves state in its own way, so its checkpoints load by "
+                "position and not by parameter name. Resume with the same model and the same rules."
+            )
             continue
         for group in part.param_groups:
             describe(group, part, attachment.common)
@@ -82,7 +85,7 @@ def build_parts(
         attach(part, attachment)
         if _has_masters(plan):
             master_weights.count_steps(part, more=0)
-        # Only as the state's: at `replan`, the loop does not have the new model yet.
+        # Do not keep the facts for the next step: at `replan`, the loop has the old model.
         attachment.facts_of_state, attachment.facts = follow_tensors(part), None
     return parts
 
@@ -116,16 +119,20 @@ def _has_masters(plan: Plan) -> bool:
 
 
 def _check_company(part: Optimizer, name: str, plan: Plan, contained: bool) -> None:
-    """Refuse a class that cannot work with what else the config asks for."""
+    """Refuse a class that cannot work together with the rest of the config."""
     config, target, fix = plan._config, plan._targets[name], None
     clips = config.clips or config.grad_clip.is_on
     timed = any(group.freeze_until or group.freeze_from is not None for group in plan.groups)
     if traits_of(part).needs_closure and (clips or len(plan._targets) > 1):
-        fix = "evaluates the model itself, so it cannot go with grad_clip or other optimizers."
+        fix = (
+            "this class evaluates the model itself, so it cannot be used with grad_clip or with "
+            "other optimizers. Remove those, or choose another class."
+        )
     elif (contained or timed) and not _follows_torch(part):
         fix = (
-            "has neither torch's hooks nor its state format, so it cannot go with grad_clip, "
-            "lookahead, weight_average, master weights, timed freezes or other optimizers."
+            "this class has neither torch's hooks nor its state format, so it cannot be used with "
+            "grad_clip, lookahead, weight_average, master weights, timed freezes or other "
+            "optimizers. Remove those, or choose another class."
         )
     if fix:
         raise mistake(f"{target.key}._target_", target.path, fix)
@@ -170,7 +177,10 @@ def _param_group(group: GroupPlan, tensors: Mapping[str, Tensor]) -> Group:
 
 def _check_groups(optimizer: Optimizer, target: Target, plans: list[GroupPlan]) -> None:
     if [group.get("name") for group in optimizer.param_groups] != [plan.name for plan in plans]:
-        fix = "regroups the parameters that it is given, which would discard the rules."
+        fix = (
+            "this class regroups the parameters that it is given, which would discard the rules. "
+            "Choose a class that keeps its param groups."
+        )
         raise mistake(f"{target.key}._target_", target.path, fix)
     asked, default = target.setting("lr"), getattr(optimizer, "defaults", {}).get("lr")
     if isinstance(default, float) and asked and not math.isclose(default, asked):

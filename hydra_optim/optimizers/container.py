@@ -62,7 +62,7 @@ class Container(Optimizer):
         self.__setstate__({})  # torch's hooks, without the parameters that its __init__ insists on
 
     def _hold(self, parts: joint.Parts, stages: Stages) -> None:
-        """At the build, and again at `replan`."""
+        """Take these parts and stages. This is called at the build, and again by `replan`."""
         self._parts, self._stages = parts, stages
         self._order: list[str] = []
         self._inner = self._lone
@@ -114,7 +114,7 @@ class Container(Optimizer):
             return loss
 
     def _check_every_part(self) -> None:
-        """So that none is refused after another has moved."""
+        """Check all parts first, so that none raises after another has changed its weights."""
         self._order = [name for name, _ in joint.places(self._parts, self._order)]
         for part in built_parts(self):
             if part.param_groups:
@@ -133,7 +133,7 @@ class Container(Optimizer):
 
     @property
     def optimizer(self) -> Optimizer:
-        """What is stepped once all that goes around it is left out."""
+        """The inner optimizer, without clipping, Lookahead and the average."""
         if self._inner is None and not has_masters(self):
             raise AttributeError("optimizer")
         return self._inner or self  # each part keeps its own masters
@@ -188,7 +188,7 @@ class Container(Optimizer):
 
     @param_groups.setter
     def param_groups(self, groups: list[Group]) -> None:
-        """Each goes to its own part. An engine may set only some for a step, and then all again."""
+        """Give each group to its own part. An engine may set only some groups for one step."""
         if lone := self._lone:
             lone.param_groups = groups
             return
@@ -206,7 +206,7 @@ class Container(Optimizer):
 
     @state.setter
     def state(self, state: Any) -> None:
-        """As in torch, whoever holds the old one keeps what is in it."""
+        """Replace the state. As in torch, a reference to the old state keeps its contents."""
         entries = dict(state)
         for part in self._parts.values():
             part.state = collections.defaultdict(dict)
@@ -216,7 +216,7 @@ class Container(Optimizer):
 
     @property
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
-        """The keys that all have, so that no scheduler looks for `betas` in an SGD group."""
+        """The defaults that all parts have, so that no scheduler looks for `betas` in SGD."""
         first, *others = (part.defaults for part in self._parts.values())
         return {k: v for k, v in first.items() if all(k in o for o in others)} if others else first
 
@@ -267,7 +267,7 @@ class Container(Optimizer):
         return next(iter(self._parts.values())) if len(self._parts) == 1 else None
 
     def _note_groups(self) -> None:
-        """Fix their order, and give each the counts of the stages."""
+        """Record the order of the groups, and give each group the step counts of the stages."""
         self._order = [name for name, _ in joint.places(self._parts, self._order)]
         for copies in self._stages.copies:
             copies.set_steps(self, copies.steps(self))
@@ -283,7 +283,7 @@ class Container(Optimizer):
 
 
 def _is_in_mode(part: Optimizer, training: bool) -> bool:
-    """As far as a schedule-free class says so, in its groups or on itself."""
+    """Whether a schedule-free class says that it is in this mode, in its groups or on itself."""
     own = getattr(part, "train_mode", None)
     return all(group.get("train_mode", own) == training for group in part.param_groups)
 

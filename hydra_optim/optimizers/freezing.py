@@ -35,7 +35,7 @@ def freeze(model: Model, cfg: object, *, example: Example | None = None) -> None
     >>> model.bias.requires_grad
     False
     """
-    # It freezes nothing, and a trainer may not know its batch size yet.
+    # `lr_transfer` freezes nothing, and a trainer may not know its batch size yet.
     config = dataclasses.replace(read_config(cfg), lr_transfer=LrTransfer())
     apply_freezing(plan_for(model, config, record(model, example)), as_module(model))
 
@@ -72,7 +72,8 @@ def _warn_of_earlier_freezes(plan: Plan, model: nn.Module) -> None:
     if left := [slot.name for slot in _frozen_by_rules(model) if slot.name in unruled]:
         warn(
             f"An earlier config froze {some(left)}, and this one leaves them frozen. To train "
-            "them, use hydra_optim.replan or a rule with freeze: false. freeze: true confirms it."
+            "them, use hydra_optim.replan or a rule with freeze: false. To keep them frozen "
+            "without this warning, add a rule with freeze: true."
         )
 
 
@@ -83,7 +84,7 @@ def _frozen_by_rules(model: nn.Module) -> list[Slot]:
 
 @contextlib.contextmanager
 def earlier_freezes_lifted(model: nn.Module) -> Iterator[None]:
-    """So that a new config, and not the old one's traces, decides what trains."""
+    """Inside the block, what earlier rules froze is unfrozen, so that a new config can decide."""
     tensors = [slot.parameter.tensor for slot in _frozen_by_rules(model)]
     lifted = [tensor.requires_grad_() for tensor in tensors if not tensor.requires_grad]
     try:

@@ -38,7 +38,7 @@ class FrozenNorms:
 
 
 def _with_statistics(module: nn.Module, owner: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
-    """Each such layer, and the nearest module that has parameters: the layer itself need not."""
+    """Each layer with running statistics, and the nearest module around it that has parameters."""
     if next(module.parameters(), None) is not None:
         owner = module
     if getattr(module, "track_running_stats", False):

@@ -24,12 +24,12 @@ Closure = Callable[[], Any]
 
 SCHEDULED_STEP = "scheduled_step"
 AVERAGE_DECAY = "average_decay"
-"""In every group, from the scheduler, if `weight_average.decay` is a curve."""
+"""The key under which the scheduler writes `weight_average.decay`, if that is a curve."""
 SLOW_WEIGHT, AVERAGE, MASTER = "lookahead_slow", "weight_average", "master_weight"
 COUNTER_OF = {SLOW_WEIGHT: "lookahead_step", AVERAGE: "average_step", MASTER: "master_step"}
 """Each copy of the weights in a parameter's state, and the group's key that counts its steps."""
 USE_MUON = "use_muon"
-"""In each entry of timm's Muon: false for a tensor that its own AdamW steps."""
+"""A key in the state of timm's Muon. It is false for a tensor that its own AdamW steps."""
 STATISTICS, RECENT_NORMS, SKIPS = "averaged_statistics", "recent_norms", "skips"
 """The keys of the stages' notes."""
 MOMENT_KEYS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum")
@@ -44,7 +44,7 @@ def evaluate(closure: Closure | None) -> Any:
 
 
 def followed_by(closure: Closure, action: Callable[[], None]) -> Closure:
-    """For a class that calls the closure itself, perhaps several times."""
+    """A closure that also runs `action`, for a class that calls the closure itself."""
 
     def both() -> Any:
         loss = closure()
@@ -56,7 +56,7 @@ def followed_by(closure: Closure, action: Callable[[], None]) -> Closure:
 
 
 def names_in(group: Group) -> dict[int, str]:
-    """By the tensor's id. A group that was made by hand has only their positions."""
+    """Each tensor's name, by its id. In a group that was made by hand, that is its position."""
     names, tensors = group.get("param_names", ()), group["params"]
     names = names if len(names) == len(tensors) else map(str, range(len(tensors)))
     return dict(zip(map(id, tensors), names, strict=True))
@@ -102,12 +102,12 @@ def gradients(optimizer: Optimizer) -> list[Tensor]:
 
 
 def frozen_groups(optimizer: Optimizer) -> list[Group]:
-    """Those that the scheduler has marked, for a timed freeze."""
+    """The groups that a timed freeze holds now. The scheduler marks them."""
     return [group for group in optimizer.param_groups if group.get("frozen")]
 
 
 def drop_frozen_gradients(optimizer: Optimizer) -> None:
-    """At lr 0 alone, a frozen group's moments would still move."""
+    """Drop the gradients of frozen groups. With only an lr of 0, their moments would move."""
     for parameter in tensors_in(frozen_groups(optimizer)):
         parameter.grad = None
 
@@ -129,7 +129,7 @@ def held_still(groups: list[Group]) -> Iterator[None]:
 def is_template_step(optimizer: Optimizer) -> bool:
     """Whether `torch.distributed.checkpoint` takes this step, to learn which keys the state has.
 
-    It is known by having no state, zero gradients, and lr 0.
+    We call that a *template step*. It has no state, zero gradients, and an lr of 0.
     """
     groups = optimizer.param_groups
     if any(isinstance(lr := group.get("lr"), float) and lr for group in groups) or optimizer.state:
@@ -144,7 +144,7 @@ def is_template_step(optimizer: Optimizer) -> bool:
 
 
 def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
-    """What a copy needs: torch keeps three attributes, which leaves many classes unable to step.
+    """The attributes that a copy needs. torch copies only three, too few for many classes.
 
     Hooks and patched methods belong to the original, and stay behind.
     """

@@ -1,4 +1,4 @@
-"""Methods of one optimizer, so that its class can stay the very one that the user named."""
+"""Methods that are set on one optimizer, so that its class stays the one that the user named."""
 
 import inspect
 import weakref

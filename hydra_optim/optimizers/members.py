@@ -36,7 +36,7 @@ def members_now(
 
 
 def with_present_names(groups: list[Group], sharding: Sharding) -> list[Group]:
-    """For a checkpoint, whose names must be those of the model's own beside it.
+    """The groups with the model's present names, which a checkpoint must share with the model.
 
     Inserting a layer, pruning and adapters rename tensors that the optimizer goes on holding.
     """

@@ -80,7 +80,7 @@ def follow_tensors(optimizer: Optimizer) -> TensorFacts:
 
 
 def check_tensors(optimizer: Optimizer) -> None:
-    """Raise now what its next step would raise over tensors that have changed."""
+    """Raise now any error that the next step would raise because tensors have changed."""
     attachment, facts = attached_to(optimizer), follow_tensors(optimizer)
     attachment.refuse_resized()
     if attachment.has_begun and facts is not attachment.facts_of_state:
@@ -137,16 +137,19 @@ def _step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
 
 
 def never_compiled(function: Function) -> Function:
-    """A step reads its tensors' addresses and layouts, which must be the real ones each time."""
+    """Keep `torch.compile` out: each step must read its tensors' real addresses and layouts."""
     return cast(Function, torch.compiler.disable(function))
 
 
 step = never_compiled(Optimizer.profile_hook_step(_step))
-"""With torch's hooks around it, as every class's step has them."""
+"""A part's `step`. Like every optimizer's, it has torch's hooks around it."""
 
 
 def check_steps(optimizer: Optimizer) -> None:
-    """For a `fused_*` factory's result, which has torch's fused kernel also if called by hand."""
+    """Give our checked step to a torch optimizer that a `fused_*` factory has made.
+
+    It uses torch's fused kernel, which needs the checks also if the factory was called by hand.
+    """
     InstanceMethod(optimizer, "step", _checked_step)
 
 
@@ -158,7 +161,7 @@ def _checked_step(optimizer: Optimizer, closure: Closure | None = None) -> Any:
 
 
 def step_with(optimizer: Optimizer, closure: Closure | None, inputs: StepInputs) -> Any:
-    """A container's call of one of its optimizers. It is always through `step`."""
+    """Step one of a container's optimizers, always through its public `step`."""
     attachment = attachment_of(optimizer)
     if attachment and takes_inputs(optimizer):
         attachment.inputs = inputs
@@ -174,8 +177,8 @@ def step_with(optimizer: Optimizer, closure: Closure | None, inputs: StepInputs)
 def takes_inputs(optimizer: Optimizer) -> bool:
     """Whether clipping, Lookahead and the average may happen inside its step.
 
-    Not if someone has hooked or wrapped that. They must find clipped gradients before it, and what
-    they do to the weights after it must come before the copies follow.
+    They may not if someone has hooked or wrapped the step. Such code must find clipped gradients
+    before the step, and must be able to change the weights before the copies follow them.
     """
     return attachment_of(optimizer) is not None and not step_hooks.is_watched(optimizer, step)
 
@@ -228,7 +231,7 @@ def _reduce(optimizer: Optimizer, protocol: int) -> tuple[Any, ...]:
 
 
 def blank(cls: type[Optimizer]) -> Optimizer:
-    """Pickles name this and `rebuild`."""
+    """An empty instance. Pickles refer to this function and to `rebuild` by name."""
     return cls.__new__(cls)
 
 

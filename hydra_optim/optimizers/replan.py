@@ -29,9 +29,10 @@ def replan(
 ) -> None:
     """Apply `cfg` to the model as it is now, in the same optimizer object.
 
-    This is the answer to a new layer or adapter, a resize, a cast, an unfreeze, and a new lr in
-    mid-run. Tensors that still train keep their state unless they were resized, and the scheduler
-    goes on from its step. What earlier rules froze trains again, unless `cfg` freezes it too.
+    Call it after you add a layer or an adapter, resize, cast or unfreeze parameters, or want a new
+    lr in mid-run. Tensors that still train keep their state unless they were resized, and the
+    scheduler goes on from its step. What earlier rules froze trains again, unless `cfg` freezes it
+    too.
 
     Args:
         optimizer: What `build_optimizer` gave, or a trainer's wrapper around it.
@@ -97,14 +98,14 @@ def replan(
     for layer, copies, steps in around:
         copies.set_steps(layer, steps)
     if restarted:
-        warn(f"Changed optimizer, so state starts again: {some(restarted)}.")
+        warn(f"The optimizer of {some(restarted)} has changed, so their state starts again.")
     if added:
         warn(
             f"replan has dropped {some(added)}, which the model does not have. To go on training "
             "such a tensor, give replan a mapping, as in {'net': model, 'scale': parameter}."
         )
     if scheduled_by_torch:
-        warn("A torch scheduler holds the old groups' lrs. Build it again after replan.")
+        warn("A torch scheduler still has the lrs of the old groups. Build it again after replan.")
 
 
 def _added_by_hand(parts: Mapping[Optimizer, Attachment], model: nn.Module) -> list[str]:
@@ -147,7 +148,7 @@ def _refuse_another_kind(old: Optimizer, parts: Mapping[str, Optimizer], stages:
 
 
 def _moved_into(old: Optimizer | None, new: Optimizer) -> Optimizer:
-    """`old` with the contents of `new`, so that its hooks and all who hold it stay right."""
+    """Move the contents of `new` into `old`, so that its hooks and references to it still work."""
     if old is None or type(old) is not type(new):
         return new
     vars(old).update(own_attributes(new) | {ATTACHMENT: attachment_of(new)})

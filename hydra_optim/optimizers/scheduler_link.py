@@ -57,7 +57,7 @@ class SchedulerLink:
         """The optimizer's steps since the scheduler's last."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy has a scheduler only if that was copied with it, and then it will report in.
+        # A copy starts empty. If the scheduler was copied too, its next step links it again.
         return SchedulerLink, ()
 
     @property
@@ -66,7 +66,7 @@ class SchedulerLink:
 
     @property
     def had_scheduler(self) -> bool:
-        """True also if its owner has dropped it."""
+        """Whether a scheduler was ever built, even if the user has since dropped it."""
         return self._scheduler is not None
 
     @property
@@ -84,7 +84,7 @@ class SchedulerLink:
         self._scheduler, self.rested = weakref.ref(scheduler), 0
 
     def optimizer_stepped(self) -> None:
-        """If our scheduler rests and the lr has changed, mark that, so that a resume keeps it."""
+        """Mark the groups if someone else now sets the lr, so that a resume keeps their lr."""
         if self.rested and self.had_scheduler and any(edit.key == "lr" for edit in self.edits()):
             for group in self._groups:
                 group[SCHEDULED_STEP] = None
@@ -97,14 +97,15 @@ class SchedulerLink:
             scheduler.restore()  # the load may have brought values from another step or config
 
     def replanned(self, config: OptimConfig) -> None:
-        """After a ConfigError, nothing has changed."""
+        """Make the scheduler follow a new config. After a ConfigError, nothing has changed."""
         if scheduler := self.scheduler:
             scheduler.follow(config)
         else:
             self.forget()
 
     def remember(self, groups: list[Group], keys: Sequence[str]) -> None:
-        # The very dicts: a load puts new ones in their place, and is then no edit.
+        # Keep the dicts themselves. A load puts new dicts in their place, and so does not count as
+        # an edit.
         self._groups, self._left_at = list(groups), groups[0].get(SCHEDULED_STEP)
         self._left = {key: _stamps(groups, key) for key in keys}
 

@@ -1,6 +1,7 @@
-"""torch runs an optimizer's hooks from a wrapper around its class's `step`.
+"""Calls a class's own `step` so that each of torch's step hooks runs only once.
 
-Ours has that wrapper too, so the class's step is called without it, and each hook runs once.
+torch runs the hooks from a wrapper around the class's `step`. Our `step` has that wrapper too, so
+we call the class's without it.
 """
 
 import functools
@@ -32,7 +33,7 @@ def is_watched(optimizer: Optimizer, our_step: Callable[..., Any]) -> bool:
 
 
 def _under_scheduler(step: Any) -> Any:
-    """torch's schedulers only note that the step was called."""
+    """The step inside a torch scheduler's wrapper, which only notes that it was called."""
     is_schedulers = _package_of(step) == "torch" and hasattr(step, "_wrapped_by_lr_sched")
     return step.__wrapped__ if is_schedulers else None
 
@@ -46,5 +47,5 @@ def is_patched(step: Any) -> bool:
 
 
 def _package_of(function: Any) -> str:
-    """Where it was written. `functools.wraps` gives a wrapper the `__module__` of another."""
+    """The package that defines it. `__module__` would not do: `functools.wraps` changes that."""
     return str(getattr(function, "__globals__", {}).get("__name__")).partition(".")[0]

@@ -14,7 +14,7 @@ class DueCopies:
 
     weights: list[Tensor] = field(default_factory=list)
     copies: dict[int, Tensor] = field(default_factory=dict)
-    """By the weight's id."""
+    """Each due copy, by its weight's id."""
     share: float = 0.0
     """How far each moves towards its weight."""
 
@@ -31,7 +31,7 @@ class StepInputs:
     grad_scale: Tensor | None = None
     """The gradients are to be divided by this."""
     found_inf: Tensor | None = None
-    """1 if the step must change nothing; for a GPU, which the host does not wait for."""
+    """1 if the step must change nothing. It is used on a GPU, so that the host need not wait."""
     slow: DueCopies = field(default_factory=DueCopies)
     averages: DueCopies = field(default_factory=DueCopies)
     shared: set[int] = field(default_factory=set)

@@ -33,7 +33,7 @@ class TrainingLoop:
         return vars(self) | {"is_stepping": False, "_stepped": set()}
 
     def take_up(self, model: nn.Module, config: OptimConfig, groups: int) -> None:
-        """At the build and at `replan`. After a ConfigError, nothing has changed."""
+        """Take a model and a config, at the build or at `replan`. An error changes nothing."""
         self.link.replanned(config)
         self.model = WeakModel(model)
         self.checks.read(config, groups)
@@ -42,7 +42,7 @@ class TrainingLoop:
 
     @property
     def planned_groups(self) -> int:
-        """Any further groups were added by hand. 0 for an optimizer that we did not build."""
+        """How many groups the plan has; any others were added by hand. 0 if we did not build it."""
         return self.checks.planned_groups
 
     def scheduler_built(self, scheduler: Scheduling, groups: list[Group]) -> None:
@@ -59,7 +59,7 @@ class TrainingLoop:
 
     @contextlib.contextmanager
     def step(self, optimizer: Optimizer, sharding: Sharding) -> Iterator[bool]:
-        """Around a `step()`. Gives False for an engine's later calls in one training step."""
+        """Run the checks around a `step()`. Gives False for an engine's later calls in one step."""
         if self.is_stepping:  # inside a Lookahead that the user has put around ours
             yield self._begins
             return

@@ -69,8 +69,8 @@ def _warning_about(name: str, rules: Mapping[str, Rule], outcomes: list[Outcome]
         if freezers := [o.winners["freeze"] for o in outcomes if "freeze" in o.winners]:
             return _overridden(name, freezers)
         return (
-            f"group.{name} matches only parameters that came frozen, and they stay out. "
-            f"To train them, set group.{name}.freeze=false."
+            f"group.{name} matches only parameters that the model has already frozen, so it has no "
+            f"effect. To train them, set group.{name}.freeze=false."
         )
     assigned = assignments(rule)
     lasting = (rule.lr_mult, rule.weight_decay_mult, rule.lr_mult_from_model, rule.layer_decay)
@@ -89,8 +89,9 @@ def _warning_about(name: str, rules: Mapping[str, Rule], outcomes: list[Outcome]
     ]
     if rule.lr and scalers and all(scalers):
         return (
-            f"group.{name}.lr={rule.lr:g} is the lr of no parameter: "
-            f"group.{scalers[0][0]}.lr_mult scales them all."
+            f"group.{name}.lr={rule.lr:g} is not the final lr of any parameter, because "
+            f"group.{scalers[0][0]}.lr_mult scales them all. To avoid that, exclude them from "
+            f"group.{scalers[0][0]}."
         )
     return None
 

@@ -1,4 +1,4 @@
-"""The shapes of the model at which a config was tuned, and which belongs to which tensor."""
+"""The shapes of the base model, at which a config was tuned, and their counterparts here."""
 
 import json
 import re
@@ -27,7 +27,7 @@ _NUMBER = re.compile(r"\d+")
 class BaseModel:
     def __init__(self, given: Any) -> None:
         self.shapes = _read_shapes(given)
-        """By every name of each tensor."""
+        """Each tensor's shape, under every name that it has."""
         self._numbered: dict[str, list[str]] = defaultdict(list)
         for name in self.shapes:
             self._numbered[_NUMBER.sub("#", name)].append(name)

@@ -13,7 +13,7 @@ Build = Callable[[dict[str, Any]], Optimizer]
 """Makes the optimizer for one group."""
 
 CONSTRUCTORS_LR = 0.004
-"""Not the group's, so that a class that divides by it shows."""
+"""The lr for the constructor. It is not the group's, to reveal a class that divides by it."""
 _LR, _DECAY, _STEPS = 0.002, 0.5, 8
 _SIZE, _GRADIENT = 3.0, 0.2  # far from 1, so that a decay that goes with either size shows
 
@@ -34,7 +34,7 @@ def is_decoupled(build: Build, device: str) -> bool | None:
 
 
 def _weights(build: Build, decay: float, device: str) -> Tensor:
-    """Before each step, and after the last."""
+    """The scratch weight before each step, and after the last."""
     with unnoticed(device):
         ramp = torch.arange(64, dtype=torch.float32).view(8, 8)
         weight = torch.nn.Parameter(_SIZE * (1 + ramp / 128) * ramp.cos().sign())

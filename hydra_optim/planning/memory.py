@@ -24,7 +24,7 @@ class Storage:
     """What a plan must note of the tensors, since it does not keep them alive."""
 
     dtypes: dict[str, torch.dtype | None]
-    """None for a packed tensor, whose shape and dtype do not give its size."""
+    """Each tensor's dtype. None for a packed tensor, whose shape and dtype do not give its size."""
     on_anothers_memory: frozenset[str]
     sparse_gradients: frozenset[str]
 
@@ -46,7 +46,7 @@ class Storage:
 
 
 def _place(tensor: Tensor) -> tuple[int, int] | None:
-    """None if it has no memory of its own to ask about, as when an engine has taken that away."""
+    """Its address and size. None if it has no memory, as when an engine has taken that away."""
     is_plain = type(tensor) is nn.Parameter and tensor.layout == torch.strided
     if is_plain and (tensor.is_cpu or tensor.is_cuda) and tensor.numel() and tensor.data_ptr():
         return tensor.data_ptr(), tensor.nbytes
@@ -103,7 +103,7 @@ def memory_of(
 
 
 def memory_note(memory: Memory) -> list[tuple[str, list[str]]]:
-    """For the plan's table."""
+    """The line about memory in the plan's table."""
     texts = [f"{name} {_readable(size)}" for name, size in memory.items()]
     return [("memory:", texts)] if set(memory.values()) != {None} else []
 

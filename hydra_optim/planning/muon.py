@@ -27,7 +27,7 @@ _TIMMS_NAME = {
     "match_rms_adamw": "match_rms_adamw",
     "spectral_unclamped": "rms_to_rms",
 }
-"""For each `adjust_lr_fn` of torch's."""
+"""timm's name for each value of torch's `adjust_lr_fn`."""
 _BETAS = ("momentum", "beta1", "beta2")
 
 
@@ -123,7 +123,7 @@ class Router:
         return self._known[case]
 
     def check(self) -> list[str]:
-        """Once all are routed. Returns a warning for each rule whose Muon is left with nothing."""
+        """Call it after all routing. Returns a warning for each rule whose Muon takes nothing."""
         outcomes = self._known.values()
         splitters = {outcome.winners["split"] for outcome in outcomes if outcome.split}
         for name, vectors in self._on_vectors.items():
@@ -134,7 +134,7 @@ class Router:
         idle = {given.optimizer: why for given, why, _ in self._known if why}
         return [
             f"group.{name}: Muon takes none of these parameters, so the main optimizer trains them "
-            f"all. Of one, {why}. Select other parameters, or remove the rule."
+            f"all. One is left out because {why}. Select other parameters, or remove the rule."
             for name, why in idle.items()
             if name not in (MAIN, *used) and not self._rules[name].optional
         ]
@@ -166,8 +166,8 @@ class Router:
             )
         if main.traits.steps_each_matrix and not main.traits.has_own_adamw:
             fix = (
-                f"it takes only tensors of two axes, and {name} is none. Make AdamW the main "
-                "optimizer, and give Muon a rule, as group=muon does."
+                f"this class takes only tensors of two axes, and {name} has another shape. Make "
+                "AdamW the main optimizer, and give Muon a rule, as group=muon does."
             )
             raise mistake(f"{main.key}._target_", main.path, fix)
         rules = {hit.rule: _for_main(self._rules[hit.rule], main) for hit in given.hits}
@@ -199,9 +199,9 @@ class Router:
         [split, *others] = square if square and len(info.shape) == 2 else fitting
         if others:
             raise refusal(
-                f"no layer's class tells which axis of {info.name}, of shape {list(info.shape)}, "
-                f"has the outputs. Give this rule a fan_in_axis: {axes[0]} for x @ W, or "
-                f"{axes[1]} for F.linear(x, W)."
+                f"it is not known which axis of {info.name}, of shape {list(info.shape)}, has the "
+                f"outputs. Give this rule a fan_in_axis: {axes[0]} for x @ W, or {axes[1]} for "
+                "F.linear(x, W)."
             )
         for size in split.sizes(info.shape) or ():
             sliced = tuple(size if axis == split.axis else n for axis, n in enumerate(info.shape))
@@ -214,7 +214,7 @@ class Router:
 
 
 def _matrix_shape(info: ParameterInfo, target: Target) -> Shape:
-    """What the class is shown. torch's refuses a stack when it is built."""
+    """The shape that the class is shown. torch's Muon refuses a stack when it is built."""
     return info.shape[1:] if target.traits.has_own_adamw and is_stack(info) else info.shape
 
 

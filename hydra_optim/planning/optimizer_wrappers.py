@@ -55,7 +55,7 @@ def _by_name(optimizer: Optimizer) -> list[Optimizer]:
 
 
 def _by_groups(wrapper: Optimizer) -> list[Optimizer]:
-    """Ours whose groups it shows. Every wrapper does, or no scheduler could reach through it."""
+    """Our optimizers whose groups the wrapper shows, as it must for a scheduler to work."""
     shown, found = set(map(id, wrapper.param_groups)), []
     newest_first = list(_OURS)[::-1]
     for ours in sorted(newest_first, key=lambda each: ATTACHMENT in vars(each)):  # containers first
@@ -79,13 +79,13 @@ def _attributes(optimizer: object) -> dict[str, Any]:
 
 
 def optimizers_in(given: object, key: str, expected: str = _OPTIMIZERS) -> list[Optimizer]:
-    """The optimizers, taken out of a wrapper that is none itself, as mmengine's is not."""
+    """The optimizers in an argument, taken out of wrappers such as mmengine's."""
     found = wrapped_optimizers_in(given, key, expected)
     return [each if isinstance(each, Optimizer) else each.optimizer for each in found]
 
 
 def wrapped_optimizers_in(given: Any, key: str, expected: str = _OPTIMIZERS) -> list[Any]:
-    """The optimizers, each in its wrapper."""
+    """The optimizers in an argument, each still in its wrapper."""
     if isinstance(wrappers := getattr(given, "optim_wrappers", None), Mapping):  # mmengine's
         given = list(wrappers.values())
     if isinstance(given, list | tuple):

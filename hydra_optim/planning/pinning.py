@@ -30,9 +30,9 @@ _SEGMENT = re.compile(r"(.+?)(?:\^(\d+))?")
 def pin_rules(cfg: Config, saved: Mapping[str, Any]) -> Config:
     """A copy of `cfg` in which each rule selects the parameters that it had when `saved` was made.
 
-    Use it to resume a checkpoint from before a role was corrected. A plan.json tells each rule's
-    parameters exactly. An optimizer's state tells only what trained and how, so a rule that freezes
-    then takes all that the optimizer did not hold.
+    Use it to resume a checkpoint after a new version has changed what a role selects. A plan.json
+    lists each rule's parameters exactly. An optimizer's state shows only what trained and how, so a
+    rule that freezes then takes everything that the optimizer did not hold.
 
     Args:
         cfg: The config of that run, as a `DictConfig`, a dict or an `OptimConfig`.
@@ -70,14 +70,14 @@ def members_in(plan: Mapping[str, Any]) -> dict[str, list[str]]:
 
 
 def pins_from_plan(rules: Mapping[str, Rule], plan: Mapping[str, Any]) -> Pins:
-    """A rule that had to match, and that the plan does not know, is new and stays as it is."""
+    """Each rule's pin. A required rule that the plan lacks must be new, and is not pinned."""
     members = members_in(plan)
     known = (name for name, rule in rules.items() if name in members or rule.optional)
     return {name: _by_name(members.get(name, ())) for name in known if not rules[name].forbid}
 
 
 def with_pins(cfg: Config, pins: Pins) -> Config:
-    """Pinned rules are optional, since they may name what is tied, or what no longer exists."""
+    """`cfg` with these pins. Pinned rules are optional, as they may name tied or lost tensors."""
     if isinstance(cfg, DictConfig):
         pinned = copy.deepcopy(cfg)
         with read_write(pinned), open_dict(pinned):
@@ -100,7 +100,7 @@ def with_pins(cfg: Config, pins: Pins) -> Config:
 
 
 def _pins_from_state(config: OptimConfig, groups: list[dict[str, Any]]) -> Pins:
-    """A group is named after the rules that all its members share.
+    """Each rule's pin, read from the groups' names, which list the rules that all members share.
 
     Where those do not explain its settings, other rules have reached some members each. These
     rules keep their own selectors inside such a group.
@@ -130,7 +130,7 @@ def _pins_from_state(config: OptimConfig, groups: list[dict[str, Any]]) -> Pins:
 
 
 def _hits_in(label: str, rules: Collection[str]) -> tuple[Hit, ...]:
-    """`no_decay+layer_decay^3#2` has two. Of `vision|text` no member is known to have either."""
+    """The rules in a group's name. `no_decay+layer_decay^3#2` has two, and `vision|text` none."""
     segments = () if "|" in label else re.sub(r"#\d+$", "", label).split("+")
     found = filter(None, map(_SEGMENT.fullmatch, segments))
     known = {f"{rule}_rest": rule for rule in rules} | {rule: rule for rule in rules}

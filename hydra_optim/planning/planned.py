@@ -15,7 +15,7 @@ FORMAT = 1
 KEY = "planned"
 
 TEXT_KEYS = (*CURVE_KEYS, "grad_clips", "split")
-"""Stored as JSON text, and only if set: a distributed load fails on a key that a file lacks."""
+"""These are stored as JSON text, and only if set. A distributed load fails on a missing key."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Split:
         return cls(**data | {"parts": parts if isinstance(parts, int) else tuple(parts)})
 
     def sizes(self, shape: Sequence[int]) -> tuple[int, ...] | None:
-        """Of each slice, along `axis`. None if they do not fit a tensor of this shape."""
+        """The size of each slice along `axis`. None if they do not fit a tensor of this shape."""
         outputs, parts = shape[self.axis], self.parts
         if isinstance(parts, int):
             return None if outputs % parts or not outputs else (outputs // parts,) * parts
@@ -64,7 +64,7 @@ class Planned:
     options: dict[str, Any] = field(default_factory=dict)
     """The optimizer's other settings for this group, such as `betas`."""
     weight_decay_schedule: str | None = None
-    """The rule's own."""
+    """The rule's own weight decay schedule."""
     option_schedules: str | None = None
     """The rules' curves, by option."""
     grad_clips: str | None = None
@@ -74,14 +74,14 @@ class Planned:
 
     @classmethod
     def of(cls, group: Mapping[str, Any]) -> "Planned | None":
-        """None for a group that was made by hand."""
+        """What the group carries. None for a group that was made by hand."""
         if not (data := group.get(KEY)):
             return None
         return cls(**{name: data[name] for name in _FIELDS if name in data})
 
     @property
     def timed(self) -> list[str]:
-        """Those of its rules' settings that move the lr."""
+        """The keys of its rules that move the lr, such as `freeze_until`."""
         return [key for key in TIMED_KEYS if getattr(self, key) is not None]
 
     @property
@@ -89,7 +89,7 @@ class Planned:
         return "<group." in f"{self.schedule}{self.weight_decay_schedule}{self.option_schedules}"
 
     def as_entry(self, **changes: Any) -> dict[str, Any]:
-        """To update a group with."""
+        """The group's `planned` entry, as a dict for `group.update`."""
         data = vars(dataclasses.replace(self, **changes))
         return {KEY: copy.deepcopy({k: v for k, v in data.items() if v or k not in TEXT_KEYS})}
 
@@ -98,7 +98,7 @@ _FIELDS = [each.name for each in dataclasses.fields(Planned)]
 
 
 def run_settings(config: OptimConfig) -> dict[str, str | None]:
-    """As text, because a distributed checkpoint loads only what keeps its structure."""
+    """The settings of the whole run. They are text, which a distributed checkpoint loads whole."""
     keys = ("schedule", "weight_decay_schedule", "lookahead", "grad_clip")
     settings = {key: stated(getattr(config, key)) for key in keys}
     if config.weight_average.decay is not None:  # a new key would stop older checkpoints loading

@@ -131,7 +131,7 @@ def _match_rules(
 
 
 def _append(hits: list[tuple[Hit, ...]], new: Mapping[int, Hit]) -> None:
-    """Parameters with equal hits share one tuple: a list for each would keep the collector busy."""
+    """Add each parameter's new hit. Equal hits share one tuple, to spare the garbage collector."""
     longer: dict[tuple[tuple[Hit, ...], Hit], tuple[Hit, ...]] = {}
     for index, hit in new.items():
         case = hits[index], hit
@@ -148,7 +148,10 @@ def _hits(
         key = f"group.{name}.lr_mult_from_model"
         factors = matcher.factors_from_model(rule.lr_mult_from_model, key)
         if not rule.optional and not any(indices & hits.keys() for *_, indices in factors):
-            fix = "the model gives no factor for these parameters. Check the name, or set optional."
+            fix = (
+                "the model gives no factor for these parameters. Check the name, or set optional: "
+                "true in the rule."
+            )
             raise mistake(key, rule.lr_mult_from_model, fix)
         for substring, factor, indices in factors:
             for index in indices & hits.keys():
@@ -184,5 +187,6 @@ def _refuse_nothing_to_train(parameters: list[ParameterPlan], config: OptimConfi
             f"Nothing left to train after {some(freezers)}=true. Add an `exclude` to the rule."
         )
     raise ConfigError(
-        "Nothing to train: every parameter came frozen. A rule with freeze: false lifts that."
+        "Nothing to train: the model has already frozen every parameter. To train some, add a rule "
+        "with freeze: false."
     )

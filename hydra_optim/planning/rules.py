@@ -17,7 +17,7 @@ MAIN = "default"
 class Factor(NamedTuple):
     value: float
     rule: str
-    """Empty for a factor of `lr_transfer`."""
+    """The rule's name, which is empty for a factor of `lr_transfer`."""
     reason: str
 
     @property
@@ -55,7 +55,7 @@ class Product:
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    """Shared by all parameters that the same rules hit in the same way."""
+    """The settings that some hits lead to. All parameters with the same hits share one."""
 
     hits: tuple[Hit, ...]
     winners: dict[str, str]
@@ -71,13 +71,13 @@ class Outcome:
     weight_decay_schedule: Schedule | None = None
     option_schedules: dict[str, Curve] | None = None
     grad_clips: dict[str, GradClip] | None = None
-    """By rule, in the config's order."""
+    """Each rule's `grad_clip`, in the config's order."""
     split: Split | None = None
     not_on_muon: str | None = None
     """If the rules give it to a Muon that would not orthogonalise it: what steps it, and why."""
     fan_in_axis: list[int] | None = None
     fan_in_ratio: float = 1.0
-    """To the base model's, if `lr_transfer` has changed the lr for that."""
+    """The ratio of its fan-in to the base model's, if `lr_transfer` has changed the lr for that."""
 
     @property
     def rules(self) -> list[str]:
@@ -180,7 +180,7 @@ def _section(values: Mapping[str, Any], name: str) -> dict[str, Any]:
 def _independent_of_lr(
     rule: str, lr: Product, share: float, target: Target, options: Mapping[str, Any]
 ) -> Factor:
-    """A decoupled class takes lr × decay of a weight in each step."""
+    """The factor 1 / lr, since a decoupled class takes lr × decay of a weight in each step."""
     key = f"group.{rule}.independent_decay=true"
     if lr.value is None or not target.decouples_decay_with(options):
         raise ConfigError(
@@ -189,8 +189,8 @@ def _independent_of_lr(
         )
     if share >= 1:
         raise ConfigError(
-            f"{key} makes weight_decay={share:g} the share that a weight loses in one step. "
-            "Give lr × decay instead, such as 1e-4."
+            f"With {key}, weight_decay={share:g} is the share that a weight loses in one step, so "
+            "it must be below 1. Give lr × decay instead, such as 1e-4."
         )
     return Factor(1 / lr.value if lr.value else 0.0, rule, "independent_decay, 1 / lr")
 

@@ -1,4 +1,4 @@
-"""Fitting dotted names into a terminal's width."""
+"""Shortens dotted names to fit a terminal's width."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -17,7 +17,7 @@ def shared_prefix(names: Sequence[str]) -> str:
 
 
 def shortened(name: str, width: int, prefix: str = "") -> str:
-    """Gives up `prefix`, then the endings that most names have, then the middle."""
+    """Shorten a name: first drop `prefix`, then endings such as `.weight`, then the middle."""
     if cell_len(name) <= width:
         return name
     parts = name.removeprefix(prefix).removesuffix(".weight").removesuffix(".default").split(".")

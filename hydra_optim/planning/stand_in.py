@@ -18,7 +18,7 @@ class _StandIn(Optimizer):
 
 
 def stand_in_for(plans: Sequence[GroupPlan], targets: Mapping[str, Target]) -> Optimizer:
-    """As in a container, each group also belongs to an instance of its own class."""
+    """An optimizer with the plan's groups. Each group also belongs to an instance of its class."""
     samples = {name: sample_of(target) for name, target in targets.items()}
     groups = [
         samples[plan.optimizer].param_groups[0]

@@ -27,14 +27,14 @@ _NEVER_TALK_TO_OTHER_RANKS = ("torch.optim.", "timm.", "bitsandbytes.")
 
 class Sample(NamedTuple):
     settings: dict[str, Any]
-    """Of its group."""
+    """The settings of its group."""
     shape: tuple[int, ...]
     dtype: torch.dtype
     times: int
 
 
 def observed_bytes(target: Target, samples: Sequence[Sample]) -> int | None:
-    """None if the class cannot be stepped here, or its state cannot be foretold."""
+    """The bytes of state. None if the class cannot be stepped here, or cannot be foretold."""
     in_a_group = torch.distributed.is_available() and torch.distributed.is_initialized()
     if in_a_group and not target.path.startswith(_NEVER_TALK_TO_OTHER_RANKS):
         return None  # one rank alone may print the plan, and would wait for ever
@@ -58,7 +58,7 @@ def observed_bytes(target: Target, samples: Sequence[Sample]) -> int | None:
 
 
 def _kind(sample: Sample) -> str:
-    """Of its group. The lr and the size of the decay change no state's size."""
+    """A key for its group's settings, without the lr and the size of the decay."""
     return repr(sample.settings | {"lr": 0, "weight_decay": bool(sample.settings["weight_decay"])})
 
 
@@ -98,7 +98,7 @@ def _bytes_after(steps: int, target: Target, samples: Sequence[Sample]) -> int |
 
 
 def _bytes(optimizer: Optimizer, weights: Sequence[Tensor], times: Sequence[int]) -> int | None:
-    """None if it keeps tensors outside the weights' state, where we cannot tell whose they are."""
+    """The bytes of its state. None if it keeps tensors that we cannot assign to a weight."""
     given = {id(optimizer), *map(id, weights)}
     entries = [list(_tensors(optimizer.state.get(weight), set(given))) for weight in weights]
     counted: dict[int, int] = {}

@@ -32,7 +32,7 @@ class WeightKind(NamedTuple):
 def state_bytes(
     target: Target, groups: Sequence[tuple[GroupPlan, Counter[WeightKind]]], config: OptimConfig
 ) -> int | None:
-    """`groups` has each of the target's groups, with how often each kind of weight is in it."""
+    """The bytes of a target's state. `groups` counts the kinds of weight in each of its groups."""
     total, samples = 0, list[Sample]()
     for group, weights in groups:
         options = group.options | _momentum_from_a_curve(target, group, config)

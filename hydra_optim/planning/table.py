@@ -18,7 +18,7 @@ from hydra_optim.selection.examples import Recording
 from hydra_optim.selection.model.outline import outline_of_depths, outline_of_role
 
 WIDTH = 100
-"""Of the text, where there is no terminal to ask."""
+"""The width of the table if there is no terminal to ask."""
 
 _NUMERIC = ("tensors", "params", "lr", "decay")
 _EXAMPLE = "for example"
@@ -60,7 +60,7 @@ class Table:
         return [column for column in self.rows[0] if any(row[column] for row in self.rows)]
 
     def as_text(self, width: int) -> str:
-        """To fit `width`, names are shortened; then the rules go, which the groups name."""
+        """The table as text. To fit `width` it shortens names, and then drops the rules' column."""
         rows = [{column: column for column in self._columns()}]
         rows += [{column: printable(row[column]) for column in rows[0]} for row in self.rows]
         widths = {column: max(cell_len(row[column]) for row in rows) for column in rows[0]}
@@ -212,7 +212,7 @@ def brief(value: float | None) -> str:
 
 
 def printable(text: str) -> str:
-    """Control characters would be obeyed by a terminal."""
+    """The text with its control characters escaped, since a terminal would obey them."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

@@ -40,7 +40,7 @@ class Target:
     signature: dict[str, inspect.Parameter]
     takes_any_argument: bool
     reads_groups: bool = False
-    """Its constructor takes no lr, so each setting that it does not name goes into the groups."""
+    """Whether it takes no lr. Then each setting that it does not name goes into the groups."""
 
     @property
     def name(self) -> str:
@@ -134,7 +134,7 @@ class Target:
         return optimizer
 
     def _share(self, settings: dict[str, Any], defaults: dict[str, Any]) -> None:
-        """As defaults, they also reach a group that is added later."""
+        """Add the settings to the defaults, so that they also reach a group that is added later."""
         for name, value in settings.items():
             if defaults and value and name not in (*defaults, "lr"):
                 warn(
@@ -145,7 +145,7 @@ class Target:
 
 
 def sample_of(target: Target) -> Optimizer:
-    """An instance, since only that shows a factory's class and what a class makes of arguments."""
+    """An instance on a scratch tensor, which shows a factory's class and its real defaults."""
     weight = torch.nn.Parameter(torch.zeros(2, 2, device=_device_for(target)))
     with warnings.catch_warnings(action="ignore", category=OptimWarning):  # the build says them
         return innermost(_instance(target, {"params": [weight]}))[0]

@@ -42,7 +42,9 @@ def transferred(
         fix = "needs this run's batch size too. Set lr_transfer.batch_size."
         raise mistake("lr_transfer.base_batch_size", config.base_batch_size, fix)
     if config.batch_size is not None and config.base_batch_size is None:
-        fix = "needs the one that the lrs were tuned at. Set lr_transfer.base_batch_size."
+        fix = (
+            "needs the batch size that the lrs were tuned at too. Set lr_transfer.base_batch_size."
+        )
         raise mistake("lr_transfer.batch_size", config.batch_size, fix)
     if config.base_model is None and config.batch_size is None:
         return parameters
@@ -68,7 +70,8 @@ def _refuse_without_a_rule(target: Target, config: LrTransfer) -> None:
         what = "the width" if config.base_model is not None else "the batch size"
         raise ConfigError(
             f"lr_transfer: no rule is known for how the lr of {target.name} follows {what}. Use "
-            "AdamW, one of its kin or Muon, or remove lr_transfer and give the ratios as lr_mult."
+            "Muon, or AdamW or a similar optimizer. Or remove lr_transfer, and give the ratios as "
+            "lr_mult."
         )
 
 
@@ -152,11 +155,11 @@ def _open_fan_in(undecided: Sequence[tuple[ParameterPlan, Shape]]) -> ConfigErro
     first, then = undecided[0]
     pattern = ".".join("*" if part.isdigit() else part for part in first.name.split("."))
     return ConfigError(
-        "lr_transfer: no layer's class tells which axis is the fan-in of "
+        "lr_transfer: it is not known which axis is the fan-in (the inputs) of "
         f"{some(parameter.name for parameter, _ in undecided)}, and it matters: the first grew "
-        f"from {list(then)} to {list(first.shape)}. Add a rule such as {{select: {{name: "
-        f"'{pattern}'}}, fan_in_axis: 0}}. The axis is 0 for x @ W and for a table's rows, and 1 "
-        "for F.linear(x, W)."
+        f"from {list(then)} to {list(first.shape)}. Add a rule such as "
+        f"{{select: {{name: '{pattern}'}}, fan_in_axis: 0}}. The axis is 0 for x @ W and for a "
+        "lookup table, and 1 for F.linear(x, W)."
     )
 
 
@@ -171,7 +174,7 @@ def _width(
         return _Width(1 / ratio, ratio, f"fan-in {then_in} at the base, {now_in} here")
 
     def suitable_lr(shape: Shape) -> float:
-        """That at which the update's spectral norm is sqrt(out / in)."""
+        """The lr at which the update's spectral norm is sqrt(out / in)."""
         inputs, sides = axes.size(shape), list(map(float, shape))
         if split := outcome.split:  # its slices keep their proportions, so the first will do
             sides[split.axis] *= (split.sizes(info.shape) or (1,))[0] / info.shape[split.axis]

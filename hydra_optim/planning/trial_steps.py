@@ -1,4 +1,4 @@
-"""Keeps torch's step hooks away from a step that is none of training."""
+"""Hides an optimizer's steps on scratch tensors from the training run."""
 
 import contextlib
 import importlib
@@ -15,7 +15,7 @@ _GLOBAL_TABLES = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
 
 @contextlib.contextmanager
 def unnoticed(device: str) -> Iterator[None]:
-    """Also gives a class that draws noise the same draws each time."""
+    """Run without global hooks and warnings, and restore the random generators afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with (
@@ -32,7 +32,7 @@ def unnoticed(device: str) -> Iterator[None]:
 
 
 def without_global_hooks() -> contextlib.AbstractContextManager[None]:
-    """It also holds for a class that calls its base's step."""
+    """Inside the block torch's global step hooks do not run, even for a base class's step."""
     module = importlib.import_module("torch.optim.optimizer")
     return emptied([getattr(module, name) for name in _GLOBAL_TABLES])
 

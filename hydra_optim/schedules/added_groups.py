@@ -4,13 +4,15 @@ from hydra_optim.config.errors import warn
 from hydra_optim.optimizers.groups import Group
 from hydra_optim.schedules.group_schedules import GroupSchedules
 
-_FIX = "To give its peak instead, add the group with initial_lr, or use a rule's freeze_until."
+_FIX = (
+    "To set its highest lr yourself, add the group with initial_lr, or use a rule's freeze_until."
+)
 
 
 class AddedGroups:
     def __init__(self) -> None:
         self._limits: dict[int, float] = {}
-        """By the group's index: the lr above which its rise is a surprise."""
+        """By the group's index, the lr above which we warn that the group is rising."""
 
     def take_in(self, schedules: GroupSchedules) -> None:
         """Give each new group its peak. Before the first step, that is its lr."""
@@ -23,13 +25,13 @@ class AddedGroups:
             if peak is None:
                 warn(
                     f"{_named(group)} was added with lr={lr:g}, but at step {schedules.step} the "
-                    f"schedule is at its floor, and takes the group there too. {_FIX}"
+                    f"schedule is at its floor, so the group's lr drops to the floor too. {_FIX}"
                 )
             elif peak > lr:
                 self._limits[index] = max(lr, *(each or 0 for each in schedules.peaks))
 
     def watch(self, schedules: GroupSchedules) -> None:
-        """One that joins in a warm-up, or in a trough, rises by the same factor as the rest."""
+        """Warn of a group that joined while the schedule was low, and has since risen with it."""
         for index, limit in list(self._limits.items()):
             group = schedules.optimizer.param_groups[index]
             if group["lr"] > 1.001 * limit:

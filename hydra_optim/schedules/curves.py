@@ -52,7 +52,7 @@ class _CheckedFunction:
 
 
 def value_at(curve: Schedule, step: float, span: Span) -> float:
-    """Of a curve that `with_functions` has prepared."""
+    """The value at `step` of a curve that `with_functions` has prepared."""
     if curve.points is None:
         return float(curve.function(step, span))
     after = bisect.bisect_right(curve.points, step, key=lambda point: span.steps(point[0]))
@@ -68,7 +68,7 @@ def value_at(curve: Schedule, step: float, span: Span) -> float:
 
 
 def check_points_fit(curve: Schedule, span: Span, key: str) -> None:
-    """Points in different units show their order only now."""
+    """Check the order of the points, which for different units is known only with the run."""
     times = [when for when, _ in curve.points or ()]
     steps = [span.measure(when, f"{key}.points.{index}") for index, when in enumerate(times)]
     for index in range(1, len(steps)):
@@ -84,7 +84,7 @@ def lr_curve_warnings(curve: Schedule, span: Span, key: str) -> Iterator[str]:
     if (highest := max(share for _, share in curve.points)) <= _LOWEST_LIKELY_PEAK:
         yield (
             f"{key}.points reach only {highest:g}. They are shares of each group's lr, not lrs. "
-            "Give the highest lr as optimizer.lr, and 1 for it here."
+            "Give the highest lr as optimizer.lr, and write 1 for it in the points."
         )
     elif curve.points[-1] == [1, 0] and span.length > 2:
         yield f"{key}.points bring the lr to 0 after one step. For the whole run, write '100%'."
@@ -119,7 +119,10 @@ def _find(
         return function
     if function.startswith("<"):
         if function not in given:
-            fix = "this config does not have the function. Give build_scheduler the optimizer's."
+            fix = (
+                "this config does not have the function. Give build_scheduler the same config as "
+                "build_optimizer."
+            )
             raise mistake(key, function, fix)
         return given[function]
     try:

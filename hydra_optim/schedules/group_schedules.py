@@ -16,7 +16,7 @@ from hydra_optim.schedules.timeline import Timeline, short_run_warnings, with_st
 from hydra_optim.schedules.tracks import CONSTANT, LR, WEIGHT_DECAY, Slot, Track, TrackMaker
 
 Values = dict[Slot, float]
-"""For one group."""
+"""The scheduled values of one group."""
 
 _LONGEST_LR_SEARCH = 500
 _PEAK_KEYS = {LR: "initial_lr", WEIGHT_DECAY: "initial_weight_decay"}
@@ -43,7 +43,7 @@ class GroupSchedules:
 
     @property
     def keys(self) -> list[str]:
-        """Those of the groups' values that it sets."""
+        """The group keys that it sets."""
         return list(self._keys)
 
     @property
@@ -74,7 +74,7 @@ class GroupSchedules:
             timeline.observe(metric, self.step)
 
     def values(self) -> list[Values]:
-        """Each group's, at this step. A timed freeze has made its lr 0."""
+        """Each group's values at this step. The lr of a group in a timed freeze is 0."""
         self._follow_added_groups()
         positions = {line: line.at(self.step) for line in self._maker.timelines}
         found = []
@@ -90,7 +90,7 @@ class GroupSchedules:
         return found
 
     def apply(self) -> None:
-        """A curve that fails changes nothing."""
+        """Write this step's values into the groups. If a curve raises, nothing has changed."""
         rows = zip(self.values(), self.optimizer.param_groups, self._tracks, strict=True)
         for values, group, track in rows:
             group[SCHEDULED_STEP] = self.step
@@ -113,7 +113,7 @@ class GroupSchedules:
         return shapes.peak_for(position, lr, drop)
 
     def moving_keys(self) -> list[str]:
-        """Those of the groups' values that change in the course of the run."""
+        """The group keys whose values change in the course of the run."""
         is_flat = all(track.settings[LR].timeline.schedule == CONSTANT for track in self._tracks)
         keys = [key for key in self.keys if key != "lr" or not is_flat]
         return keys + ["frozen"] * any(track.trains for track in self._tracks)
@@ -129,20 +129,20 @@ class GroupSchedules:
         return self.step >= self.run.length or (bool(self.metric_modes) and not self.counts_steps())
 
     def overdue(self, step: int) -> str | None:
-        """What should have happened before the optimizer had `step` steps behind it."""
+        """A warning if a metric or the schedule's end is overdue at the optimizer's `step`."""
         if step >= self._metric_due and not self.metrics:
             return f"The plateau schedule has had no metric in {step} steps. {FEED_PLATEAU}"
-        # Staying on a floor for a while may be meant; standing still is not.
+        # To stay on a floor for a while may be intended. To stay at an lr near 0 is not.
         if step > self._end and (step > 2 * self._end or self._has_stalled()):
             unit = "calls of scheduler.step()" if self.own_clock else "optimizer steps"
             return (
                 f"The run is at step {step}, but its schedule was laid out for {self._end} steps "
-                f"by {self._end_key}. Set that for the whole run, counted in {unit}."
+                f"by {self._end_key}. Set that to the length of the whole run, counted in {unit}."
             )
         return None
 
     def lost_by_stopping(self, rested: int) -> list[str]:
-        """What of the config will never happen, if another has had the last `rested` steps."""
+        """What the config asks for in vain, now that another scheduler has taken over."""
         pairs = list(zip(self.optimizer.param_groups, self._tracks, strict=False))
         own_start = any(group.get("initial_lr") != track.peak for group, track in pairs)
         if own_start and rested < _LONGEST_LR_SEARCH:  # an lr finder, which only borrows it
@@ -177,7 +177,7 @@ class GroupSchedules:
             self._keys |= {slot.key: None for slot in track.settings}
 
     def _follow_added_groups(self) -> None:
-        """No config states their peaks, so those stand in the groups, for a load to replace."""
+        """Read the peaks of added groups from the groups, where a load may have replaced them."""
         groups = self.optimizer.param_groups
         self._track_new_groups()
         added = zip(groups[self.first_added :], self._tracks[self.first_added :], strict=False)

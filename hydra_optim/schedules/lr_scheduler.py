@@ -180,7 +180,7 @@ class Scheduler(LRScheduler):
         metrics: Sequence[tuple[int, float]] | None = None,
         run: Span | None = None,
     ) -> GroupSchedules:
-        """New ones, so that an error changes nothing."""
+        """New group schedules, brought to `step`. An error leaves the present ones as they are."""
         old = self.group_schedules
         has_same_plan = schedules is self._schedules
         known = old.known_groups if has_same_plan and isinstance(old, TorchSchedules) else None

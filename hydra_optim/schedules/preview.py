@@ -12,7 +12,7 @@ _MOST_POINTS = 1000
 class Preview(NamedTuple):
     steps: list[int]
     values: dict[str, dict[str, list[float]]]
-    """By what is scheduled, such as `lr` or `beta1`, and then by group."""
+    """The values, by what is scheduled (such as `lr` or `beta1`) and then by group."""
 
 
 def preview_schedule(

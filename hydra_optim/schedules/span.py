@@ -12,7 +12,7 @@ class Span(NamedTuple):
     """The whole run, or one group's, cycle's or stage's part of it."""
 
     length: float
-    """In steps; infinite if the run has no set length."""
+    """Its length in steps, which is infinite if the run has no set length."""
     steps_per_epoch: float | None = None
     earlier: tuple[tuple[float, float], ...] = ()
     """The step and the epoch at each change of batch size that is known."""
@@ -48,7 +48,7 @@ class Span(NamedTuple):
         return round(self.times_passed(step, every) * self.steps(every), 9)
 
     def having_made(self, step: int, epochs: float) -> "Span":
-        """The span in which `step` steps make so many epochs. Other changes stay as they were."""
+        """The span, corrected so that `step` steps make `epochs` epochs."""
         if self.steps_per_epoch is None or abs(self._step_of(epochs) - step) < 1:
             return self
         before = (mark for mark in self.earlier if mark[0] < step and mark[1] < epochs)

@@ -13,14 +13,14 @@ from hydra_optim.schedules.span import Span
 
 @dataclass(eq=False)
 class Timeline:
-    """Shared by all groups that follow one schedule over one span, so it is evaluated once."""
+    """One schedule over one span. All groups that follow it share it, so it is evaluated once."""
 
     key: str = field(repr=False)
     schedule: Schedule
     start: int
     span: Span
     plateaus: dict[str, Plateau] = field(default_factory=dict)
-    """By cycle and stage, as each starts from the peak again."""
+    """A plateau's state for each cycle and stage, since each starts from the peak again."""
 
     def at(self, step: int) -> tuple[shapes.Position, float]:
         """The position, and the factor by which plateaus have lowered it."""
@@ -106,17 +106,29 @@ def check_fits(schedule: Schedule, span: Span, key: str) -> None:
 
 
 def short_run_warnings(schedule: Schedule, span: Span, key: str) -> Iterator[str]:
-    """Settings that a run this short never reaches. No errors, so that a trial run can be short."""
+    """Warnings of settings that the run never reaches. A short trial run must not fail."""
     if span.endless:
         return
     length, cycle = span.length, span.cycle(schedule.cycles)
     if span.steps(schedule.warmup) > length:
-        yield f"{key}.warmup={schedule.warmup} outlasts its {length} steps: no peak is reached."
+        yield (
+            f"{key}.warmup={schedule.warmup} is longer than the schedule's {length} steps, so the "
+            "peak is never reached."
+        )
     if schedule.every and span.steps(schedule.every) > length:
-        yield f"{key}.every={schedule.every} outlasts its {length} steps: its value never moves."
+        yield (
+            f"{key}.every={schedule.every} is longer than the schedule's {length} steps, so the "
+            "value never changes."
+        )
     if schedule.cycles > length:
-        yield f"{key}.cycles={schedule.cycles} is more than its {length} steps."
+        yield f"{key}.cycles={schedule.cycles} is more than the schedule's {length} steps."
     if schedule.stages and _end_of_stages(schedule, cycle) <= cycle.length - 1:
-        yield f"{key}.stages end before its {cycle.length} steps do; their last value will hold."
+        yield (
+            f"{key}.stages end before the schedule's {cycle.length} steps are over, so their last "
+            "value will hold."
+        )
     if late := [m for m in schedule.milestones or () if span.steps(m) > length]:
-        yield f"{key}.milestones has {late}, beyond its {length} steps. Plain numbers count steps."
+        yield (
+            f"{key}.milestones has {late}, beyond the schedule's {length} steps. Plain numbers "
+            "count steps, so write epochs as '30 epochs'."
+        )

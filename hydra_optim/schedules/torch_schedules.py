@@ -42,7 +42,10 @@ class TorchSchedules(GroupSchedules):
         assert isinstance(node, dict)
         for group in optimizer.param_groups:
             for key in (Planned.of(group) or Planned()).timed:
-                fix = f"cannot follow the {key} of group {group['name']!r}. Use a schedule kind."
+                fix = (
+                    f"a torch scheduler cannot follow the {key} of group {group['name']!r}. Use a "
+                    "schedule with a `kind`, such as schedule=cosine."
+                )
                 raise mistake("schedule._target_", node["_target_"], fix)
         self._node, clock = _without_clock(node)
         self._every = run.measure(clock.every or 1, "schedule.every")
@@ -158,7 +161,7 @@ class TorchSchedules(GroupSchedules):
         return float(group["lr"]) * its_peak / twin["lr"] if twin["lr"] else None
 
     def _twin_of(self, index: int) -> tuple[Group, float]:
-        """A group that was added later moves with the one whose lr is highest."""
+        """A group's twin in the stand-in, and its peak. An added group follows the highest lr."""
         if index >= self.known_groups:
             index = self._known_peaks.index(max(self._known_peaks))
         return self._stand_in.param_groups[index], self._known_peaks[index]
@@ -174,7 +177,7 @@ class TorchSchedules(GroupSchedules):
 
 
 def _without_clock(node: dict[str, Any]) -> tuple[dict[str, Any], Schedule]:
-    """`every` and `own_clock` are ours, unless the class has such an argument."""
+    """Take `every` and `own_clock` out of the node, unless the class has such an argument."""
     factory = locate(node["_target_"], "schedule._target_", lr_scheduler, lr_scheduler.LRScheduler)
     ours = node.keys() & {"every", "own_clock"} - signature_of(factory)[0].keys()
     clock = parse(Schedule, {"kind": "constant"} | {key: node[key] for key in ours}, "schedule")
@@ -182,7 +185,7 @@ def _without_clock(node: dict[str, Any]) -> tuple[dict[str, Any], Schedule]:
 
 
 def _lists_in(node: dict[str, Any]) -> Iterator[list[Any]]:
-    """Those that have an entry for each group."""
+    """The lists in the node that have one entry for each group."""
     for inner in node.get("schedulers") or ():
         yield from _lists_in(inner)
     yield from (node[name] for name in _BY_GROUP if isinstance(node.get(name), list))
@@ -201,7 +204,7 @@ class _StandIn(Optimizer):
 def _floor_warnings(
     node: dict[str, Any], key: str, groups: list[dict[str, Any]], peaks: list[float]
 ) -> Iterator[str]:
-    """torch's floors are the same for all groups, whatever the rules made of their lrs."""
+    """Warn of a floor above a group's lr. torch's floors ignore the rules' multipliers."""
     for index, inner in enumerate(node.get("schedulers") or ()):
         yield from _floor_warnings(inner, f"{key}.schedulers.{index}", groups, peaks)
     for name in _FLOORS:

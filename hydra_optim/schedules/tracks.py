@@ -36,7 +36,7 @@ class Slot(NamedTuple):
 
     key: str
     position: int | None = None
-    """For an entry of `betas`."""
+    """The index in `betas`, for a slot that is one of those."""
 
     @property
     def name(self) -> str:
@@ -62,7 +62,7 @@ LR, WEIGHT_DECAY = Slot("lr"), Slot("weight_decay")
 
 
 class Setting(NamedTuple):
-    """The value in a slot is a timeline's share of `peak`. That of an option's curve is 1."""
+    """How one slot moves: as a timeline's share of `peak`. An option's curve has a peak of 1."""
 
     timeline: Timeline
     peak: float | None = 1.0
@@ -136,7 +136,7 @@ class TrackMaker:
         return Track(settings, trains)
 
     def refuse_unknown_options(self) -> None:
-        """A curve of the run's is for those of its optimizers that have the option."""
+        """Refuse a curve of the whole run for an option that none of its optimizers has."""
         groups = self._optimizer.param_groups
         names = [name for name in self._schedules.options or () if name != PRESETS_MOMENTUM]
         for name in names:
@@ -152,7 +152,7 @@ class TrackMaker:
     def _option_curves(
         self, group: Group, planned: Planned, rule: str
     ) -> Iterator[tuple[str, Slot, Curve, bool]]:
-        """Later ones win. With each comes whether a rule gave it."""
+        """A group's option curves, each with whether a rule gave it. Later ones win."""
         for name, curve in (self._schedules.options or {}).items():
             is_presets = name == PRESETS_MOMENTUM
             slot = self._slot("momentum" if is_presets else name, group)
@@ -217,8 +217,8 @@ class TrackMaker:
             end = math.ceil(self._run.measure(since, f"group.{name}.freeze_from"))
         if until is not None and start >= end:
             raise ConfigError(
-                f"Group {name!r} has freeze_until={until} and freeze_from={since}, so it would "
-                f"thaw at step {start} and never train. Use freeze: true, or move one of them."
+                f"Group {name!r} has freeze_until={until} and freeze_from={since}, so it is frozen "
+                f"again by step {start}, and never trains. Use freeze: true, or move one of them."
             )
         return start, end
 
@@ -226,7 +226,10 @@ class TrackMaker:
 def _lr_setting(line: Timeline, planned: Planned, name: str | None) -> Setting:
     multiplier = planned.lr_mult
     if multiplier is None and any(part.mult_above_min for part in with_stages(line.schedule)):
-        fix = f"group {name!r} mixes multipliers. Give build_optimizer this schedule too."
+        fix = (
+            f"the parameters of group {name!r} have different lr multipliers. Give build_optimizer "
+            "this schedule too, so that it keeps them apart."
+        )
         raise mistake(f"{line.key}.mult_above_min", True, fix)
     if planned.lr is None and line.schedule != CONSTANT:
         fix = "with lr=null the optimizer sets its own. Set an lr, or use schedule=constant."

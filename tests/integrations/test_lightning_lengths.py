@@ -107,7 +107,7 @@ def test_a_schedule_that_fits_only_the_whole_run_resumes_quietly():
     assert module.lrs == approx([LR, LR, LR, LR / 2])
     with pytest.raises(ConfigError, match="does not fit in 6 steps"):
         fit(Single(cfg, rows=8, batch_size=4), max_epochs=3)
-    with one_warning("warmup=7 outlasts its 6 steps"):
+    with one_warning("warmup=7 is longer than the schedule's 6 steps"):
         fit(Single(config({"kind": "linear", "warmup": 7}), rows=6), max_epochs=1)
 
 
@@ -132,7 +132,7 @@ def test_a_doubt_of_the_schedule_is_said_once_whatever_the_first_estimate():
     with one_warning("min_lr=0.5 is not below"):
         fit(Gan(config({"kind": "cosine", "min_lr": 0.5})), max_steps=4)
     fit(Gan(config({"kind": "multistep", "milestones": [2]})), max_steps=4)
-    with one_warning("beyond its 2 steps"):
+    with one_warning("beyond the schedule's 2 steps"):
         fit(Gan(config({"kind": "multistep", "milestones": [5]})), max_steps=4)
 
 

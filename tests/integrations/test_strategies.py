@@ -117,7 +117,7 @@ def test_ranks_that_log_different_metrics_keep_one_lr(result):
 def test_what_is_sharded_after_the_build_is_right_or_refused(result):
     for weights, _ in result("late-fsdp1-clip"):
         assert_close(weights, by_hand(toy.Recipe(clip=True)).weights)
-    assert "build on the wrapper" in result("late-fsdp1-average", refused=True)
+    assert "build the optimizer on the wrapped" in result("late-fsdp1-average", refused=True)
     assert "AdamP cannot work on sharded" in result("late-fsdp2-adamp", refused=True)
 
 

@@ -242,7 +242,7 @@ def test_mistakes_are_named():
         ((model, optimizer, 0), "every=0"),
         ((model, optimizer, 1, "rules"), "expected rule, group"),
         ((model, optimizer, 1, {"top": {"name": "heads"}}), "by.top.*matches nothing"),
-        ((Net(), optimizer), "trains none of its"),
+        ((Net(), optimizer), "trains none of this"),
         ((optimizer, model), "expected a torch optimizer"),
     ]:
         with pytest.raises(ConfigError, match=message):

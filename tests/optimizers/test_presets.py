@@ -274,7 +274,7 @@ def test_a_wrapper_with_its_own_state_format_works_alone():
     with pytest.warns(hydra_optim.OptimWarning, match="by position"):
         unit_step(model, hydra_optim.build_optimizer(model, {"optimizer": node}))
     assert model.w.item() == pytest.approx(0.9)
-    with pytest.raises(ConfigError, match="cannot go with grad_clip"):
+    with pytest.raises(ConfigError, match="cannot be used with grad_clip"):
         hydra_optim.build_optimizer(model, {"optimizer": node, "grad_clip": {"norm": 1}})
 
 

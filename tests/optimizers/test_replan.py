@@ -100,7 +100,7 @@ def test_a_container_can_change_its_parts_and_stages():
     calls = []
     optimizer.optimizer.register_step_post_hook(lambda *_: calls.append("default"))
     train(model, optimizer, range(2))
-    with pytest.warns(OptimWarning, match="state starts again: hidden.weight"):
+    with pytest.warns(OptimWarning, match="optimizer of hidden.weight has changed"):
         replan(optimizer, model, composed("group=muon", "lookahead.k=2"))
     train(model, optimizer, [2])
     assert isinstance(optimizer, hydra_optim.Lookahead)

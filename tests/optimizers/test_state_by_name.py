@@ -65,7 +65,11 @@ def test_the_config_wins_and_one_warning_lists_the_changes():
     assert moments == {"b": 0.2}
     assert optimizer.param_groups[0]["lr"] == 0.01
     [warning] = caught
-    for part in ("lr from 0.1 to 0.01: b", "Appeared, with no state: c", "Vanished: a"):
+    for part in (
+        "lr from 0.1 to 0.01: b",
+        "Not saved, so starting with no state: c",
+        "but not in this optimizer: a",
+    ):
         assert part in str(warning.message)
 
 
@@ -250,5 +254,5 @@ def test_a_checkpoint_without_names_needs_groups_of_the_same_sizes():
     first, *others = model.parameters()
     stock = torch.optim.AdamW([{"params": [first]}, {"params": others}])
     optimizer = hydra_optim.build_optimizer(model, hydra_optim.compose())
-    with pytest.raises(ConfigError, match=r"hold \[1, 3\] tensors where ours hold \[2, 2\]"):
+    with pytest.raises(ConfigError, match=r"hold \[1, 3\] tensors, while .* hold \[2, 2\]"):
         optimizer.load_state_dict(stock.state_dict())

@@ -231,7 +231,7 @@ def test_a_scheduled_optimizer_gives_its_first_lrs_and_says_so():
     assert exported(model, old)["optimizer"]["lr"] == 0.3
     assert "old scheduler" in export(model, old)
     train(model, by_hand := torch.optim.Adam(model.parameters()), [0])
-    assert "those of now" in export(model, by_hand)
+    assert "present ones" in export(model, by_hand)
 
 
 def test_wrappers_and_ties_do_not_show():
@@ -295,7 +295,7 @@ def test_what_no_config_can_say_is_refused():
         ([Lookahead(halves[0]), halves[1]], "differ in lookahead"),
         (pytorch_optimizer.DAdaptAdam(model.parameters(), d0=1), "differs .* given for d0"),
         (plain.state_dict(), "expected an optimizer"),
-        (by_name(model, lambda n, p: {"lr": -0.1} if "head" in n else {}), "No config can say"),
+        (by_name(model, lambda n, p: {"lr": -0.1} if "head" in n else {}), "No config can"),
     ]:
         with pytest.raises(ConfigError, match=message):
             export(model, old)

@@ -116,7 +116,7 @@ def test_torchs_muon_gets_only_what_has_two_axes():
     model = model_of(SHAPES | {"experts": [2, 8, 8]})
     assert on_muon(resolve(model, config(TORCH))) == ["wide", "thin", "long"]
     assert list(build_optimizer(model, config(TORCH)).optimizers) == ["default", "muon"]
-    with pytest.raises(ConfigError, match=r"optimizer._target_=.*bias is none.*group=muon"):
+    with pytest.raises(ConfigError, match=r"optimizer._target_=.*bias has.*group=muon"):
         resolve(model, {"optimizer": TORCH})
 
 

@@ -108,9 +108,9 @@ def test_two_optimizers_for_one_parameter_are_an_error():
         ({"select": BACKBONE, "lr": 1}, {"select": "all", "lr": 2}, "overridden by group.later"),
         ({"select": BACKBONE, "lr_mult": 2}, {"select": BACKBONE, "freeze": True}, "overridden"),
         ({"select": BACKBONE, "freeze": True}, {"select": "all", "freeze": False}, "overridden"),
-        ({"select": {"name": "head.bias"}, "lr_mult": 2}, None, "came frozen"),
+        ({"select": {"name": "head.bias"}, "lr_mult": 2}, None, "already frozen"),
         ({"select": {"name": "head.weight"}, "lr_mult": 2}, None, "reaches twin.weight"),
-        ({"select": BACKBONE, "lr": 1}, {"select": "all", "lr_mult": 2}, "lr of no parameter"),
+        ({"select": BACKBONE, "lr": 1}, {"select": "all", "lr_mult": 2}, "not the final lr of any"),
     ],
 )
 def test_each_warning_and_that_optional_silences_it(rule, later, message):

@@ -56,7 +56,7 @@ def test_a_recipe_gives_the_published_numbers(case):
             scheduler.step()
 
 
-@pytest.mark.filterwarnings("ignore:.*no peak is reached")
+@pytest.mark.filterwarnings("ignore:.*the peak is never reached")
 @pytest.mark.parametrize("name", presets("recipe"))
 def test_the_command_that_opens_a_recipe_trains(name, tmp_path):
     command = (ROOT / "conf" / "recipe" / f"{name}.yaml").read_text().splitlines()[1]

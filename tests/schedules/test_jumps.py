@@ -145,7 +145,7 @@ def test_adopt_notices_a_scheduler_state_that_counts_epochs(steps, jump):
     made = adopted(schedule, lambda old: torch.optim.lr_scheduler.StepLR(old, 10), steps, every=10)
     model, optimizer, scheduler, old_scheduler = made
     scheduler.load_state_dict(old_scheduler.state_dict())
-    with one_warning(f'at step {steps // 10}{jump}. Ours counts .*"last_epoch": {steps}'):
+    with one_warning(f'at step {steps // 10}{jump}. This scheduler counts .*"last_epoch": {steps}'):
         unit_step(model, optimizer)
 
 
@@ -168,7 +168,7 @@ def test_adopt_is_quiet_if_the_loop_sets_the_lr_or_is_one_step_behind():
 
     unscheduled = build_optimizer(model, {"optimizer": ADAMW})
     hydra_optim.adopt(unscheduled, old)
-    with one_warning("from 0.0002 to 0.001, because the plan"):
+    with one_warning("from 0.0002 to 0.001, because the config gives"):
         unit_step(model, unscheduled)
 
 

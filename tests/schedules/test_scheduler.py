@@ -75,7 +75,7 @@ def test_multipliers_above_the_floor_split_groups_with_one_lr():
     rules = {"a": {"select": {"name": "a"}, "lr": 0.5}, **rule_for_b(lr_mult=0.5)}
     cfg = {"schedule": {"kind": "constant", "min_lr": 0.2, "mult_above_min": True}}
     assert curves(1, group=rules, **cfg) == [[0.5], [pytest.approx(0.6)]]
-    with pytest.raises(ConfigError, match="mixes multipliers"):
+    with pytest.raises(ConfigError, match="different lr multipliers"):
         build_scheduler(built(1, group=rules)[1], cfg, 1)
 
 
@@ -265,7 +265,7 @@ def test_what_cannot_work_is_refused(schedule, rule, message):
 @pytest.mark.parametrize(
     ("schedule", "rule", "message"),
     [
-        ({"kind": "cosine", "warmup": 500}, {}, "warmup=500 outlasts"),
+        ({"kind": "cosine", "warmup": 500}, {}, "warmup=500 is longer"),
         ({"kind": "cosine", "cycles": 50}, {}, "cycles=50"),
         ({"kind": "cosine", "min_lr": 5}, {}, "nothing will decay"),
         ({"kind": "multistep", "milestones": [5, 30]}, {}, r"\[30\], beyond"),

@@ -18,16 +18,16 @@ class Earlier(NamedTuple):
     position: int
     lr: float
     schedule: str | None
-    """Our schedule that gave it, as text. None if it was set in another way."""
+    """Our schedule that gave this lr, as text. None if the lr was set in another way."""
 
 
 class JumpWatch:
-    """It judges at the next step, since the loads that make a resume come in any order."""
+    """Compares the lrs at the next step, since the loads of a resume may come in any order."""
 
     def __init__(self) -> None:
         self._earlier: list[Earlier] = []
         self.saved_step: int | None = None
-        """That of our scheduler, if the state was saved under one."""
+        """The step of our scheduler when the state was saved, if there was a scheduler."""
         self._step: int | None = None
         self._lrs_then: list[float | None] = []
 
@@ -38,9 +38,12 @@ class JumpWatch:
         steps_taken: Callable[[], int | None],
         new_peaks_are_known: bool,
     ) -> None:
-        """`sources` pairs the index of a group with each group that its state has come from.
+        """Note the lrs from which the next step should go on.
 
-        A load has warned of a new peak already, and then only the schedule's share of it counts.
+        `sources` pairs the index of a group with each group that its state has come from.
+
+        A load has already warned of a new peak lr, so then only the schedule's share of the peak
+        counts.
         """
         self._earlier, self.saved_step, self._lrs_then = [], None, _lrs(groups)
         for index, source in sources:
@@ -57,11 +60,11 @@ class JumpWatch:
         self._step = self.saved_step or (steps_taken() if self._earlier else None)
 
     def allow(self, position: int) -> None:
-        """This group has been given another lr on purpose."""
+        """Do not warn about this group, which has been given another lr on purpose."""
         self._earlier = [each for each in self._earlier if each.position != position]
 
     def allow_all(self) -> None:
-        """The scheduler has been given another step on purpose."""
+        """Do not warn at all, because the scheduler has been given another step on purpose."""
         self._earlier, self.saved_step = [], None
 
     def length_changed(self, groups: list[Group]) -> None:
@@ -102,8 +105,8 @@ class JumpWatch:
         jump = f", so the lr jumps {_from_to(moved[0], lrs)}" if moved else ""
         return (
             f"The optimizer's state is from step {taken}, but the scheduler is at step "
-            f"{schedules.step}{jump}. Ours counts optimizer steps, not epochs. To go on from "
-            f'there, call scheduler.load_state_dict({{"last_epoch": {taken}}}).'
+            f"{schedules.step}{jump}. This scheduler counts optimizer steps, not epochs. To go on "
+            f'from there, call scheduler.load_state_dict({{"last_epoch": {taken}}}).'
         )
 
 
@@ -117,13 +120,13 @@ def _cause(earlier: Earlier, group: Group, scheduler: Scheduling | None) -> str:
         ) + (fix if has_steps else "")
     if (now := _schedule_of(group)) != earlier.schedule:
         return (
-            f"because its schedule was {earlier.schedule} and is now {now}. To go on unbroken, "
+            f"because its schedule was {earlier.schedule} and is now {now}. To avoid the jump, "
             "change only what lies ahead, such as the cooldown of schedule=wsd."
         )
     return (
-        "because the length of the run or of an epoch has changed, and the schedule is laid out "
-        "anew for it. To go on unbroken, keep that length, or use a schedule that does not depend "
-        "on it so far, such as wsd with its warmup and cooldown in steps."
+        "because the length of the run or of an epoch has changed, and the schedule is stretched "
+        "to fit it. To avoid the jump, keep the old length, or use a schedule whose past does not "
+        "depend on it, such as wsd with its warmup and cooldown in steps."
     )
 
 

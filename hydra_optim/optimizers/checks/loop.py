@@ -27,7 +27,7 @@ _STEPS_TO_MEASURE = frozenset((0, 1, 2, 4, 8, 16, 32, 64, 128, 256, 512))
 
 
 class LoopChecks:
-    """Until it has read a config, it has nothing to check."""
+    """Runs the checks before and after each step. It checks nothing until it has read a config."""
 
     def __init__(self, link: SchedulerLink) -> None:
         self.read(OptimConfig(None), 0)
@@ -69,8 +69,8 @@ class LoopChecks:
         if self._container_only:
             keys, self._container_only = " and ".join(self._container_only), []
             warn(
-                f"{type(part).__name__} was stepped by itself, and so without {keys}. "
-                "Step the optimizer that build_optimizer gave."
+                f"{type(part).__name__} was stepped by itself, so this step had no {keys}. Step "
+                "the optimizer that build_optimizer gave, and not one inside it."
             )
 
     def before_step(self, optimizer: Optimizer) -> None:
@@ -116,8 +116,8 @@ class LoopChecks:
         if 1.05 * limit < norm < float("inf"):  # the margin is for bf16's rounding
             self._own_clipping = None
             warn(
-                f"{key}={limit:g} is not our key, and nothing else has clipped: the gradients' "
-                f"norm is {norm:.3g}. Set grad_clip.norm={limit:g}."
+                f"hydra_optim does not read {key}={limit:g}, and nothing else has clipped: the "
+                f"gradients' norm is {norm:.3g}. Set grad_clip.norm={limit:g}."
             )
 
 

@@ -10,7 +10,7 @@ from hydra_optim.optimizers.groups import Group, parameters
 from hydra_optim.selection.model.wrappers import bare_name
 
 STEPS_BETWEEN_LOOKS = 48
-"""A warning takes two looks, and so at most 96 steps."""
+"""A warning needs two looks at the model, so it comes within 96 steps."""
 
 
 class ParameterWatch:
@@ -44,9 +44,9 @@ class ParameterWatch:
         if untrained:
             self._settled |= outside.keys()
             warn(
-                f"Nothing trains {some(untrained)}: added, replaced or unfrozen since the "
-                "optimizer was built. Call hydra_optim.replan(optimizer, model, cfg) after such "
-                "a change, or in Lightning call use_optim again."
+                f"Nothing trains {some(untrained)}. They were added, replaced or unfrozen after "
+                "the optimizer was built. Call hydra_optim.replan(optimizer, model, cfg) after "
+                "such a change, or in Lightning call use_optim again."
             )
 
 

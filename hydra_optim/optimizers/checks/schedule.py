@@ -22,7 +22,7 @@ _MOST_LAG = 3
 
 
 class ScheduleWatch:
-    """Counts the steps of both. It only reads the link."""
+    """Counts the steps of the optimizer and of the scheduler, and warns if they drift apart."""
 
     def __init__(self, link: SchedulerLink) -> None:
         self._link = link
@@ -52,7 +52,8 @@ class ScheduleWatch:
             warn(fault)
 
     def _unloaded_scheduler(self, optimizer: Optimizer, then: int | None) -> str | None:
-        # Its steps before now fast-forwarded it, or went with those that GradScaler skipped.
+        # The scheduler may have been stepped already: to fast-forward it, or in the steps that
+        # GradScaler skipped.
         early, self._scheduler_steps, self._rested = self._scheduler_steps, 0, 0
         now = optimizer.param_groups[0].get(SCHEDULED_STEP) if self._link.had_scheduler else None
         if now is None or then is None or -1 <= now - then <= early + 1:
@@ -87,13 +88,13 @@ class ScheduleWatch:
             changes = (f"{key}={value} in group {g.get('name', '?')!r}" for g, key, value in fresh)
             warn(
                 f"Something else set {some(changes)}, and the scheduler has overwritten it. To "
-                "change a value in mid-run, change the config and call hydra_optim.replan("
-                "optimizer, model, cfg), or in Lightning use_optim again. Of two schedulers, step "
-                "only one at a time."
+                "change a value in mid-run, change the config and call "
+                "hydra_optim.replan(optimizer, model, cfg), or in Lightning call use_optim again. "
+                "If you have two schedulers, step only one at a time."
             )
 
     def warn_once(self, message: str) -> None:
-        """A loop that steps wrongly shows it in several ways, of which the first is enough."""
+        """Warn only of the first sign, since a wrong loop usually shows several."""
         if "loop" not in self._warned:
             self._warned.add("loop")
             warn(message)
@@ -110,7 +111,7 @@ class ScheduleWatch:
         )
 
     def _has_successor(self, optimizer: Optimizer) -> bool:
-        """Whether the lr is someone else's business, now that our scheduler is not stepped."""
+        """Whether another scheduler has taken over the lr, now that ours is not stepped."""
         if self._link.is_handed_over:
             if self._rested > _MOST_LAG:
                 self._warn_of_unfinished()
@@ -125,7 +126,7 @@ class ScheduleWatch:
         if lost := scheduler.group_schedules.lost_by_stopping(self._rested):
             self.warn_once(
                 "Something else sets the lr, and our scheduler has stayed at step "
-                f"{scheduler.group_schedules.step}, so {some(lost)} is not carried out. "
-                "Remove it from the config, or drop the other. For a new lr, call "
-                "hydra_optim.replan(optimizer, model, cfg)."
+                f"{scheduler.group_schedules.step}, so {some(lost)} is not carried out. Remove it "
+                "from the config, or stop setting the lr elsewhere. To change the lr in mid-run, "
+                "call hydra_optim.replan(optimizer, model, cfg)."
             )

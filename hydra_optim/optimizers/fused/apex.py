@@ -32,7 +32,7 @@ from hydra_optim.optimizers.update.batches import Batch, gather
 
 
 class _Adapter(FusedOptimizer):
-    """Comes before apex's class in the subclass's bases."""
+    """Our half of a subclass of apex's optimizer. It comes first among the bases."""
 
     apex_class: Any
     moment_keys: ClassVar[tuple[str, ...]] = ()

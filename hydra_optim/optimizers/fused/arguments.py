@@ -21,8 +21,8 @@ _AMOUNT: _Check = (lambda value: _is_number(value) and value >= 0, "Give a numbe
 _SWITCH: _Check = (lambda value: value in (False, True), "Give true or false.")
 _NO_GRAPHS: _Check = (
     lambda value: not value,
-    "apex then needs each lr as a tensor, and leaves master weights out of checkpoints. "
-    "For CUDA graphs, use optimizer=adamw +optimizer.capturable=true.",
+    "With this option, apex needs each lr as a tensor, and leaves master weights out of "
+    "checkpoints. Remove it. For CUDA graphs, use optimizer=adamw +optimizer.capturable=true.",
 )
 _CHECKS: dict[str, _Check] = {
     **dict.fromkeys(("lr", "weight_decay", "eps", "momentum", "dampening"), _AMOUNT),
@@ -66,8 +66,9 @@ def check_group(group: Mapping[str, Any], arguments: Mapping[str, Any]) -> None:
     for name in sorted(WHOLE_OPTIMIZER & group.keys() & arguments.keys()):
         if group[name] != arguments[name]:
             raise ConfigError(
-                f"{where}{name}={group[name]!r}: this holds for a whole optimizer, which has "
-                f"{arguments[name]!r}. Set optimizer.{name}, or give the rule its own `optimizer`."
+                f"{where}{name}={group[name]!r}: this option holds for a whole optimizer, where it "
+                f"is {arguments[name]!r}. Set optimizer.{name}, or give the rule its own "
+                "`optimizer`."
             )
 
 

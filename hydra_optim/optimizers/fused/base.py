@@ -16,7 +16,7 @@ class FusedOptimizer(Optimizer):
     """State that is fp32 also for a half-precision parameter."""
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch loads, which would round all state to the parameter's dtype."""
+        """Load as torch does, but do not round all state to the parameter's dtype."""
         final: dict[str, Any] = {}
 
         def restore_precision(_: Optimizer) -> None:

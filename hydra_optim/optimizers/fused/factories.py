@@ -62,8 +62,8 @@ def fused_sgd(
     """apex's `FusedSGD`, or torch's `SGD`."""
     if nesterov and (momentum == 0 or dampening != 0):
         raise ConfigError(
-            f"optimizer.momentum={momentum!r}, dampening={dampening!r}: Nesterov needs momentum "
-            "and no dampening. Use optimizer=fusedmomentum for the plain kind."
+            f"optimizer.momentum={momentum!r}, dampening={dampening!r}: Nesterov needs a momentum "
+            "above 0 and no dampening. For SGD without Nesterov, use optimizer=fusedmomentum."
         )
     return _build("FusedSGD", _native_sgd, **locals())
 

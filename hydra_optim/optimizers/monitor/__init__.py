@@ -1,4 +1,4 @@
-"""Measures how fast each part of a model learns, in any training loop."""
+"""`Monitor`, which logs lrs, gradient norms and update ratios."""
 
 from hydra_optim.optimizers.monitor.monitor import GroupsAndRules, Monitor
 

@@ -21,8 +21,8 @@ from hydra_optim.selection.model.models import Model, WeakModel, as_module
 from hydra_optim.selection.model.wrappers import reshard
 
 _OTHER_TENSORS = (
-    "the optimizer trains none of its tensors. It is of another model, or it steps flat copies, "
-    "as under ZeRO."
+    "the optimizer trains none of this model's tensors. Either it belongs to another model, or it "
+    "steps flat copies of the weights, as under DeepSpeed's ZeRO."
 )
 
 

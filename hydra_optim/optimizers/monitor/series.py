@@ -1,4 +1,4 @@
-"""Which of a monitor's series each parameter counts in."""
+"""Decides which parameters belong to each series, that is, to each name that a monitor logs."""
 
 import contextlib
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ _KINDS = ("rule", "group", "layer")
 
 
 def _plans_of(optimizer: Optimizer) -> dict[Tensor, ParameterPlan]:
-    """Empty for a stock optimizer, and without the groups that were added by hand."""
+    """Each tensor's entry in the plan. Tensors that no plan has seen are left out."""
     attachments = built_parts(optimizer).values()
     plans = {name: plan for each in attachments for name, plan in each.plans.items()}
     return {weight: plans[name] for weight, name in names_of(optimizer).items() if name in plans}

@@ -90,7 +90,7 @@ def will_sync(optimizer: Optimizer) -> bool:
 
 
 def _sample(weight: Tensor) -> Tensor:
-    """All of it, unless a copy might not fit beside a model that fills its GPU."""
+    """The whole weight or, on a GPU that may have no room for a copy, a sample of it."""
     part = local(weight).detach()
     if part.device.type in _ROOMY or part.numel() <= _SAMPLED_ABOVE:
         return part
@@ -112,7 +112,7 @@ def _gradient(weight: Any) -> Tensor:
 
 
 def _readers(optimizer: Optimizer) -> dict[Tensor, tuple[Reader, Optimizer, Group]]:
-    """For the weights that this step will move by their optimizer's formula alone."""
+    """How to read the change from the state, for each weight that only its update will move."""
     return {
         weight: (reader, part, group)
         for part in innermost(optimizer)

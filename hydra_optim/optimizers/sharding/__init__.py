@@ -14,11 +14,11 @@ from hydra_optim.selection.model.models import WeakModel
 __all__ = ["ENGINES", "Box", "Owners", "Piece", "Sharding", "check_clipping_early", "sharding_of"]
 
 ENGINES: tuple[type[Sharding], ...] = (Zero, Fsdp1, Fsdp2, Sharding)
-"""The first that is in use answers."""
+"""The engines, in the order in which `sharding_of` asks whether they are in use."""
 
 
 def sharding_of(groups: Sequence[Group], model: WeakModel) -> Sharding:
-    """Read from the tensors at hand, since accelerate and DeepSpeed shard after we have built."""
+    """The engine in use now. accelerate and DeepSpeed shard after the optimizer is built."""
     engines = (engine(model) for engine in ENGINES)
     return next(engine for engine in engines if engine.is_in_use(groups))
 
@@ -26,9 +26,10 @@ def sharding_of(groups: Sequence[Group], model: WeakModel) -> Sharding:
 def check_clipping_early(
     groups: Sequence[Group], model: WeakModel, clips: Mapping[str, GradClip]
 ) -> None:
-    """Quick enough for every reading of the groups, which is all that `deepspeed.initialize` does.
+    """Refuse clipping that ZeRO cannot do, in `deepspeed.initialize` and not at the first step.
 
-    So that fails, and not the first step.
+    That function only reads the groups, so this check runs whenever they are read, and must be
+    quick.
     """
     needs_norm = any(getattr(clip, key) for clip in clips.values() for key in NEEDING_THE_NORM)
     if needs_norm and (zero := Zero(model)).is_in_use(groups[:1]):

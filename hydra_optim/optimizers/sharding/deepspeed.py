@@ -28,7 +28,10 @@ from hydra_optim.planning.traits import Traits
 from hydra_optim.selection.model.class_names import lineage
 
 NEEDING_THE_NORM = ("skip_above_sigma", "max_skips", "norm")
-_ONLY_PIECES = "DeepSpeed's ZeRO steps one piece of the model at a time, so only it knows the norm."
+_ONLY_PIECES = (
+    "DeepSpeed's ZeRO steps one piece of the model at a time, so only DeepSpeed knows the norm of "
+    "all gradients."
+)
 
 
 class Zero(Sharding):
@@ -56,9 +59,12 @@ class Zero(Sharding):
         for (key, clip), name in itertools.product(clips.items(), NEEDING_THE_NORM):
             if (value := getattr(clip, name)) is None:
                 continue
-            fix = f"It cannot do this in our place. Remove {key}.{name}, or use FSDP2 or DDP."
+            fix = f"DeepSpeed has no such setting. Remove {key}.{name}, or use FSDP2 or DDP."
             if len(clips) == 1 and can_clip_for_us(clip):
-                fix = f'Remove {key}.norm, and set "gradient_clipping": {value:g} in its config.'
+                fix = (
+                    f'Remove {key}.norm, and set "gradient_clipping": {value:g} in the DeepSpeed '
+                    "config."
+                )
             raise mistake(f"{key}.{name}", value, f"{_ONLY_PIECES} {fix}")
 
     def begins_step(self, optimizer: Optimizer, stepped: set[int]) -> bool:
@@ -70,7 +76,7 @@ class Zero(Sharding):
         return is_first
 
     def saved_members(self, group: Group) -> Group:
-        """A piece's state fits only a piece that was cut from the same parameters."""
+        """Name each piece after its parameters, since its state fits only the same cut of them."""
         members = {key: group[key] for key in ("param_names", "param_shapes")}
         label = f"{group['name']} ({zlib.crc32(repr(members).encode()):x})"
         return {
@@ -85,8 +91,8 @@ class Zero(Sharding):
         wrappers: list[Any] = [each for each in layers(optimizer) if _is_engines(each)]
         if not wrappers:
             raise ConfigError(
-                "DeepSpeed keeps the model's weights apart from ours, and only it can replace "
-                "them. Use hydra_optim.eval_weights(engine.optimizer)."
+                "DeepSpeed keeps the model's weights apart from the optimizer's, and only its "
+                "engine can replace them. Use hydra_optim.eval_weights(engine.optimizer)."
             )
         engine = wrappers[0]
         with contextlib.ExitStack() as stack:

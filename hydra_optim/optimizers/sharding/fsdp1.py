@@ -47,7 +47,7 @@ class Fsdp1(Sharding):
         return weight.numel() > 0 or not _is_flat(weight)
 
     def gradient_norm(self, groups: Sequence[Group], norm_type: float) -> Tensor:
-        """Never None, since the other ranks wait for this one."""
+        """The norm is never None here, since the other ranks wait for this one."""
         weights = tensors_in(groups)
         grads = [weight.new_zeros(1) if weight.grad is None else weight.grad for weight in weights]
         kinds = (list(alike) for _, alike in itertools.groupby(grads, kind_of))
@@ -89,8 +89,9 @@ class Fsdp1(Sharding):
         wrapped = {weight for wrapper in fsdp1_wrappers(model) for weight in wrapper.parameters()}
         if any(_is_flat(weight) and weight not in wrapped for weight in parameters(optimizer)):
             raise ConfigError(
-                "FSDP1 wrapped the model after the optimizer was built, and would go on with the "
-                "evaluation weights. Wrap or prepare the model first, and build on the wrapper."
+                "FSDP1 wrapped the model after the optimizer was built, so training would go on "
+                "with the evaluation weights. Wrap or prepare the model first, and build the "
+                "optimizer on the wrapped model."
             )
         with resharded(self.model, change):
             yield

@@ -24,7 +24,7 @@ class Fsdp2(Sharding):
 
     def obstacle(self, name: str, traits: Traits, tensors: Sequence[Tensor]) -> str | None:
         if traits.needs_whole_tensors and not traits.steps_each_matrix:
-            return cannot_work(name, "it needs each one whole", "DDP")
+            return cannot_work(name, "it needs each tensor whole", "DDP")
         if traits.needs_plain_tensors:
             return cannot_work(name, "its kernels take no DTensor", "torchao.optim.AdamW8bit")
         if traits.needs_one_tensor_kind and not all(map(is_sharded, tensors)):
@@ -62,7 +62,7 @@ class Fsdp2(Sharding):
 
 
 def _gathers(tensor: Any, by_matrix: bool) -> bool:
-    """Not if every rank has some experts of a stack, and needs nothing from the others."""
+    """Whether to gather it. There is no need if each rank has whole experts of a stack."""
     if not is_sharded(tensor):
         return False
     by_expert = all(place.is_replicate() or place.is_shard(0) for place in tensor.placements)

@@ -40,9 +40,9 @@ class Sharding:
         """At the build, raise a ConfigError for what cannot work under this engine."""
 
     def check_clipping(self, clips: Mapping[str, GradClip]) -> None:
-        """Raise a ConfigError, by its key, for one that we cannot do.
+        """Raise a ConfigError for a `grad_clip` that we cannot do under this engine.
 
-        The engine may have come after the build.
+        It is called at each step, since the engine may have come after the build.
         """
 
     def class_flags(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
@@ -65,14 +65,17 @@ class Sharding:
         return {}
 
     def gradient_norm(self, groups: Sequence[Group], norm_type: float) -> Tensor | None:
-        """Of the whole model, and equal on every rank. None if there are no gradients."""
+        """The norm of all gradients, equal on every rank. None if there are no gradients."""
         grads = gradients_in(groups)
         return foreach.total_norm(grads, norm_type) if grads else None
 
     def whole_norms(
         self, norms: Tensor, weights: list[Tensor], groups: Sequence[Group], norm_type: float = 2
     ) -> Tensor:
-        """From a row of norms for this rank's part of each weight, those of the whole weights."""
+        """Turn the norms of this rank's parts into those of whole weights.
+
+        Each weight has a row.
+        """
         return norms
 
     def owners(self, weight: Tensor, is_stack: bool) -> Owners:
@@ -95,7 +98,10 @@ class Sharding:
 
 
 def cannot_work(name: str, reason: str, instead: str) -> str:
-    return f"{name} cannot work on sharded tensors: {reason}. Use {instead}, or AdamW or SGD."
+    return (
+        f"{name} cannot work on sharded tensors: {reason}. Use {instead}, or change to AdamW or "
+        "SGD."
+    )
 
 
 def obstacle_to_flat_pieces(engine: str, name: str, traits: Traits) -> str | None:

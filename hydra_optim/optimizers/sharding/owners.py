@@ -23,9 +23,9 @@ Box = tuple[range, ...]
 
 class Piece(NamedTuple):
     row: int
-    """Which tensor of a list it is of."""
+    """The position of the piece's tensor in its list."""
     shape: tuple[int, ...]
-    """Of that whole tensor."""
+    """The shape of that whole tensor."""
     box: Box
 
 
@@ -33,12 +33,12 @@ class MeshAxis(NamedTuple):
     group: Any
     size: int
     place: int
-    """This rank's."""
+    """This rank's position on the axis."""
     dim: int | None
     """The tensor's axis that it shards. None if its ranks are replicas."""
 
     def share(self, indices: range, place: int) -> range:
-        """As `torch.chunk` deals them out, so the last may be short or empty."""
+        """The indices of one rank. As with `torch.chunk`, the last ranks may have few or none."""
         length = -(-len(indices) // self.size)
         return indices[place * length : (place + 1) * length]
 
@@ -48,9 +48,9 @@ class Owners:
     """The ranks that divide the work on tensors of one sharding. By default, this one alone."""
 
     axes: tuple[MeshAxis, ...] = ()
-    """In the order in which they cut the tensor."""
+    """The mesh axes whose ranks share the work, in the order in which they cut the tensor."""
     apart: tuple[MeshAxis, ...] = ()
-    """Those that deal out whole experts evenly. Their ranks need nothing from each other."""
+    """The mesh axes that give whole experts to each rank, and so need no communication."""
     device_type: str | None = None
 
     @classmethod
@@ -78,7 +78,7 @@ class Owners:
         raise _unknown_sharding(f"a shard {list(shard.shape)} of a tensor {list(piece.shape)}")
 
     def norms(self, parts: list[Tensor]) -> Tensor:
-        """Of the whole pieces."""
+        """The norms of the whole pieces, from this rank's parts of them."""
         norms = torch.stack([torch.linalg.vector_norm(part) for part in parts])
         for axis in self.axes:
             if axis.dim is not None:
@@ -125,7 +125,10 @@ class Owners:
     def _all_to_all(
         self, sources: list[list[Tensor]], targets: list[list[Tensor]], axis: MeshAxis
     ) -> None:
-        """Each has a list for each rank. Under CPU offload, they may be on the host."""
+        """Exchange tensors, given as one list for each rank.
+
+        Under CPU offload they are on the host.
+        """
         counts = [[sum(map(Tensor.numel, own)) for own in side] for side in (sources, targets)]
         given, wanted = (list(itertools.chain(*side)) for side in (sources, targets))
         if not given + wanted:  # then no rank of this group has any
@@ -153,7 +156,7 @@ def _held(shape: Sequence[int], axes: Sequence[MeshAxis]) -> Box:
 
 
 def _overlap(wanted: range, held: range) -> slice:
-    """Counted from the start of `held`."""
+    """Where `wanted` meets `held`, as a slice that counts from the start of `held`."""
     start, stop = (min(max(end - held.start, 0), len(held)) for end in (wanted.start, wanted.stop))
     return slice(start, stop)
 

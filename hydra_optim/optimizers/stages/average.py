@@ -28,7 +28,7 @@ class Average(WeightCopies):
     def __init__(self, config: WeightAverage, model: nn.Module) -> None:
         super().__init__(wide=True)
         self.decay = None if isinstance(config.decay, Curve) else config.decay
-        """None for a curve, whose value the scheduler writes into the groups."""
+        """It is None for a curve, whose value the scheduler writes into the groups."""
         self.warmup, self.every = config.warmup, config.every
         self._share = 0.0
         self.statistics = AveragedStatistics(model) if config.buffers else None
@@ -54,7 +54,7 @@ class Average(WeightCopies):
         return DueCopies(weights, dict(zip(map(id, weights), averages, strict=True)), self._share)
 
     def move_statistics(self, inputs: StepInputs) -> None:
-        """Once in a training step."""
+        """Move the averages of the norm layers' statistics. Call it once in a training step."""
         if self.statistics:
             self.statistics.follow(self.step, self.tensors)
             if self._share:
@@ -63,7 +63,7 @@ class Average(WeightCopies):
     def current_statistics(
         self, optimizer: Optimizer, dropped: Collection[int]
     ) -> AveragedStatistics | None:
-        """They start again when all the weights' averages do."""
+        """The averaged statistics, or None if the averages of all weights are to start again."""
         has_weights = any(id(weight) not in dropped for weight in self.tensors)
         return self.statistics if has_weights and self.has_started(self.steps(optimizer)) else None
 

@@ -23,7 +23,7 @@ _STEPS_BETWEEN_SEARCHES = 100
 
 
 class AveragedStatistics:
-    """Each average starts from the statistic as a step first finds it.
+    """Keeps an average of each statistic, which starts from its value at the first step.
 
     So the model may be loaded, cast or converted at any time before that. Where a method takes
     `weights`, they are those that have an average.
@@ -37,14 +37,17 @@ class AveragedStatistics:
         self._searched_at: tuple[int, int] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy that is made together with the model has the copied model's very tensors."""
+        """Leave the layers out.
+
+        If the model is copied along, the copy shares the new model's tensors.
+        """
         known = [dataclasses.replace(each, layer=None) for each in self._as_they_are()]
         for each in known:
             each.block_trains |= each.average is not None
         return vars(self) | {"_known": known, "_searched_at": None}
 
     def continue_from(self, old: "AveragedStatistics") -> None:
-        """The old model may be another module with the same layers."""
+        """Take over the averages of `old`, whose model may be another one with the same layers."""
         self._known += [
             dataclasses.replace(each, average=each.average.clone())
             for each in old._as_they_are()
@@ -89,7 +92,7 @@ class AveragedStatistics:
 
     @torch.no_grad()
     def move(self, share: float, skip: Tensor | None) -> None:
-        """As one vector for each device, so that the operators do not grow with the layers."""
+        """Move the averages, joined into one vector for each device so that few operators run."""
         kinds = defaultdict(list)
         for each in self._known:
             if (average := each.average) is not None:
@@ -108,7 +111,7 @@ class AveragedStatistics:
 
     @contextlib.contextmanager
     def in_place(self, weights: Collection[Tensor]) -> Iterator[None]:
-        """Afterwards the layers have their own buffers again, whatever a forward pass did."""
+        """Give the layers their averages inside the block, and their own values back after it."""
         averaged = self._averaged(weights)
         _warn_of_non_finite([each for each, _ in averaged])
         layers = dict.fromkeys(each.layer() for each, _ in averaged if each.layer is not None)
@@ -166,7 +169,7 @@ def _shaped_as(vector: Tensor, like: Tensor) -> Tensor:
 
 
 def _put_back(layer: nn.Module, name: str, tensor: Tensor, values: Tensor) -> None:
-    """The layer may have replaced the buffer meanwhile, or have been moved or cast."""
+    """Restore a buffer, even if the layer has since replaced it, or was moved or cast."""
     if tensor.shape == values.shape:
         copy_local_(tensor, values)
     if (present := getattr(layer, name, None)) is not tensor and present is not None:
@@ -174,7 +177,7 @@ def _put_back(layer: nn.Module, name: str, tensor: Tensor, values: Tensor) -> No
 
 
 def _warn_of_non_finite(statistics: list[Statistic]) -> None:
-    """Their averages stand still, so the scores would get worse for no visible reason."""
+    """Warn of statistics that are not finite, since their averages silently stop moving."""
     by_device = defaultdict(list)
     for each in statistics:
         by_device[each.tensor.device].append(local(each.tensor).detach().flatten())

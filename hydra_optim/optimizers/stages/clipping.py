@@ -20,7 +20,7 @@ from hydra_optim.planning.planned import Planned
 
 
 class Clipping:
-    """Whether to skip goes by the gradients as they came, so no clipping can hide a bad one."""
+    """Clips gradients and skips steps. A skip is decided first, so clipping hides no bad norm."""
 
     def __init__(self, config: GradClip, rules: dict[str, GradClip]) -> None:
         self.config, self.rules = config, rules
@@ -45,7 +45,7 @@ class Clipping:
     def measure(
         self, optimizer: Optimizer, sharding: Sharding, skips: Skips, can_skip: Callable[[], bool]
     ) -> StepInputs:
-        """The run's norm changes no gradient here: a kernel divides them as it reads.
+        """Take the norm, and tell the update whether to skip and what to divide the gradients by.
 
         `can_skip` says whether the update can be skipped on the device, with no wait for the norm.
         """
@@ -103,7 +103,7 @@ def _divisor(norm: Tensor, clip: GradClip) -> Tensor:
 
 
 def _clip_now(groups: list[Group], clip: GradClip, sharding: Sharding) -> None:
-    """In place, and with no wait for a GPU."""
+    """Clip these groups' gradients in place, with no wait for a GPU."""
     if not groups:
         return
     grads = gradients_in(groups)

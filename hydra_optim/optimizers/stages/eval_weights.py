@@ -20,8 +20,9 @@ from hydra_optim.planning.planned import Planned
 def eval_weights(optimizer: Optimizer) -> contextlib.AbstractContextManager[None]:
     """Inside the block the model has the weights to evaluate; after it, training goes on unharmed.
 
-    They are the `weight_average`, with norm layers' averaged statistics, else Lookahead's slow
-    weights, else a schedule-free optimizer's average. With none of these, nothing changes.
+    The weights to evaluate are the `weight_average`, with the averaged statistics of norm layers.
+    Without an average they are Lookahead's slow weights, and without those a schedule-free
+    optimizer's average. With none of these, nothing changes.
 
     Args:
         optimizer: What `build_optimizer` gave, or a trainer's wrapper around it.
@@ -59,7 +60,7 @@ def _change(optimizer: Optimizer) -> contextlib.AbstractContextManager[None] | N
 
 
 def _refuse_hidden_copies(optimizer: Optimizer) -> None:
-    """The groups show that there are copies, but no container of ours could be reached."""
+    """Raise if the groups show that there are copies, although no container could be found."""
     group = optimizer.param_groups[0]
     run = (Planned.of(group) or Planned()).run
     keeps_copies = COUNTER_OF[AVERAGE] in group or "k" in json.loads(run.get("lookahead") or "{}")
@@ -73,7 +74,7 @@ def _refuse_hidden_copies(optimizer: Optimizer) -> None:
 
 @contextlib.contextmanager
 def _schedule_free_average(switch: Any, parts: list[Optimizer]) -> Iterator[None]:
-    # Their way back to the training weights rounds, so those are kept instead.
+    # Keep the training weights, since the class's own way back to them would round.
     held = {weight: weight.detach().clone() for part in parts for weight in parameters(part)}
     switch.eval()
     try:
@@ -86,6 +87,6 @@ def _schedule_free_average(switch: Any, parts: list[Optimizer]) -> Iterator[None
 
 
 def _is_schedule_free(optimizer: Optimizer) -> bool:
-    """And in training: one that is not yet has its average in place."""
+    """Whether it is schedule-free and in train mode. In eval mode its average is in place."""
     training = optimizer.param_groups[0].get("train_mode", getattr(optimizer, "train_mode", True))
     return hasattr(optimizer, "eval") and bool(training)

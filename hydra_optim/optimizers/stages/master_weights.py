@@ -27,7 +27,7 @@ def has_masters(optimizer: Optimizer) -> bool:
 
 
 def count_steps(optimizer: Optimizer, more: int) -> None:
-    """The count is also how a checkpoint says that it has masters."""
+    """Add to the groups' count of steps. That key also tells that a checkpoint has masters."""
     steps = max((group.get(MASTER_STEP, 0) for group in optimizer.param_groups), default=0)
     for group in optimizer.param_groups:
         group[MASTER_STEP] = steps + more
@@ -46,7 +46,7 @@ def masters_for(weights: Sequence[Tensor], entries: Sequence[Entry]) -> list[Ten
 
 
 def master_of(weight: Tensor, entry: Mapping[str, Any]) -> Tensor:
-    """The entry's, or a new one if it has none that fits."""
+    """The master in this state entry, or a new one if the entry has none that fits."""
     master = entry.get(MASTER)
     if master is None or master.shape != weight.shape:
         return weight.detach().to(torch.float32, copy=True)
@@ -64,7 +64,7 @@ def tie_masters(optimizer: Optimizer) -> None:
 
 
 def drop_needless_masters(optimizer: Optimizer) -> None:
-    """Those of weights that have been cast to fp32."""
+    """Drop the masters of weights that have been cast to fp32."""
     for weight in parameters(optimizer):
         entry = optimizer.state.get(weight, {})
         if weight.dtype not in HALF and entry.pop(MASTER, None) is not None and not entry:
@@ -85,14 +85,14 @@ def trained_values(optimizer: Optimizer, weights: list[Tensor]) -> list[Tensor]:
 
 @torch.no_grad()
 def read_weight(weight: Tensor, master: Tensor) -> None:
-    """Where someone has loaded or clamped the weight since the last step, theirs is the value."""
+    """Copy into the master each element of the weight that was changed since the last step."""
     ours, theirs = local(master), local(weight)
     torch.where(ours.to(theirs.dtype) == theirs, ours, theirs, out=ours)
 
 
 @contextlib.contextmanager
 def set_aside(state: Any) -> Iterator[None]:
-    """For a class's code that would take an entry with only a master for one that has started."""
+    """Hide the masters inside the block, or a class would take their entries for started state."""
     entries = [entry for entry in state.values() if isinstance(entry, dict) and MASTER in entry]
     masters = [entry.pop(MASTER) for entry in entries]
     try:
@@ -134,7 +134,7 @@ class MastersInPlace:
                 self._part.state[weight][MASTER] = master.detach()
 
     def around(self, closure: Closure) -> Closure:
-        """For a class that moves the masters and then evaluates the model, as L-BFGS does."""
+        """A closure that sees the model's own weights, for a class such as L-BFGS that calls it."""
 
         def on_the_weights() -> Any:
             self._show_weights()

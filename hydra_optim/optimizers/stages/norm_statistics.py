@@ -26,10 +26,10 @@ _NO_STATISTIC = vocabulary(
 @dataclass(eq=False)
 class Statistic:
     name: str
-    """As in the state dict of the model without its wrappers."""
+    """Its name in the state dict of the model without its wrappers."""
     tensor: Tensor
     layer: weakref.ref[nn.Module] | None
-    """None in a copy of the optimizer, which must not take the model along."""
+    """It is None in a copy of the optimizer, which must not take the model along."""
     weight: Tensor | None
     """The layer's first parameter. Unlike a buffer, it outlasts `.to()`."""
     block_trains: bool
@@ -42,12 +42,12 @@ class Statistic:
 
     @property
     def is_in_its_layer(self) -> bool:
-        """False also once the layer itself is gone, as after `convert_sync_batchnorm`."""
+        """Whether the layer still has this tensor. `convert_sync_batchnorm` replaces the layer."""
         return self.layer is None or getattr(self.layer(), self.attribute, None) is self.tensor
 
 
 def find_statistics(model: nn.Module, averaged: Container[Tensor] = ()) -> list[Statistic]:
-    """`averaged` has the weights that count as training, even if they are now frozen by hand."""
+    """The model's running statistics. Weights in `averaged` count as training, even if frozen."""
 
     @functools.cache
     def has_training(block: nn.Module) -> bool:
@@ -67,7 +67,7 @@ def find_statistics(model: nn.Module, averaged: Container[Tensor] = ()) -> list[
 def _modules(
     module: nn.Module, prefix: str, around: tuple[nn.Module, ...], seen: set[int]
 ) -> Iterator[tuple[str, nn.Module, tuple[nn.Module, ...]]]:
-    """Each with the start of its tensors' names, and the modules around it, innermost first."""
+    """Each module, with the prefix of its names and the modules around it, innermost first."""
     module = unwrap(module, {})
     if id(module) not in seen:
         seen.add(id(module))

@@ -13,7 +13,7 @@ FIRST_JUDGED_STEP = 64
 
 
 class RecentNorms:
-    """Only those of steps that were taken, so that one spike does not let the next one pass."""
+    """The norms of the last steps taken. Skipped spikes are left out, or the next would pass."""
 
     _norms: Tensor
 
@@ -22,7 +22,10 @@ class RecentNorms:
         self.load({})
 
     def admit(self, norm: Tensor) -> Tensor:
-        """Whether its step is to be taken. A GPU works that out by itself."""
+        """Whether to take the step with this norm.
+
+        On a GPU, the host does not wait for the answer.
+        """
         # In float64 the mean of equal norms is exact. Some devices have no such dtype.
         norm = (norm if norm.is_cuda else norm.cpu()).double()
         norms = on_device(self._norms, norm.device)
@@ -39,7 +42,7 @@ class RecentNorms:
         return {"norm_type": str(self._norm_type), "norms": norms} if norms else {}
 
     def load(self, saved: Notes) -> None:
-        """Norms of another order say nothing about these. NaN stands where there is none yet."""
+        """Load the norms, unless they have another `norm_type`. NaN fills the empty places."""
         norms = saved["norms"] if saved and float(saved["norm_type"]) == self._norm_type else []
         padded = [math.nan] * (WINDOW - len(norms)) + norms
         self._norms = torch.tensor(padded, dtype=torch.float64, device="cpu")

@@ -13,7 +13,7 @@ from hydra_optim.config.errors import warn
 from hydra_optim.optimizers.groups import SCHEDULED_STEP, Notes
 
 _TAKEN = -1.0
-"""In place of the norm, in what a GPU reports."""
+"""What a GPU reports in place of the norm, for a step that it has taken."""
 _LAG = 8
 """Steps after which every rank has surely heard from its GPU."""
 _FIRST_WARNINGS = 10
@@ -24,7 +24,7 @@ _ADVICE_ON_SPIKES = "If the rise is expected, raise or unset grad_clip.skip_abov
 class Count(NamedTuple):
     total: int = 0
     in_a_row: int = 0
-    """Up to the last skip."""
+    """The length of the run of skips that ends at `last_skip`."""
     last_skip: int = 0
 
     def with_skip(self, step: int) -> "Count":
@@ -37,7 +37,7 @@ class Count(NamedTuple):
 class _Report(NamedTuple):
     step: int
     norm: Tensor
-    """On the host, once it has arrived."""
+    """The norm of a skipped step, or `_TAKEN`. It is on the host, and valid after `arrival`."""
     arrival: torch.cuda.Event
 
 
@@ -58,7 +58,7 @@ class Skips:
         self.step = self._present
 
     def count(self) -> Count:
-        """This waits for a GPU, and so is no part of a step."""
+        """The skips so far. This waits for a GPU, so a step on a GPU must not call it."""
         count = self._count
         for report in self._reports:
             if not report.arrival.query():
@@ -133,7 +133,7 @@ def _is_power_of_ten(number: int) -> bool:
 
 
 def _steps_taken(optimizer: Optimizer) -> int:
-    """As far as a state shows that has no count of ours."""
+    """An estimate of the steps taken, for a state that has no count of ours."""
     group = optimizer.param_groups[0]
     entries = (optimizer.state.get(weight, {}) for weight in group["params"][:1])
     counts = (group.get(SCHEDULED_STEP), *(each.get("step") for each in (group, *entries)))

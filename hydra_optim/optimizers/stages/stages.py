@@ -29,7 +29,7 @@ class Stages:
     slow: SlowWeights | None = None
     average: Average | None = None
     skips: Skips | None = None
-    """Apart from `clipping`, so that the count outlasts it. A user's own Lookahead has none."""
+    """The count of skips, which stays if `replan` removes clipping. A user's Lookahead has none."""
     placed: WeightCopies | None = None
     """The copies that the model has now, inside `eval_weights` or `slow_weights`."""
     _with_state: set[int] = field(default_factory=set)
@@ -52,11 +52,11 @@ class Stages:
 
     @property
     def copies(self) -> list[WeightCopies]:
-        """In the order in which they follow an update."""
+        """The slow weights and the average, in the order in which they follow an update."""
         return [copies for copies in (self.slow, self.average) if copies]
 
     def continue_from(self, old: "Stages", optimizer: Optimizer) -> None:
-        """For `replan` and `adopt`: take over from `optimizer` what is no parameter's state."""
+        """For `replan` and `adopt`: take over the state that belongs to no single parameter."""
         theirs = old.average and old.average.current_statistics(optimizer, old.dropped(optimizer))
         if theirs and self.average and self.average.statistics:
             self.average.statistics.continue_from(theirs)
@@ -66,7 +66,7 @@ class Stages:
             self.skips = copy.copy(old.skips)
 
     def notes(self, optimizer: Optimizer) -> Notes:
-        """What is no parameter's state, as plain data for a checkpoint."""
+        """The state that belongs to no single parameter, as plain data for a checkpoint."""
         notes = {}
         if self.average:
             notes[STATISTICS] = self.average.saved_statistics(optimizer, self.dropped(optimizer))
@@ -77,7 +77,7 @@ class Stages:
         return {key: value for key, value in notes.items() if value}
 
     def load_notes(self, optimizer: Optimizer, notes: Notes) -> None:
-        """What a checkpoint lacks starts again."""
+        """Load what `notes` gave. Anything that the checkpoint lacks starts again."""
         if self.skips:
             self.skips = Skips.loaded(notes.get(SKIPS), optimizer)
         if self.clipping and self.clipping.recent:
@@ -86,7 +86,7 @@ class Stages:
             self.average.statistics.load(notes.get(STATISTICS, {}))
 
     def begin_step(self, optimizer: Optimizer) -> None:
-        """Once in a training step, however many calls of `step()` an engine makes of it."""
+        """Call it once in a training step, even if an engine calls `step()` several times."""
         if graphs.is_capturing():
             self._refuse_capture()
         dropped = self.dropped(optimizer)
@@ -149,7 +149,10 @@ class Stages:
 
     def require_training_weights(self, action: str) -> None:
         if self.placed is not None:
-            raise RuntimeError(f"{action} cannot run inside eval_weights() or slow_weights().")
+            raise RuntimeError(
+                f"{action} cannot run inside eval_weights() or slow_weights(), where the model "
+                "does not have its training weights. Call it outside the block."
+            )
 
     @contextlib.contextmanager
     def in_place(self, optimizer: Optimizer, copies: WeightCopies) -> Iterator[None]:
@@ -158,7 +161,10 @@ class Stages:
             yield
             return
         if self.placed is not None:
-            raise RuntimeError("The average and the slow weights cannot both be in place.")
+            raise RuntimeError(
+                "The model cannot have the average and the slow weights at once. Do not nest "
+                "eval_weights() and slow_weights()."
+            )
         with copies.in_place(optimizer, self.dropped(optimizer)):
             self.placed = copies
             try:
@@ -177,7 +183,10 @@ def _ids_with_state(optimizer: Optimizer) -> set[int]:
 
 
 def stages_of(optimizer: object) -> Stages | None:
-    """None unless this is a container. Lightning's wrapper of one only passes for it by class."""
+    """The stages of a container, else None.
+
+    Lightning's wrapper only inherits a container's class.
+    """
     stages: Stages | None = vars(optimizer).get("_stages")
     return stages
 

@@ -40,7 +40,10 @@ class WeightCopies:
             group[COUNTER_OF[self.key]] = steps
 
     def has_started(self, steps: int) -> bool:
-        """Until then a copy only fills a checkpoint's layout: the weights may yet be loaded."""
+        """Whether the copies count.
+
+        Before that they are placeholders, as weights may yet be loaded.
+        """
         return steps > 0
 
     def begin_step(self, optimizer: Optimizer) -> None:
@@ -53,7 +56,7 @@ class WeightCopies:
         raise NotImplementedError
 
     def finish(self, optimizer: Optimizer, inputs: StepInputs) -> None:
-        """After the update: move those that are left."""
+        """After the update: move the due copies that no kernel has moved."""
         raise NotImplementedError
 
     def follow_weights(self, weights: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -73,7 +76,7 @@ class WeightCopies:
         return list(found), list(found.values())
 
     def fitted(self, copy: Tensor | None, weight: Tensor) -> Tensor:
-        """The copy, as the weight now is. That of a resized weight starts again."""
+        """The copy, with the weight's device and layout. A resized weight gets a new copy."""
         if copy is None or copy.shape != weight.shape:
             return weight.detach().to(self._dtype(weight), copy=True)
         return laid_out(copy.to(weight.device, self._dtype(weight)), weight)
@@ -82,7 +85,7 @@ class WeightCopies:
         return torch.promote_types(weight.dtype, torch.float32) if self.wide else weight.dtype
 
     def current(self, optimizer: Optimizer, dropped: Collection[int]) -> dict[Tensor, Tensor]:
-        """The copies that are still their weights'. `dropped` has the ids of weights to omit."""
+        """The copies that still fit their weights. `dropped` has the ids of weights to omit."""
         known = self.tensors if self.has_started(self.steps(optimizer)) else {}
         weights = (w for w in parameters(optimizer) if w in known and id(w) not in dropped)
         return {weight: known[weight] for weight in weights if known[weight].shape == weight.shape}
@@ -118,7 +121,7 @@ class WeightCopies:
 
 
 def trains(weight: Tensor) -> bool:
-    """GAN loops turn `requires_grad` off between the backward pass and the step."""
+    """Whether it trains. GAN loops turn `requires_grad` off between backward and the step."""
     return weight.requires_grad or weight.grad is not None
 
 

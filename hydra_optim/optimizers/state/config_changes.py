@@ -69,7 +69,7 @@ def leaves_muons_adamw(group: Group, source: Saved) -> bool:
 
 
 def describe_changes(group: Group, source: Saved, is_half: bool) -> list[str]:
-    """For one parameter of `group`. Masters concern only half-precision weights."""
+    """What the config changes for one parameter of `group`. Only half precision has masters."""
     saved = source.group
     if "lr" not in saved:
         return ["Changed group"]
@@ -87,7 +87,7 @@ def describe_changes(group: Group, source: Saved, is_half: bool) -> list[str]:
 
 
 def other_lr(group: Group, saved: Group) -> str | None:
-    """For a checkpoint without names, whose settings replace the plan's as they do in torch."""
+    """Describe an lr that a checkpoint without names puts in place of the plan's, if it does."""
     planned, lr = Planned.of(group), saved.get("initial_lr", saved.get("lr"))
     if planned is None or planned.lr is None or lr is None:
         return None

@@ -52,10 +52,11 @@ def _is_plain(value: Any) -> bool:
 
 
 def write_notes(saved: Group, unstarted: list[str], rounding_step: int) -> None:
-    """These are one text, under a key that format 1 has, as a distributed load needs them to be.
+    """Save the names that have no state yet, and the rounding step, as one JSON text.
 
-    It fails on a key that a checkpoint lacks, and in its full form it lays a saved list over its
-    own, item by item. The rest of the list is room for format 1's.
+    A distributed load fails on a key that the checkpoint lacks, so the text goes under a key that
+    format 1 has too. Format 1 has a list of names there. A full distributed load lays the saved
+    list over its own, item by item, so our list is padded to have room for them.
     """
     notes = json.dumps({UNSTARTED: unstarted, ROUNDING_STEP: rounding_step})
     saved[UNSTARTED] = [notes, *[""] * (len(saved["params"]) - 1)]
@@ -64,13 +65,13 @@ def write_notes(saved: Group, unstarted: list[str], rounding_step: int) -> None:
 
 
 def add_stages_notes(saved: list[Group], notes: Notes) -> None:
-    """They join the first group's text, so that a checkpoint without them has the same keys."""
+    """Add the notes to the first group's text, so that they add no key to the checkpoint."""
     if not notes:
         return
     first = saved[0]
     text = json.dumps(json.loads(first[UNSTARTED][0]) | {_STAGES: notes})
     first[UNSTARTED] = [text, *first[UNSTARTED][1:]]
-    # An earlier release must refuse what it could only go on from with other results.
+    # An earlier release must refuse a checkpoint from which it would go on with other results.
     version = _FORMAT_WITH_STAGES_NOTES if notes.keys() - {SKIPS} else _FORMAT_WITH_NOTES
     first |= (Planned.of(first) or Planned()).as_entry(format=version)
 
@@ -91,7 +92,7 @@ def read_notes(saved: Group) -> Notes:
 
 
 def saved_generator(optimizer: Optimizer) -> Group:
-    """For a saved group: Adahessian's random state, which it does not save."""
+    """Adahessian's random state, which the class does not save, as an entry for a saved group."""
     generator = getattr(optimizer, GENERATOR, None)
     if not isinstance(generator, torch.Generator):
         return {}
@@ -99,7 +100,7 @@ def saved_generator(optimizer: Optimizer) -> Group:
 
 
 def restore_generator(optimizer: Optimizer, groups: list[Group]) -> None:
-    """Takes it out of the groups."""
+    """Restore Adahessian's random state, and take it out of the groups."""
     saved = next(filter(None, [group.pop(GENERATOR, None) for group in groups]), "")
     device_type, _, random_state = saved.partition(":")
     if saved and device_type == (device := parameters(optimizer)[0].device).type:
@@ -125,7 +126,7 @@ def is_distributed(saved: Group) -> bool:
 
 
 def read_saved(state_dict: Mapping[str, Any], our_name: Mapping[str, str]) -> Iterator[Saved]:
-    """`our_name` translates the ids of a distributed checkpoint."""
+    """Each parameter of a state dict. `our_name` translates a distributed checkpoint's ids."""
     groups = state_dict["param_groups"]
     unstarted = {name for group in groups for name in read_notes(group)[UNSTARTED]}
     for group in groups:

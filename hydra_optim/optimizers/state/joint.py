@@ -21,7 +21,7 @@ Place = tuple[str, int]
 
 
 def places(parts: Parts, order: list[str]) -> list[Place]:
-    """Schedulers need new groups to come last, whichever part they join.
+    """Where each group lives. A new group comes last, as schedulers need, whatever its part.
 
     `order` names the part of each group that the container has seen.
     """

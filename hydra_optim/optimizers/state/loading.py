@@ -54,13 +54,15 @@ from hydra_optim.planning.traits import traits_of
 
 _HOOK_TABLES = ("_optimizer_load_state_dict_pre_hooks", "_optimizer_load_state_dict_post_hooks")
 _PIN_RULES = (
-    " If you have changed nothing but the version of hydra_optim, a role has been corrected. To "
-    "keep that plan, train with the config that hydra_optim.pin_rules(cfg, this_state) gives."
+    " If you have changed nothing but the version of hydra_optim, then a role now selects other "
+    "parameters. To keep the old plan, train with the config that hydra_optim.pin_rules(cfg, "
+    "this_state) gives."
 )
 _KEEP_ON_MUON = " To leave them where they were, give Muon's rule options: {use_fallback: false}."
 _ADOPT = (
-    " It has no names, so it was matched by position. To keep the plan's settings and match by "
-    "tensor, load it into the optimizer that saved it, and call hydra_optim.adopt(optimizer, old)."
+    " The state has no names, so it was matched by position. To keep the config's settings, load "
+    "the state into the optimizer that saved it, and call hydra_optim.adopt(optimizer, "
+    "old_optimizer)."
 )
 
 
@@ -68,7 +70,7 @@ class Aligned(dict[str, Any]):
     """A state dict that is known to fit its optimizer, position by position."""
 
     sources: Sequence[tuple[int, Group]] = ()
-    """The index of a group, with each group that its state comes from."""
+    """Pairs of a group's index and a saved group that its state comes from."""
     notes: Mapping[str, Any] = {}
     """What the stages saved beside the parameters' state."""
 
@@ -156,7 +158,7 @@ def _align(optimizer: Optimizer, state_dict: Any, sharding: Sharding) -> tuple[A
             changes[change].append(repr(group["name"]))
     used = set(map(id, sources.values()))
     if vanished := [str(entry.name) for entry in saved if id(entry) not in used]:
-        changes["Vanished"] = vanished
+        changes["Saved, but not in this optimizer"] = vanished
     report = " ".join(f"{what}: {some(names)}." for what, names in changes.items())
 
     ids = {index for group in state_dict["param_groups"] for index in group["params"]}
@@ -169,7 +171,7 @@ def _align(optimizer: Optimizer, state_dict: Any, sharding: Sharding) -> tuple[A
 
 
 def _as_named_now(groups: list[Group], saved: list[Group], sharding: Sharding) -> list[Group]:
-    """Under the names that a checkpoint would have now, unless this one has those of the build."""
+    """The groups under their present names, or those of the build if the checkpoint has those."""
     groups = [group | sharding.saved_members(group) for group in groups]
     now = with_present_names(groups, sharding)
     theirs, built, present = (
@@ -194,7 +196,7 @@ def _changes(
         names = group.get("param_names") or [f"tensor {index}" for index in range(len(weights))]
         for name, weight in zip(names, weights, strict=True):
             if (source := sources.get(weight)) is None:
-                changes["Appeared, with no state"].append(name)
+                changes["Not saved, so starting with no state"].append(name)
                 continue
             check_shape(name, weight, source, sharding)
             if weight not in restarted:
@@ -204,14 +206,17 @@ def _changes(
             elif by_name:
                 changes["Changed optimizer, so state starts again"].append(name)
             else:
-                raise ConfigError(f"The state of {name} was saved by another kind of optimizer.")
+                raise ConfigError(
+                    f"The state of {name} was saved by another kind of optimizer. Use the "
+                    "optimizer that saved it, or do not load this state."
+                )
     return changes
 
 
 def as_aligned(
     optimizer: Optimizer, regrouped: Regrouped, own_entries: Mapping[Any, Any], sharding: Sharding
 ) -> Aligned:
-    """With copies of the tensors. Some classes keep `own_entries` beside the parameters'."""
+    """A state dict with copies of the tensors. `own_entries` is state that is no parameter's."""
     state, groups, positions = copy.deepcopy(dict(own_entries)), [], itertools.count()
     live = optimizer.state
     for group, rounding_step in zip(regrouped.groups, regrouped.rounding_steps, strict=True):
@@ -227,7 +232,7 @@ def as_aligned(
 
 
 def _copied(saved: Entry, weight: Tensor, live: Mapping[str, Any]) -> Entry:
-    """Laid out in memory as `weight` is, which spares the first step another copy.
+    """A copy of the entry, laid out in memory as `weight` is, so that no step need copy it again.
 
     A distributed load writes into the optimizer's own tensors, and those need no second copy.
     """

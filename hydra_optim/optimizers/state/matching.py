@@ -50,8 +50,8 @@ def match_positions(
     theirs = [len(group["params"]) for group in state_dict["param_groups"]]
     if ours != theirs:
         raise ConfigError(
-            f"This optimizer state has no names, and its groups hold {theirs} tensors where ours "
-            f"hold {ours}. Load it into the optimizer that saved it, and then call "
+            f"This optimizer state has no names, and its groups hold {theirs} tensors, while those "
+            f"of this optimizer hold {ours}. Load it into the optimizer that saved it, and call "
             "hydra_optim.adopt(optimizer, old_optimizer)."
         )
     remaining = iter(saved)

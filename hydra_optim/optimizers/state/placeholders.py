@@ -94,9 +94,10 @@ def _from_a_twin(
             twin.step()
     except Exception as error:  # an ordinary checkpoint needs no placeholders, and must not be lost
         warn(
-            f"This state dict is whole, but torch.distributed.checkpoint cannot load it: some "
-            f"parameters have had no gradient, and {type(optimizer).__name__} failed to make "
-            f"blank state for them ({type(error).__name__}: {first_line(error)})."
+            "This state dict is complete, but torch.distributed.checkpoint cannot load it. Some "
+            f"parameters have had no gradient, and {type(optimizer).__name__} failed to make blank "
+            f"state for them ({type(error).__name__}: {first_line(error)}). Save it with "
+            "torch.save, or freeze the unused parameters."
         )
         return {}
     return {weight: twin.state[double] for weight, double in doubles.items()}

@@ -41,14 +41,14 @@ _NOT_THE_CLASSES = {
 @dataclass
 class Regrouped:
     groups: list[Group] = field(default_factory=list)
-    """New dicts, which hold the same parameters."""
+    """The new group dicts, which hold the same parameters."""
     rounding_steps: list[int] = field(default_factory=list)
     entries: dict[Tensor, Entry] = field(default_factory=dict)
-    """New dicts, which hold the sources' very tensors."""
+    """The new state entries. Their tensors are those of the sources, not copies."""
     restarted: list[Tensor] = field(default_factory=list)
-    """Those whose state cannot go on under their new optimizer. They keep only their copies."""
+    """The weights whose state their new optimizer cannot use. They keep only their copies."""
     sources: list[tuple[int, Group]] = field(default_factory=list)
-    """The index of a group, with each earlier group in which some of its members have trained."""
+    """Pairs of a group's index and an earlier group in which some of its members have trained."""
 
 
 def regroup(groups: Sequence[Group], sources: Mapping[Tensor, Saved], carry: Carry) -> Regrouped:
@@ -97,9 +97,10 @@ def _step_count(group: Group) -> float:
 
 
 def running_values(parts: Collection[Optimizer], old_parts: Collection[Optimizer]) -> Carry:
-    """For `adopt` and `replan`, after which the settings are those of the plan.
+    """What `adopt` and `replan` carry into a group, whose settings stay those of the plan.
 
-    Only what steps have written into a group goes on, as schedule-free classes and Prodigy do.
+    They carry only the running values that steps write into a group, as those of Prodigy and of
+    schedule-free classes do.
     """
     part_of = {id(group): part for part in parts for group in part.param_groups}
 

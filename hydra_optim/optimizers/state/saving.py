@@ -45,7 +45,10 @@ def finish_state_dict(optimizer: Optimizer, state_dict: StateDict) -> None:
 
 
 def _add_masters(optimizer: Optimizer, state_dict: StateDict) -> None:
-    """Also before they exist: a distributed load fills only the keys that it finds."""
+    """Save the masters, even before they exist.
+
+    A distributed load fills only keys that it finds.
+    """
     state = state_dict["state"]
     for group, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=True):
         for weight, index in zip(group["params"], saved["params"], strict=True):

@@ -25,7 +25,7 @@ from hydra_optim.planning.traits import traits_of
 
 
 def take_over(new: Optimizer, old: Optimizer) -> list[str]:
-    """Returns the names of the parameters whose state cannot go on. `old` does not change."""
+    """Give `new` the state of `old`, and return the names of those whose state starts again."""
     parts, old_parts = built_parts(new), built_parts(old)
     sources, dtypes = {}, {}
     for part, attachment in old_parts.items():
@@ -73,7 +73,7 @@ def own_entries(new: Optimizer, old_parts: Collection[Optimizer]) -> dict[Any, A
 
 
 def _read(part: Optimizer, attachment: Attachment) -> Iterator[tuple[Tensor, Saved]]:
-    """A resized weight's state starts again, and so does what only fills a checkpoint's layout."""
+    """Each weight's state. It is empty for a resized weight, and after only a template step."""
     sharding, algorithm = attachment.loop.sharding(part), algorithm_of(part)
     for group in part.param_groups:
         members = members_now(group, attachment.names, part.state, sharding)
@@ -91,7 +91,7 @@ def _read(part: Optimizer, attachment: Attachment) -> Iterator[tuple[Tensor, Sav
 def _converted(
     entry: Entry, weight: Tensor, then: torch.dtype, now: torch.dtype, must_fit: Collection[str]
 ) -> Entry:
-    """After a cast, a move or another `weight_rounding`. State of a third dtype keeps that."""
+    """The entry after a cast, a move or a new `weight_rounding`. A third dtype is left alone."""
 
     def convert(key: str, value: Any) -> Any:
         if not (isinstance(value, Tensor) and (value.ndim or key in MOMENT_KEYS)):

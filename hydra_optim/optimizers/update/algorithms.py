@@ -28,7 +28,7 @@ class Algorithm:
     passes: Callable[[Batch, Extras], None] | None
     """Takes one batch through our kernels. None if only the class can do the arithmetic."""
     options: tuple[str, ...] | None
-    """All that `passes` reads of a group but the lr and the decay, which may differ in a batch."""
+    """The group options that `passes` reads, apart from the lr and the weight decay."""
     moments: Mapping[str, str | None] = field(default_factory=dict)
     """State of the weight's shape, each with the option that turns it on, if it needs one."""
     scalars: Mapping[str, Any] = field(default_factory=dict)
@@ -36,22 +36,22 @@ class Algorithm:
     unsupported: tuple[str, ...] = ()
     """Options under which the class computes something else, and so takes its own step."""
     find_unknown: Callable[[Optimizer], str | None] | None = None
-    """Names an option that is beyond it, for a class that is still gaining options."""
+    """Finds an option that we do not know, for a class that is still gaining options."""
     blank_entries: Callable[[Any, dict[Tensor, torch.dtype]], dict[Tensor, Entry]] | None = None
     """Gives the state before the first step, if its keys differ from weight to weight."""
     by_matrix: bool = False
-    """It is Muon, whose `passes` neither clip, skip nor move copies, and make their own state."""
+    """True for Muon, whose `passes` make their own state, and do not clip, skip or move copies."""
     over_all_batches: Callable[[Any, list[Batch], StepInputs], StepInputs] | None = None
     """What a step does once, before any pass. The class cannot then take only some batches."""
     on_torch: Callable[[Batch, Tensor | None, Tensor | None], None] | None = None
     """Takes an fp32 batch through torch's own kernels, given the divisor and whether to skip."""
     is_ours: bool = False
-    """Its class is one of ours, and has no other step than this."""
+    """Whether the class is one of ours, and so has no step of its own."""
     counts_on_host: bool = False
-    """Then a step cannot be skipped without waiting for the GPU."""
+    """Whether it counts steps on the host. Then it cannot skip one without waiting for the GPU."""
     takes_sparse: bool = False
     refuses_cast: bool = False
-    """Its class refuses state of another dtype than the weight's, and so do we."""
+    """Whether the class refuses state of another dtype than the weight's. Then so do we."""
 
     def moment_keys(self, group: Group) -> list[str]:
         return [key for key, switch in self.moments.items() if switch is None or group.get(switch)]
@@ -161,7 +161,7 @@ def _apex_novograd(batch: Batch, extras: Extras) -> None:
 
 
 def _timm_novograd(batch: Batch, extras: Extras) -> None:
-    """It keeps the norm's square, and starts that again whenever it is 0."""
+    """timm's class keeps the square of the norm, and starts it again whenever it is 0."""
     squares = batch.scalars("exp_avg_sq")
     norms = squares.sqrt()
     kernels.novograd_(
@@ -277,7 +277,7 @@ def algorithm_of(optimizer: Optimizer) -> Algorithm | None:
 
 
 def unsupported_option(optimizer: Optimizer) -> str | None:
-    """An option in use that takes the class beyond its record."""
+    """An option in use that the class's record does not support, if there is one."""
     if (kernel := traits_of(optimizer).kernel) is None:
         return None
     algorithm, groups = ALGORITHMS[kernel], optimizer.param_groups

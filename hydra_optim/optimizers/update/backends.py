@@ -37,7 +37,7 @@ class Backend(enum.Enum):
 def choose_backends(
     batches: list[Batch], algorithm: Algorithm, rounding: str, has_work: bool
 ) -> list[Backend]:
-    """The one place where that is decided. docs/architecture.md has it as a table.
+    """The back end for each batch. docs/architecture.md shows this choice as a table.
 
     Args:
         rounding: `weight_rounding`, with `auto` resolved.
@@ -86,7 +86,7 @@ def _ours(batch: Batch) -> Backend:
 
 
 def _suits_fused_kernel(batch: Batch) -> bool:
-    """Whether the class would only hand these very lists to it, and it would get them right."""
+    """Whether we can call torch's fused kernel directly, with the result that the class gets."""
     for group in batch.groups:
         if not group.get("fused") or group.get("dampening") or isinstance(group["lr"], Tensor):
             return False
@@ -108,7 +108,7 @@ def _chains_on(device: torch.device) -> bool:
 def skips_on_device(optimizer: Optimizer, rounding: str) -> bool:
     """Whether its back ends can skip a step by a flag on the GPU, with no wait for the host.
 
-    Only a forecast, for speed: one that cannot does wait for the flag.
+    This is only a forecast, for speed. A back end that cannot skip waits for the flag.
     """
     algorithm, by_class = algorithm_of(optimizer), class_takes_scale(optimizer)
     if algorithm is None or algorithm.passes is None or algorithm.counts_on_host:

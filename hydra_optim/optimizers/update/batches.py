@@ -35,7 +35,7 @@ class Batch:
     """Which of the groups each weight is in."""
     weights: list[Tensor]
     given_grads: list[Any]
-    """As the weights have them."""
+    """The weights' `.grad`, unchanged. `grads` has them as a kernel needs them."""
     is_cut: bool = False
     """For Muon: whether some weight is several matrices, which its class would take for one."""
     falls_back: bool = False
@@ -48,7 +48,7 @@ class Batch:
 
     @property
     def group(self) -> Group:
-        """For the settings that its groups share."""
+        """The first group, from which to read the settings that all its groups share."""
         return self.groups[0]
 
     @property
@@ -126,7 +126,7 @@ class Batch:
         return next(filter(None, (names_in(group).get(id(weight)) for group in self.groups)))
 
     def each(self, key: str) -> NDArray[np.float64]:
-        """A setting, for each weight. torch allows a tensor for some."""
+        """The value of a group setting for each weight, as floats, since torch allows tensors."""
         return np.array([float(group[key]) for group in self.groups])[self.group_index]
 
     def moments(self, key: str, dtype: torch.dtype | None = None) -> list[Tensor]:
@@ -143,7 +143,7 @@ class Batch:
         return self._moments[key]
 
     def fit_moments(self, key: str, dtype: torch.dtype) -> list[Tensor] | None:
-        """Make those that exist fit their weights. Returns them, unless one is missing."""
+        """Make the existing moments fit their weights. Returns them, or None if one is missing."""
         found: list[Any] = [entry.get(key) for entry in self.entries]
         if self.params is not self.weights:
             found = list(map(local, found))
@@ -201,7 +201,7 @@ class Batch:
         return across_shards(local_norms, self.weights[0], norm_type)
 
     def by_group(self) -> list["Batch"]:
-        """For a back end that takes one lr and one decay."""
+        """One batch for each group, for a back end that takes one lr and one weight decay."""
         if len(self.groups) == 1:
             return [self]
         ends = np.bincount(self.group_index).cumsum().tolist()
@@ -228,7 +228,7 @@ class Batch:
 
 
 def gather(optimizer: Optimizer, shared: Sequence[str] | None = None) -> list[Batch]:
-    """A parameter trains if it has a gradient.
+    """The batches of all parameters that have a gradient.
 
     Args:
         shared: A batch spans the groups that agree in these settings. With None it has one group.
@@ -260,7 +260,7 @@ def _agreeing(groups: list[Group], shared: Sequence[str] | None) -> list[list[Gr
 
 
 def _are_side_by_side(scalars: list[Any]) -> bool:
-    """By their addresses, since `.data` can be moved while the tensor stays the same object."""
+    """Whether the scalars lie next to each other in memory. Only their addresses can tell."""
     if not set(map(type, scalars)) <= {Tensor}:
         return False
     start, width = scalars[0].data_ptr(), scalars[0].itemsize

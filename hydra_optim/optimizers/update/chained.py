@@ -18,7 +18,7 @@ SCRATCH = 1 << 26
 
 
 def can_skip(optimizer: Any) -> bool:
-    """Only if torch's fused Adam or SGD kernel, which can, alone reads the gradients."""
+    """Whether the chain can skip on the GPU: only if a fused kernel alone reads the gradients."""
     groups = optimizer.param_groups
     if "adam_w_mode" in optimizer.settings:
         return optimizer.settings["adam_w_mode"] and all(g["grad_averaging"] for g in groups)

@@ -53,7 +53,7 @@ def class_takes_scale(optimizer: Optimizer) -> bool:
 
 
 def needs_checks(optimizer: Optimizer) -> bool:
-    """Any other class looks at its tensors for itself."""
+    """Whether we must check its tensors. Any other class checks them for itself."""
     is_fused = any(group.get("fused") for group in optimizer.param_groups)
     return is_fused or traits_of(optimizer).sparse_gradients == "without decay"
 
@@ -165,7 +165,7 @@ def changed(changes: Sequence[tuple[dict[str, Any], Mapping[str, Any]]]) -> Iter
 
 @contextlib.contextmanager
 def scale_handed_over(optimizer: Optimizer, inputs: StepInputs) -> Iterator[None]:
-    """torch's fused steps take these two only as attributes, which is how GradScaler gives them."""
+    """Set `grad_scale` and `found_inf` as attributes, where torch's fused steps look for them."""
     vars(optimizer).update(grad_scale=inputs.grad_scale, found_inf=inputs.found_inf)
     try:
         yield

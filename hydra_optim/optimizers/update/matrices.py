@@ -28,13 +28,13 @@ ROUND = 1 << 24
 
 
 class Cut(NamedTuple):
-    """How a weight falls into pieces."""
+    """How a weight is cut into pieces."""
 
     is_stack: bool = False
     split: Split | None = None
 
     def boxes(self, shape: Sequence[int], domain: Box | None = None) -> list[Box]:
-        """Of a stack, only for the experts in `domain`."""
+        """The pieces' boxes. For a stack, only those of the experts in `domain`."""
         axes = [[range(size)] for size in shape]
         if self.is_stack:
             axes[0] = [range(expert, expert + 1) for expert in (domain or axes[0])[0]]
@@ -44,7 +44,7 @@ class Cut(NamedTuple):
         return list(itertools.product(*axes))
 
     def matrices_shape(self, shape: Sequence[int], group: Group) -> tuple[int, int, int]:
-        """Of a piece: how many matrices it is, and their rows and columns."""
+        """How many matrices a piece of this shape is, and their rows and columns."""
         if self.is_stack:
             return 1, shape[1], shape[2]
         if group.get("conv_mode") == "batched":  # one for each place in a convolution's kernel
@@ -52,7 +52,7 @@ class Cut(NamedTuple):
         return 1, shape[0], math.prod(shape[1:])
 
     def matrices(self, piece: Tensor, group: Group) -> Tensor:
-        """A view of a piece, of that shape."""
+        """A view of the piece as a stack of matrices."""
         count, rows, columns = self.matrices_shape(piece.shape, group)
         return piece.view(rows, columns, count).permute(2, 0, 1)
 
@@ -65,7 +65,7 @@ def stacked_names(model: nn.Module) -> frozenset[str]:
 
 
 def cuts_in(optimizer: Optimizer, groups: Iterable[Group]) -> dict[int, Cut]:
-    """By the weight's id."""
+    """How each weight is cut, by its id."""
     stacked = attachment.stacked if (attachment := attachment_of(optimizer)) else ()
     cuts = {}
     for group in groups:
@@ -93,7 +93,7 @@ def falls_back(optimizer: Optimizer, group: Group, weight: Tensor, cut: Cut, ent
 
 
 def sort_out(batches: list[Batch], by_class: bool) -> list[Batch]:
-    """What falls back gets batches of its own. So does what is cut, if the class is to step it."""
+    """Give separate batches to weights for Muon's own AdamW, and to cut ones for the class."""
     return [part for batch in batches for part in _sorted_out(batch, by_class)]
 
 
@@ -123,7 +123,7 @@ class Round:
 
     owners: Owners
     cuts: dict[int, Cut] = field(default_factory=dict)
-    """By the weight's row in the batch."""
+    """How each weight is cut, by its row in the batch."""
     pieces: list[Piece] = field(default_factory=list)
     ranks: list[int] = field(default_factory=list)
     """The owner of each piece."""
@@ -134,7 +134,7 @@ class Round:
 
 
 def rounds(batch: Batch, sharding: Sharding) -> list[Round]:
-    """The same on all ranks that share work."""
+    """Divide a batch into rounds, in the same way on all ranks that share the work."""
     cuts, teams = cuts_in(batch.optimizer, batch.groups), dict[Owners, dict[int, Cut]]()
     for_uncut = sharding.owners(batch.weights[0], is_stack=False)
     for row, weight in enumerate(batch.weights):
@@ -145,7 +145,7 @@ def rounds(batch: Batch, sharding: Sharding) -> list[Round]:
 
 
 def _deal_out(batch: Batch, owners: Owners, cuts: dict[int, Cut]) -> Iterator[Round]:
-    """Each piece goes to the rank with the least work so far, the dearest first.
+    """Give each piece to the rank with the least work so far, starting with the most costly.
 
     That order also brings matrices of one shape together.
     """

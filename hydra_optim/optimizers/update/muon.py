@@ -37,7 +37,7 @@ OPTIONS = (
 UNSUPPORTED = ("capturable", "verbose", "differentiable")
 MOMENTUM, AVERAGE, SQUARE = MOMENTS = "momentum_buffer", "exp_avg", "exp_avg_sq"
 PRECISION = torch.bfloat16
-"""Of the iteration, whatever the weights are."""
+"""The dtype of the Newton-Schulz iteration, whatever the weights' is."""
 
 _PRESETS = "timm.optim.muon:_COEFFICIENTS"
 _HOST = torch.device("cpu")
@@ -45,7 +45,7 @@ Coefficients = list[tuple[float, float, float]]
 
 
 def step(batch: Batch, extras: Extras) -> None:
-    """Of `extras` it takes only the rounding and the masters."""
+    """Step one batch. From `extras` it uses only the rounding and the masters."""
     group, writer = batch.group, Writer(batch, extras)
     if batch.falls_back:
         _note_choice(batch)
@@ -103,7 +103,7 @@ def cpu_multiplies_bf16() -> bool:
 
 
 def _round_(product: Tensor) -> None:
-    """A product in bf16 also sums in fp32, and then rounds. So both ways give one result."""
+    """Round an fp32 product as a bf16 product is rounded. Only the order of its sums differs."""
     if product.dtype != PRECISION:
         product.copy_(product.to(PRECISION))
 
@@ -117,7 +117,7 @@ def _orthogonalise_(stacks: list[Tensor], group: Group, coefficients: Coefficien
 
 
 def _joined(stacks: list[Tensor]) -> Tensor:
-    """On a CPU, `torch.cat` takes twice as long over turned matrices."""
+    """Join stacks of matrices. On a CPU, `torch.cat` takes twice as long for transposed ones."""
     counts = list(map(len, stacks))
     joined = stacks[0].new_empty((sum(counts), *stacks[0].shape[1:]))
     for room, stack in zip(joined.split(counts), stacks, strict=True):
@@ -126,13 +126,13 @@ def _joined(stacks: list[Tensor]) -> Tensor:
 
 
 def _normalised_(x: Tensor, eps: float, group: Group) -> Tensor:
-    """The Frobenius norm is at least the largest singular value."""
+    """Divide each matrix by its Frobenius norm, which bounds its singular values."""
     norms = torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True) * group.get("safety_factor", 1)
     return x.div_(norms.add_(eps) if group.get("scale_eps") else norms.clamp_(min=eps))
 
 
 def _of_one_shape(stacks: list[Tensor], group: Group) -> Iterator[tuple[float, list[Tensor]]]:
-    """Lists of wide views, with their eps. A tall matrix is turned, for the smaller X Xᵀ."""
+    """Lists of equal shapes, with their eps. Tall matrices are transposed, for a smaller X Xᵀ."""
     shapes: dict[tuple[float, torch.Size], list[list[Tensor]]] = {}
     sizes: dict[tuple[float, torch.Size], int] = {}
     for stack in stacks:
@@ -149,7 +149,7 @@ def _of_one_shape(stacks: list[Tensor], group: Group) -> Iterator[tuple[float, l
 
 
 def _scales(batch: Batch, this: Round, updates: ByRow) -> dict[int, float]:
-    """One for each weight. A slice that has another scale is multiplied here by the ratio."""
+    """Each weight's lr scale. A slice that needs another scale is multiplied here by the ratio."""
     group, is_timms = batch.group, traits_of(batch.optimizer).has_own_adamw
     scales: dict[int, float] = {}
     for piece in this.pieces:
@@ -240,14 +240,14 @@ def _coefficients(optimizer: Optimizer, group: Group) -> Coefficients:
 
 @functools.cache
 def _is_our_adamuon() -> bool:
-    """timm 1.0.26 scales a convolution's update by its last two axes alone."""
+    """Whether timm's AdaMuon scales as ours does. Version 1.0.26 differs for convolutions."""
     from timm.optim.muon import get_adamuon_lr_scale
 
     return bool(get_adamuon_lr_scale(torch.Size([4, 1, 1]))[0] == 0.2 * 4**0.5)
 
 
 def unknown_option(optimizer: Optimizer) -> str | None:
-    """One that a later version of the class has, or has a new value for."""
+    """An option, or a value of one, that only a later version of the class has."""
     is_timms = traits_of(optimizer).has_own_adamw
     if unknown := optimizer.defaults.keys() - {"lr", "weight_decay", *OPTIONS, *UNSUPPORTED}:
         return min(unknown)

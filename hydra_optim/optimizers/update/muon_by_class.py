@@ -1,7 +1,8 @@
-"""For a Muon that `muon.py` cannot stand in for: a subclass, or one with an option that it lacks.
+"""Steps a Muon that `muon.py` cannot replace: a subclass, or one with an option that it lacks.
 
-The class's own step must still see each matrix whole and alone. So a twin of the optimizer takes it
-on stand-ins, for one parameter at a time. Under FSDP2, every rank gathers and steps every matrix.
+The class's own step must still see each matrix whole and alone. So a shallow copy of the optimizer
+steps the matrices of one parameter at a time. Under FSDP2, every rank gathers and steps every
+matrix.
 """
 
 import copy

@@ -18,26 +18,26 @@ def rounding_of(part: Optimizer) -> str:
 
 
 def rounding_under(asked: str, algorithm: Algorithm | None) -> str:
-    """Only our kernels can round stochastically."""
+    """What the config's `weight_rounding` comes to. Only our kernels can round stochastically."""
     if asked in ("auto", "stochastic"):
         return "stochastic" if algorithm and algorithm.passes else "nearest"
     return asked
 
 
 def state_dtype(dtype: torch.dtype, rounding: str) -> torch.dtype:
-    """Of the moments of such a weight."""
+    """The dtype of the moments of a weight of this dtype."""
     if dtype not in HALF or rounding == "nearest":
         return dtype
     return torch.float32 if rounding == "master" else kernels.moment_dtype(dtype)
 
 
 def check_rounding(optimizer: Optimizer, attachment: Attachment, half_dtypes: list[str]) -> None:
-    """Say so if these weights will lose small updates, and the config has not accepted that."""
+    """Warn or raise if these weights will lose small updates, unless the config accepts that."""
     asked, name = attachment.rounding, type(optimizer).__name__
     if asked == "master" and getattr(optimizer, "is_second_order", False):
         fix = (
-            f"{name} differentiates through the weights themselves, not masters. "
-            "Keep the model in fp32."
+            f"{name} differentiates through the weights themselves, so it cannot use master "
+            "weights. Keep the model in fp32."
         )
         raise mistake("weight_rounding", asked, fix)
     if asked == "nearest" or rounding_under(asked, algorithm_of(optimizer)) != "nearest":

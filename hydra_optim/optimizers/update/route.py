@@ -46,7 +46,7 @@ class Update:
     optimizer: Optimizer
     inputs: StepInputs
     own_step: OwnStep = evaluate
-    """Our own classes have none."""
+    """Our own classes have no step, and so only evaluate the closure."""
 
     def __post_init__(self) -> None:
         self.attachment: Attachment | None = attachment_of(self.optimizer)
@@ -65,7 +65,7 @@ class Update:
         return loss
 
     def _masters_in_place(self) -> contextlib.AbstractContextManager[MastersInPlace | None]:
-        """C and Triton take masters in the same pass. Elsewhere torch's fp32 code is quicker."""
+        """Put the masters in place of the weights, unless C or Triton can take both in one pass."""
         if self.rounding != "master":
             return contextlib.nullcontext()
         devices = {kind[0].device for kind in by_kind(parameters(self.optimizer))}
@@ -75,7 +75,7 @@ class Update:
         return MastersInPlace(self.optimizer)
 
     def _run_unknown_class(self, closure: Closure | None) -> Any:
-        """It gets the closure, since it may evaluate the model several times, or read the loss."""
+        """Run the class's step. It gets the closure, which it may need to call several times."""
         with contextlib.ExitStack() as stack:
             masters = stack.enter_context(self._masters_in_place())
 
@@ -143,7 +143,7 @@ class Update:
                 self._step_class()
 
     def _has_rounded(self) -> bool:
-        """Then the state's dtype is our choice, and follows the weight's."""
+        """Whether we have chosen the state's dtype, and so may cast the state with the weight."""
         return self.rounding == "master" or bool(self.attachment and self.attachment.rounding_step)
 
     def _fit_to_kernels(self, batch: Batch, algorithm: Algorithm, fit: FitMoments) -> None:
@@ -202,7 +202,7 @@ class Update:
         )
 
     def _precision(self, batch: Batch) -> kernels.Extras:
-        """How small updates reach its weights."""
+        """The masters or the random bits that let small updates reach half-precision weights."""
         rounding, masters = None, []
         if batch.dtype in HALF and self.rounding == "master":
             masters = masters_for(batch.weights, batch.entries)
@@ -227,7 +227,7 @@ class Update:
         return self.own_step(None) if scale is None or self._scale_now(None) else None
 
     def _scale_now(self, grads: list[Tensor] | None) -> bool:
-        """For a back end that can neither divide nor skip. Returns whether to take the step."""
+        """Scale the gradients, for a back end that cannot. Returns False if the step is skipped."""
         if self._is_skipped():
             return False
         if (scale := self.inputs.grad_scale) is not None:

@@ -31,7 +31,7 @@ def adam(batch: Batch, divisor: Tensor | None, found_inf: Tensor | None) -> None
 
 
 def sgd(batch: Batch, divisor: Tensor | None, found_inf: Tensor | None) -> None:
-    """Only without dampening, where momentum that starts at 0 gives the usual first step."""
+    """SGD without dampening. Only then does a momentum of 0 give the usual first step."""
     for part in batch.by_group():
         group = part.group
         operators.fused("sgd")(

@@ -11,11 +11,11 @@ from hydra_optim.optimizers.stages.master_weights import read_weight
 from hydra_optim.optimizers.update.batches import Batch
 
 ByRow = dict[int, Tensor]
-"""For some weights of a batch, by their positions in it. Each is of this rank's shard."""
+"""A tensor for some weights of a batch, by their rows. Each is this rank's shard."""
 
 
 class Writer:
-    """Stochastic rounding is left to our kernels. All else takes the classes' own operators."""
+    """Writes with our kernels under stochastic rounding, and otherwise with torch's operators."""
 
     def __init__(self, batch: Batch, extras: Extras) -> None:
         self._batch, self._rounding, self._masters = batch, extras.rounding, extras.masters

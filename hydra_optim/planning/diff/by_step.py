@@ -31,7 +31,7 @@ class Side(NamedTuple):
 
 @dataclass
 class _Pair:
-    """One value on both sides, for the parameters that share a group on both."""
+    """One group value on both sides, for the parameters that share a group on both."""
 
     names: list[str]
     key: str
@@ -41,7 +41,7 @@ class _Pair:
     at_start: tuple[float, float] | None = None
     moves: bool = False
     first: tuple[int, float, float] | None = None
-    """The step at which the two part, and their values."""
+    """The first step at which the two differ, and their values then."""
     count: int = 0
     """In how many steps they differ, or epochs if the caller counts those."""
     last: int = -1
@@ -76,7 +76,7 @@ class _Result(NamedTuple):
 
 
 def step_differences(mine: Side, theirs: Side, timings: Sequence[Timing]) -> list[str]:
-    """The settings that differ, and then the curves that part, from where `theirs` stands."""
+    """A line for each setting that differs, and then for each value that differs in some step."""
     results: list[_Result] = []
     errors = []
     for timing in timings:
@@ -95,7 +95,7 @@ def step_differences(mine: Side, theirs: Side, timings: Sequence[Timing]) -> lis
         hint = _IF_PER_EPOCH
     settings = {name: copy.copy(values) for name, values in mine.settings.items()}
     others = {name: copy.copy(values) for name, values in theirs.settings.items()}
-    # A fixed value that differs is said once, as a setting. For the rest, the curves speak.
+    # A fixed value that differs is reported once, as a setting. Others are reported by step.
     moving = {(pair.names[0], pair.key) for pair in best.pairs if pair.moves}
     parting = {(pair.names[0], pair.key) for pair in best.pairs if pair.first}
     lines = []

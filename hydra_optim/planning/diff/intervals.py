@@ -8,7 +8,7 @@ from hydra_optim.config.schema import OptimConfig, Rule, Schedule, Stage
 from hydra_optim.planning.diff.replay import Interval, Length, is_timms
 
 _STEPS_IN_ANY_EPOCH = 23
-"""For epochs of unknown length. A prime, so that no usual number of steps equals an epoch."""
+"""The steps that we assume in an epoch of unknown length. A prime avoids chance agreement."""
 
 
 class Timing(NamedTuple):
@@ -19,7 +19,7 @@ class Timing(NamedTuple):
     in_epochs: bool = False
     """The caller counts epochs, and the steps within them are made up."""
     is_guess: bool = False
-    """Nothing speaks for it, so it can give a hint and no answer."""
+    """Whether it is only a guess, which can give a hint but not the answer."""
 
 
 def read_length(total_steps: object, steps_per_epoch: object) -> Length:
@@ -32,7 +32,7 @@ def read_length(total_steps: object, steps_per_epoch: object) -> Length:
 
 
 def timings(scheduler: Any, interval: object, length: Length, config: OptimConfig) -> list[Timing]:
-    """The likeliest first."""
+    """The ways in which the old loop may step its schedulers, the likeliest first."""
     schedulers = _as_list(scheduler)
     stated: list[Any] = (
         list(interval) if isinstance(interval, list | tuple) else [interval] * len(schedulers)
@@ -47,7 +47,10 @@ def timings(scheduler: Any, interval: object, length: Length, config: OptimConfi
 
     if length.steps_per_epoch is None and any(i == "epoch" for _, i in pairs):
         if "epoch" in stated or not all(map(is_timms, schedulers)):
-            fix = "a scheduler is stepped once an epoch. Give the optimizer steps in an epoch."
+            fix = (
+                "a scheduler is stepped once an epoch, so give the number of optimizer steps in an "
+                "epoch."
+            )
             raise mistake("steps_per_epoch", None, fix)
         length = Length(length.total_steps, 1)
     intervals, schedules = {i for _, i in pairs}, [config.schedule, *config.group.values()]
@@ -63,7 +66,7 @@ def timings(scheduler: Any, interval: object, length: Length, config: OptimConfi
 
 
 def _as_list(scheduler: Any) -> list[Any]:
-    """mmengine has a list for each optimizer's name."""
+    """The schedulers as a flat list. mmengine has a list for each optimizer's name."""
     if isinstance(scheduler, Mapping):
         scheduler = list(scheduler.values())
     if isinstance(scheduler, list | tuple):

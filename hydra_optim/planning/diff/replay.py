@@ -101,7 +101,11 @@ def live_replay(
         if not hasattr(optimizer, "param_groups") or not any(map(known.count, layers(optimizer))):
             raise mistake("scheduler", name, "expected a scheduler of the optimizer to compare.")
         if "Plateau" in name:
-            raise mistake("scheduler", name, "its lrs follow a metric. Compare without it.")
+            raise mistake(
+                "scheduler",
+                name,
+                "its lrs follow a metric, so they cannot be known in advance. Compare without it.",
+            )
         known += layers(optimizer)
         _keep_functions(scheduler, memo)
     for layer in known:

@@ -25,7 +25,7 @@ _OUR_OWN = re.compile(r"param_shapes|unstarted|frozen|average_decay|.*_step")
 
 
 class OpenSettings(Settings):
-    """Of a class that reads any key from its groups, so that a missing one is a difference."""
+    """The settings of a class that may read any key, so that a missing key is a difference."""
 
 
 def hyperparameters(group: Mapping[str, Any], optimizer: Optimizer) -> Settings:
@@ -53,7 +53,7 @@ def planned_settings(
 def live_settings(
     optimizers: Any, tensors: Mapping[str, torch.Tensor], names: Mapping[str, str]
 ) -> dict[str, Settings]:
-    """`tensors` identifies parameters; `names` serves for a named optimizer over a copy."""
+    """Each parameter's settings. It is found in `tensors` or, in a copied model, by `names`."""
     name_of = {tensor: name for name, tensor in tensors.items()}
     settings: dict[str, Settings] = {}
     plans: dict[str, Planned | None] = {}
@@ -69,14 +69,14 @@ def live_settings(
 
 
 def rules_clipping(planned: Planned | None) -> dict[str, Settings]:
-    """By the rule's name, in the order in which they clip."""
+    """The `grad_clip` of a group's rules, by rule, in the order in which they clip."""
     return json.loads(planned.grad_clips) if planned and planned.grad_clips else {}
 
 
 def _with_clipping(
     settings: dict[str, Settings], plans: Mapping[str, Planned | None]
 ) -> dict[str, Settings]:
-    """A rule's clipping depends on all that it clips. A foreign optimizer's loop may clip too."""
+    """Add each rule's clipping, with all that it clips. Only our optimizers show theirs."""
     clips = {name: rules_clipping(planned) for name, planned in plans.items() if planned}
     members: dict[str, list[str]] = {}
     for name in sorted(clips):
@@ -114,8 +114,11 @@ def live_groups(optimizer: Optimizer) -> Iterator[tuple[dict[str, Any], Settings
 
 
 def _is_applied(scales: list[float], lrs: list[float | None]) -> bool:
-    """timm leaves layer decay in `lr_scale` for its schedulers. mmsegmentation has it in the lrs
-    as well, and so has MAE's loop once it has run."""
+    """Whether the lrs already include `lr_scale`.
+
+    timm leaves that to its schedulers, while mmsegmentation applies it at once, and MAE's loop
+    applies it as it runs.
+    """
     pairs = [(scale, lr) for scale, lr in zip(scales, lrs, strict=True) if scale and lr]
     bases = {f"{lr / scale:.6e}" for scale, lr in pairs}
     return len(bases) < len({f"{lr:.6e}" for _, lr in pairs})

@@ -41,7 +41,10 @@ def _decoded(run: dict[str, str | None]) -> Settings:
 
 
 def run_differences(mine: Settings, theirs: Settings, by_steps: bool) -> list[str]:
-    """`by_steps` says that the curves are compared as well, which shows all but a plateau."""
+    """The lines that differ.
+
+    With `by_steps`, schedules are left out, unless they have a plateau.
+    """
     here, there = dict(mine), dict(theirs)
     if not by_steps:
         del here["schedule"]

@@ -22,11 +22,14 @@ def blind_spots(optimizer: Optimizer) -> Iterator[str]:
             continue
         name = type(layer).__name__
         if layer not in parts:
-            yield f"The config is of the optimizer inside {name}, and leaves out what that adds."
+            yield (
+                f"The config describes only the optimizer inside {name}, and leaves out what that "
+                "wrapper adds."
+            )
         elif hidden := _hidden_arguments(layer):
             yield (
                 f"{name} does not show what it was given for {some(hidden, 8)}, so the config has "
-                "the default. Add any that you set."
+                "the defaults. If you set any of these, add them to the config."
             )
     for part in parts:
         if any(
@@ -55,7 +58,7 @@ def _hidden_arguments(part: Optimizer) -> list[str]:
 
 
 def _keys_for_the_loop(part: Optimizer) -> list[str]:
-    """As DINOv2's `lr_multiplier` is. Text is only a label."""
+    """Numbers in the groups that only the loop can read, such as DINOv2's `lr_multiplier`."""
     live = [(group, settings) for group, settings in live_groups(part) if not Planned.of(group)]
     read = {*(key for _, settings in live for key in settings), *part.defaults, "step"}
     # mmengine's schedulers copy betas[0] to `momentum`.

@@ -36,9 +36,10 @@ def export(
 ) -> str:
     """The config, as YAML, that trains `model` as a hand-built optimizer does.
 
-    Its plan has an empty diff against that optimizer. What the optimizer does not train, the
-    config freezes. A loop's own scheduler and clipping are not in the optimizer, so not in this.
-    What else it cannot see, such as a key in the groups that only the loop reads, is a warning.
+    The config's plan has an empty diff against that optimizer, and freezes what the optimizer does
+    not train. It leaves out the loop's own scheduler and clipping, which are not in the optimizer.
+    A warning names anything else that it cannot express, such as a group key that only the loop
+    reads.
 
     Args:
         model: A module, or a mapping of modules and parameters.
@@ -72,7 +73,7 @@ def export(
         with warnings.catch_warnings(action="ignore", category=OptimWarning):
             lines = resolve(model, OmegaConf.create(text), example=example).diff(optimizers)
     except ConfigError as error:
-        raise ConfigError(f"No config can say what this optimizer does. {error}") from error
+        raise ConfigError(f"No config can describe this optimizer. {error}") from error
     if lines:
         found = f"The nearest config differs from this optimizer. {some(lines, 2)}."
         raise ConfigError(" ".join([found, *caveats]))
@@ -100,7 +101,12 @@ def _about_lrs(optimizers: list[Optimizer]) -> list[str]:
             "that with plan.diff(old, scheduler=..., total_steps=...)."
         ]
     if any(part.state and not Planned.of(part.param_groups[0]) for part in _parts(optimizers)):
-        return ["The lrs are those of now. If the old loop changes them, export a new optimizer."]
+        return [
+            (
+                "The lrs are the optimizer's present ones. If the old loop changes them, export an "
+                "optimizer that has not been stepped yet."
+            )
+        ]
     return []
 
 

@@ -29,11 +29,11 @@ class Decay(NamedTuple):
     scope: Phrase
     rate: float
     factors: dict[int, float]
-    """By the parameter's index."""
+    """Each parameter's factor, by its index."""
 
 
 def rounded(value: float, digits: int = 12) -> float:
-    """Without the noise that multiplying leaves."""
+    """The value without the rounding noise that multiplying leaves."""
     return float(f"{value:.{digits}g}")
 
 
@@ -116,7 +116,7 @@ def _commonest(values: Values) -> list[float]:
 
 
 def _disorder(values: Values) -> float:
-    """The entropy, but for constants."""
+    """The entropy of the values, apart from constants."""
     return -sum(n * math.log(n) for n in map(int.bit_count, values.values()))
 
 
@@ -144,7 +144,7 @@ def find_decays(vocabulary: Vocabulary, parts: list[dict[int, float]]) -> list[D
 
 
 def _sparing(vocabulary: Vocabulary, decay: Decay, lrs: dict[int, float]) -> Decay:
-    """What has the full lr, as a last norm may, is excluded rather than scaled back up."""
+    """Exclude what has the full lr, as a last norm may. No rule need then scale it back up."""
     decayed = {index: lrs[index] for index in lrs.keys() & decay.factors.keys()}
     full = _commonest(as_values({i: lr / decay.factors[i] for i, lr in decayed.items()}))[0]
     spared = {i for i, lr in decayed.items() if decay.factors[i] != 1 and rounded(lr) == full}

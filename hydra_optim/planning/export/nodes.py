@@ -20,7 +20,7 @@ _CLIPPING = {"max_norm": "norm", "norm_type": "norm_type", "clip_value": "value"
 
 
 def optimizer_node(optimizer: Optimizer, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """With the lr, the weight decay, and those other `settings` that are not the defaults."""
+    """The `optimizer` node: the lr, the weight decay, and the settings that are not defaults."""
     path = _public_path(optimizer)
     factory = pkgutil.resolve_name(path)
     signature, node = signature_of(factory)[0], {"_target_": path}
@@ -38,7 +38,7 @@ def optimizer_node(optimizer: Optimizer, settings: Mapping[str, Any]) -> dict[st
 
 
 def _public_path(optimizer: Optimizer) -> str:
-    """The shortest that imports the class, or the one that ours stands in for."""
+    """The shortest path that imports the class or, for one of ours, its public equivalent."""
     if factory := _FACTORIES.get(str(traits_of(optimizer).same_as)):
         return f"hydra_optim.optimizers.fused.{factory}"
     cls = next(c for c in type(optimizer).__mro__ if not c.__module__.startswith("hydra_optim."))
@@ -59,8 +59,8 @@ def run_nodes(optimizers: list[Optimizer]) -> dict[str, Any]:
     first, *others = map(_run_nodes, optimizers)
     if different := [k for other in others for k in first | other if first.get(k) != other.get(k)]:
         raise ConfigError(
-            f"These optimizers differ in {different[0]}, and a config has one for all of them. "
-            "Export them one by one."
+            f"These optimizers differ in {different[0]}, but a config has only one such setting "
+            "for all its optimizers. Export them one by one."
         )
     return first
 
@@ -85,7 +85,7 @@ def _run_nodes(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def as_data(value: Any) -> Any:
-    """In YAML's types, where it has one."""
+    """The value in YAML's types, if YAML has one for it."""
     if isinstance(value, tuple | list):
         return [as_data(item) for item in value]
     return value.tolist() if hasattr(value, "dtype") else value  # torch's and numpy's

@@ -28,9 +28,9 @@ _RULE_KEYS = (*TIMED_KEYS, *CURVE_KEYS, "split")
 class Part:
     optimizer: Optimizer
     members: dict[int, Settings]
-    """By the parameter's index."""
+    """Each parameter's settings, by its index."""
     base: Settings = field(default_factory=dict)
-    """What its node is to say."""
+    """The settings that its `optimizer` node is to have."""
     clips: dict[int, dict[str, Settings]] = field(default_factory=dict)
     """The clipping of each parameter's rules, in an optimizer of ours."""
 
@@ -89,7 +89,7 @@ def _clipping(
 
 
 def _falling_back(inventory: Inventory, part: Part) -> Bits:
-    """If timm's Muon gives some to its own AdamW by their shape, all that it chooses for."""
+    """The parameters whose shape timm's Muon judges, if it sends any of them to its own AdamW."""
     if not traits_of(part.optimizer).has_own_adamw:
         return 0
     chosen = [inventory.parameters[i] for i, each in part.members.items() if not each[FALLBACK]]
@@ -100,7 +100,7 @@ def _falling_back(inventory: Inventory, part: Part) -> Bits:
 def _rate_claims(
     vocabulary: Vocabulary, parts: list[Part], key: str, factors: dict[int, float]
 ) -> list[Claim]:
-    """For the lr or the weight decay, less `factors`. Also gives each part its base."""
+    """The claims for the lr or the weight decay, divided by `factors`. Also sets each base."""
     free = vocabulary.all.members & ~bits(i for part in parts for i in part.positive(key))
     claims = []
     for part in parts:
@@ -157,7 +157,7 @@ def _sharing_selectors(
 
 
 def _label(phrase: Phrase, effect: dict[str, Any]) -> str:
-    """After what the rule does, where that says it all. Else after what it selects."""
+    """A rule's name, after its effect if that says it all, and otherwise after its selector."""
     if effect == {"weight_decay_mult": 0}:
         return "no_decay"
     if "freeze" in effect:

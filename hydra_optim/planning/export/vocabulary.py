@@ -54,7 +54,7 @@ def indices_of(members: Bits) -> list[int]:
 
 
 class Vocabulary:
-    """All that can be said of one model's parameters in a word."""
+    """All simple selectors (terms) that match some of one model's parameters."""
 
     def __init__(self, inventory: Inventory, recording: Recording | None) -> None:
         self._inventory, self.matcher = inventory, Matcher(inventory, {}, recording)
@@ -88,7 +88,10 @@ class Vocabulary:
         return _any_of([*keys, *({"name": _literal(n)} for n in itertools.chain(*missed))])
 
     def cover(self, wanted: Bits, barred: Bits) -> tuple[Term, ...]:
-        """Greedily. It ends, because each parameter's own name is a term."""
+        """Choose terms greedily to cover `wanted`.
+
+        That ends, since each parameter's name is a term.
+        """
         chosen: list[Term] = []
         useful = [
             term for term in (*self.terms, *self._runs(wanted, barred)) if term.members & wanted
