@@ -30,6 +30,7 @@ LIBRARY_PAGES = ["README.md"] + [
         "recipes",
         "transfer",
         "migrating",
+        "architecture",
     )
 ]
 
