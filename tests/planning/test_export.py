@@ -205,7 +205,9 @@ def options(model):
         lambda model: build("optimizer=fusedlamb", "grad_clip.norm=0.1", model=model)[1],
     ],
 )
-def test_the_config_trains_as_the_old_optimizer_does(make):
+def test_the_config_trains_as_the_old_optimizer_does(make, monkeypatch):
+    # With timm's very products, whose sums have another order than those in fp32.
+    monkeypatch.setattr("hydra_optim.optimizers.update.muon.cpu_multiplies_bf16", lambda: True)
     model, twin = Net(), Net()
     old = make(model)
     new = build_optimizer(twin, OmegaConf.create(export(model, old)))
