@@ -1,6 +1,7 @@
 """The likely fix for a value of the wrong form: what its writer probably meant."""
 
 import dataclasses
+from collections.abc import Mapping
 
 from hydra_optim.config.errors import suggest
 from hydra_optim.config.schema import (
@@ -84,6 +85,14 @@ def unknown_key(cls: type, name: str, key: str) -> str:
     if cls is Selector and name in _keys(Rule):
         return "It belongs beside the selector, not inside it: check the indentation."
     return suggest(name, _keys(cls))
+
+
+def missing_section(name: str, config: Mapping[str, object], prefix: str = "") -> str | None:
+    """The fix if one of the sections of `config` has this key, as with `lr` for `optimizer.lr`."""
+    for section, keys in {"trainer": None, **config}.items():  # the trainer's own keys come first
+        if section != name and isinstance(keys, dict) and name in keys:
+            return f"Did you mean '{prefix}{section}.{name}'?"
+    return None
 
 
 def _keys(cls: type) -> list[str]:

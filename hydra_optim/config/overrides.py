@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import MarkedYAMLError
 
+from hydra_optim.config.advice import missing_section
 from hydra_optim.config.errors import ConfigError, suggest
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.store import PRESETS
@@ -123,10 +124,7 @@ def _likely_key(cause: OmegaConfBaseException) -> str:
     name, prefix = str(cause.key), str(cause.full_key).removesuffix(str(cause.key))
     if prefix == "group." and (presets := _presets_with_rule(name)):
         return f"That rule comes with {' or '.join(presets)}."
-    for other, keys in ({"trainer": section.get("trainer")} | section).items():  # its own first
-        if isinstance(keys, dict) and name in keys:
-            return f"Did you mean '{prefix}{other}.{name}'?"
-    return suggest(name, section)
+    return missing_section(name, section, prefix) or suggest(name, section)
 
 
 def _presets(group: str) -> list[str]:

@@ -36,13 +36,13 @@ def clipped_too_soon(cfg: object, setting: str, limit: object, key: str | None) 
     `key` is the one in `grad_clip` that could do the trainer's work, if there is one.
     """
     config = config_of(cfg)
-    blinded = [f"group.{name}.grad_clip" for name, rule in config.group.items() if rule.grad_clip]
+    affected = [f"group.{name}.grad_clip" for name, rule in config.group.items() if rule.grad_clip]
     if config.grad_clip.skip_above_sigma is not None:
-        blinded.append("grad_clip.skip_above_sigma")
-    if blinded and isinstance(limit, int | float) and limit > 0 and not config.grad_clip.limits:
+        affected.append("grad_clip.skip_above_sigma")
+    if affected and isinstance(limit, int | float) and limit > 0 and not config.grad_clip.limits:
         move = f"To clip afterwards, set grad_clip.{key}={limit:g} in the config. " if key else ""
         yield (
-            f"{setting}={limit:g} clips all gradients first, so {some(blinded)} will see only "
+            f"{setting}={limit:g} clips all gradients first, so {some(affected)} will see only "
             f"clipped ones. {move}To turn that clipping off, set {setting}=0."
         )
 

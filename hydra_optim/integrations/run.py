@@ -1,22 +1,18 @@
 """What the adapters share: a run's optimizer and scheduler, and the duties around them."""
 
 import contextlib
-import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.checkpoint import state_dict as dcp
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 import hydra_optim
 from hydra_optim.config.errors import ConfigError, OptimWarning, some, warn
 from hydra_optim.config.schema import OptimConfig
 from hydra_optim.config.validation import read_config
-from hydra_optim.integrations.whole_weights import load_whole_weights
 from hydra_optim.kernels.tensors import local
 from hydra_optim.optimizers.attachment import built_parts, loop_of
 from hydra_optim.optimizers.freezing import came_frozen
@@ -26,12 +22,11 @@ from hydra_optim.optimizers.part import follow_tensors
 from hydra_optim.optimizers.stages.stages import stages_of
 from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.planning.plan import Plan
+from hydra_optim.planning.stand_in import stand_in_like
 from hydra_optim.schedules.lr_scheduler import Scheduler
 from hydra_optim.selection.examples import Example
 from hydra_optim.selection.model.models import Model, as_module
-from hydra_optim.selection.model.wrappers import fsdp1_wrappers, reshard, without_wrappers
-
-FORMAT = 1
+from hydra_optim.selection.model.wrappers import reshard, without_wrappers
 
 
 class Run:
@@ -48,8 +43,7 @@ class Run:
         example: Example | None = None,
     ) -> None:
         self.root, self._example = root, example
-        with _quiet():
-            plan = hydra_optim.resolve(model, cfg, example=example)
+        plan = plan_of(model, cfg, example)
         if prints:
             print(plan)
         self.optimizer = hydra_optim.build_optimizer(model, cfg, example=example)
@@ -60,7 +54,7 @@ class Run:
         self._take_up(model, cfg, plan)
 
     def _take_up(self, model: Model, cfg: object, plan: Plan) -> None:
-        self._model, self.cfg = model, cfg
+        self._model, self.cfg, self._config = model, cfg, plan._config
         # What the model itself froze may be a momentum teacher, whose statistics must move.
         left_alone = {plan._tensors[name] for name in came_frozen(plan)}
         # By id, since a trainer may swap the tensors, and the old ones must then be freed.
@@ -68,7 +62,6 @@ class Run:
         self.norms = FrozenNorms(as_module(model), left_alone)
         self.is_schedule_free = any(hasattr(part, "eval") for part in innermost(self.optimizer))
         self._averages = keeps_copies(cfg) or self.is_schedule_free
-        self._skips = plan._config.clips or plan._config.grad_clip.is_on
         self.configured_lr = next(iter(plan._targets.values())).setting("lr")
 
     def replan(self, model: Model, cfg: object, example: Example | None = None) -> None:
@@ -78,11 +71,10 @@ class Run:
         if self._monitor is not None:
             self._monitor.remove()
             self._monitor = None
-        with _quiet():
-            self._take_up(model, cfg, hydra_optim.resolve(model, cfg, example=example))
+        self._take_up(model, cfg, plan_of(model, cfg, example))
 
     def schedule(self, total_steps: int | None, steps_per_epoch: int | None) -> Scheduler:
-        with own_advice("Give the trainer max_steps", "the training data has no length"):
+        with advice_for_a_trainer("Give the trainer max_steps", "the training data has no length"):
             self.scheduler = hydra_optim.build_scheduler(
                 self.optimizer, self.cfg, total_steps, steps_per_epoch
             )
@@ -90,14 +82,10 @@ class Run:
 
     def schedule_fits(self, total_steps: int | None, steps_per_epoch: float | None) -> bool:
         """Whether the schedule could have this length. It is tried on a copy of the groups."""
-        groups = [{**group, "params": [torch.zeros(())]} for group in self.optimizer.param_groups]
-        for group in groups:
-            group.pop("param_names", None)
-            group["lr"] = None if group["lr"] is None else float(group["lr"])
         try:
             with warnings.catch_warnings(action="ignore"):
-                twin = Optimizer(groups, dict(self.optimizer.defaults))
-                hydra_optim.build_scheduler(twin, self.cfg, total_steps, steps_per_epoch)
+                stand_in = stand_in_like(self.optimizer)
+                hydra_optim.build_scheduler(stand_in, self.cfg, total_steps, steps_per_epoch)
         except ConfigError:
             return False
         return True
@@ -109,7 +97,7 @@ class Run:
         return lrs | self.skips()
 
     def skips(self) -> dict[str, float]:
-        return {"skipped_steps": getattr(self.optimizer, "skipped_steps", 0)} if self._skips else {}
+        return count_of_skips(self.optimizer, self._config)
 
     def measure_next(self) -> None:
         """All ranks must ask. Nothing is measured under an engine that steps its own copies."""
@@ -136,19 +124,17 @@ class Run:
             follow_tensors(part)
         getattr(self.optimizer, "train", lambda: None)()  # a schedule-free one insists
 
-    def check_is_what_trains(self, stepped: object, trainable: Mapping[str, Tensor]) -> None:
-        """Call when training starts, once the trainer has wrapped all that it will.
-
-        Args:
-            stepped: The optimizer as the trainer holds it.
-            trainable: What the trainer would have trained. Frozen parameters do not count.
-        """
+    def refuse_another_optimizer(self, stepped: object) -> None:
+        """`stepped` is the optimizer as the trainer holds it, once it has wrapped everything."""
         if not holds(stepped, self.optimizer):
             *_, other = _with_inner(stepped)
             raise ConfigError(
                 f"The trainer would step {type(other).__name__} in place of the optimizer that "
                 "the config describes. Remove the setting, callback or method that makes it."
             )
+
+    def warn_of_untrained(self, trainable: Mapping[str, Tensor]) -> None:
+        """`trainable` is what the trainer would have trained. Frozen parameters do not count."""
         known = self.planned_ids | set(map(id, parameters(self.optimizer)))
         left_out = [n for n, p in trainable.items() if p.requires_grad and id(p) not in known]
         if left_out:
@@ -244,17 +230,6 @@ class Run:
             return contextlib.nullcontext()
         return self.optimizer.register_state_dict_pre_hook(hook, prepend=True)
 
-    def training_weights(self, every_rank: bool = False) -> dict[str, Any]:
-        """What a resume needs beside a checkpoint of the evaluation weights. All ranks must ask."""
-        options = dcp.StateDictOptions(full_state_dict=True, cpu_offload=not every_rank)
-        # Under FSDP1, torch fails to leave them out on the ranks that get no weights.
-        options.ignore_frozen_params = not fsdp1_wrappers(self.root)
-        weights = dcp.get_model_state_dict(self.root, options=options)
-        for name, weight in self.root.named_parameters(remove_duplicate=False):
-            if options.ignore_frozen_params and not weight.requires_grad:
-                weights.pop(without_wrappers(name), None)  # torch keeps a tied one's second name
-        return {"format": FORMAT, "weights": copied(weights)}
-
 
 def holds(wrapper: object, optimizer: Optimizer) -> bool:
     """Sharing its groups is not enough: an optimizer that was made from them does that too."""
@@ -272,42 +247,14 @@ def _with_inner(wrapper: object) -> list[object]:
     return found
 
 
-def load_training_weights(root: nn.Module, saved: Mapping[str, Any]) -> None:
-    if saved["format"] > FORMAT:
-        raise ConfigError(f"This checkpoint has format {saved['format']}. Upgrade hydra_optim.")
-    load_whole_weights(root, saved["weights"], strict=False)
-
-
-def copied(weights: Mapping[str, Any]) -> dict[str, Any]:
-    """On the host, and safe from the next switch. Tied weights stay one tensor."""
-    tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
-    copies: dict[object, Tensor] = {}
-    for name, tensor in tensors.items():
-        plain = type(tensor) is Tensor and tensor.layout == torch.strided
-        key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) if plain else name
-        if key not in copies:
-            copies[key] = tensor.to("cpu", copy=True) if plain else copy.deepcopy(tensor)
-        tensors[name] = copies[key]
-    return {**weights, **tensors}
-
-
-def copied_state(state: Any) -> Any:
-    """A deep copy whose tensors are on the host, since a device may have room for only one."""
-    if type(state) in (Tensor, DTensor):
-        return state.detach().to("cpu", copy=True)
-    if isinstance(state, dict):
-        entries = copy.copy(state)
-        for key, value in state.items():
-            entries[key] = copied_state(value)
-        return entries
-    if type(state) in (list, tuple):
-        return type(state)(map(copied_state, state))
-    return copy.deepcopy(state)
-
-
 def freeze(model: Model, cfg: object, example: Example | None) -> None:
     with _quiet():
         hydra_optim.freeze(model, cfg, example=example)
+
+
+def plan_of(model: Model, cfg: object, example: Example | None) -> Plan:
+    with _quiet():
+        return hydra_optim.resolve(model, cfg, example=example)
 
 
 def config_of(cfg: object) -> OptimConfig:
@@ -320,6 +267,12 @@ def keeps_copies(cfg: object) -> bool:
     return bool(config.lookahead.k) or config.weight_average.decay is not None
 
 
+def count_of_skips(optimizer: Optimizer, config: OptimConfig) -> dict[str, float]:
+    """For a logged step. It is empty if the config never skips one."""
+    can_skip = config.clips or config.grad_clip.is_on
+    return {"skipped_steps": getattr(optimizer, "skipped_steps", 0)} if can_skip else {}
+
+
 def batch_size_of(loader: object) -> int | None:
     """None if the loader does not tell."""
     holders = loader, getattr(loader, "batch_sampler", None)
@@ -328,7 +281,7 @@ def batch_size_of(loader: object) -> int | None:
 
 
 @contextlib.contextmanager
-def own_advice(how_to_give_length: str, why_no_epochs: str) -> Iterator[None]:
+def advice_for_a_trainer(how_to_give_length: str, why_no_epochs: str) -> Iterator[None]:
     """The scheduler's advice is for those who build it themselves."""
     try:
         yield

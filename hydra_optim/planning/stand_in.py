@@ -1,5 +1,6 @@
-"""A plan's groups in an optimizer that holds no weights, for a scheduler to run on."""
+"""An optimizer that holds no weights, for a scheduler to run on."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from hydra_optim.planning.groups import GroupPlan
+from hydra_optim.planning.optimizer_wrappers import innermost
 from hydra_optim.planning.targets import Target, sample_of
 
 
@@ -29,3 +31,13 @@ def stand_in_for(plans: Sequence[GroupPlan], targets: Mapping[str, Target]) -> O
     for name, sample in samples.items():
         sample.param_groups = [g for g, p in zip(groups, plans, strict=True) if p.optimizer == name]
     return _StandIn(groups, samples)
+
+
+def stand_in_like(optimizer: Optimizer) -> Optimizer:
+    """With copies of its groups as they are now. No instance of the user's classes is made."""
+    parts = {}
+    no_weights: dict[str, Any] = {"params": [], "param_names": []}
+    for index, part in enumerate(innermost(optimizer)):
+        if groups := [copy.deepcopy(group | no_weights) for group in part.param_groups]:
+            parts[str(index)] = Optimizer(groups, dict(part.defaults))
+    return _StandIn([group for part in parts.values() for group in part.param_groups], parts)

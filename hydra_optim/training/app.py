@@ -21,9 +21,9 @@ from hydra_optim.config.overrides import quoted
 from hydra_optim.config.parsing import plain
 from hydra_optim.config.store import PRESETS
 from hydra_optim.training.cli.arguments import prepare, settings_among
-from hydra_optim.training.cli.launch import launch
-from hydra_optim.training.console import printable
+from hydra_optim.training.console import escape_controls
 from hydra_optim.training.errors import RunError, describe
+from hydra_optim.training.launching import launch
 from hydra_optim.training.own_files import importable, preset_options, search_folders
 from hydra_optim.training.runs.folder import RunFolder
 from hydra_optim.training.settings import ACTIONS, Settings, read_settings, refuse_unread_keys
@@ -41,7 +41,7 @@ def main(arguments: list[str] | None = None) -> None:
     except Exception as error:
         if os.environ.get("HYDRA_FULL_ERROR") == "1":
             raise
-        print(printable(f"Error: {describe(error)}"), file=sys.stderr)
+        print(escape_controls(f"Error: {describe(error)}"), file=sys.stderr)
         if not isinstance(error, ConfigError | RunError):
             print("Set HYDRA_FULL_ERROR=1 to see the traceback.", file=sys.stderr)
         sys.exit(1)
@@ -134,7 +134,7 @@ def _short_warnings() -> Iterator[None]:
             show_as_usual(message, category, *rest, **named)
         elif str(message) not in seen:
             seen.add(str(message))
-            print(printable(f"Warning: {message}"), file=sys.stderr)
+            print(escape_controls(f"Warning: {message}"), file=sys.stderr)
 
     with warnings.catch_warnings():
         show_as_usual, warnings.showwarning = warnings.showwarning, show

@@ -16,14 +16,14 @@ _PLAIN_LINES = 10
 _LONGEST_SILENCE = 60  # seconds
 
 
-def printable(text: str) -> str:
-    """`text` with its control characters spelled out, so that it cannot steer a terminal."""
+def escape_controls(text: str) -> str:
+    """Spell out the characters that could steer a terminal. Lines, tabs and all scripts stay."""
     return _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def show(text: str) -> None:
     """Print `text` as it is: no markup, no highlighting, no wrapping."""
-    print(printable(text), flush=True)
+    print(escape_controls(text), flush=True)
 
 
 class ProgressDisplay:

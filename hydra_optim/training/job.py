@@ -13,7 +13,7 @@ from omegaconf import DictConfig
 
 from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.config.parsing import mistake, plain
-from hydra_optim.training.console import printable, show
+from hydra_optim.training.console import escape_controls, show
 from hydra_optim.training.errors import describe
 from hydra_optim.training.loop import Loop
 from hydra_optim.training.models import read_blueprint
@@ -23,11 +23,15 @@ from hydra_optim.training.ranks import Ranks
 from hydra_optim.training.reports.metrics import MetricsLog, read_metrics, require_tensorboard
 from hydra_optim.training.reports.plots import plot_curves
 from hydra_optim.training.reports.predictions import write_predictions
-from hydra_optim.training.runs.atomic_files import replacing
 from hydra_optim.training.runs.checkpoints import latest_checkpoint, load_checkpoint, save_tensors
 from hydra_optim.training.runs.earlier_plan import as_planned_then
-from hydra_optim.training.runs.folder import Inputs, RunFolder, RunRecord
-from hydra_optim.training.runs.inputs import class_changes, describe_inputs, refuse_other_classes
+from hydra_optim.training.runs.folder import RunFolder, RunRecord
+from hydra_optim.training.runs.inputs import (
+    Inputs,
+    class_changes,
+    describe_inputs,
+    refuse_other_classes,
+)
 from hydra_optim.training.runs.results import Status, read_result, write_result
 from hydra_optim.training.settings import Settings
 from hydra_optim.training.standing import Best
@@ -36,6 +40,7 @@ from hydra_optim.training.tasks.task import Classification, Task
 from hydra_optim.training.timetable import Timetable
 from hydra_optim.training.trained import Trained
 from hydra_optim.training.trainer import Trainer
+from hydra_optim.tuning.files import replacing
 
 # After a change to any other key of the data, scores are no match for the earlier ones.
 _WHERE_THE_DATA_IS = ("data.root:", "data.path:", "data.val_path:", "data.download:")
@@ -273,7 +278,7 @@ class Job:
         else:
             self.folder.log_failure(error)
         if self.ranks.count > 1:  # the ranks are out of step now, so not even a sweep can go on
-            self.ranks.abandon(printable(describe(error)))
+            self.ranks.abandon(escape_controls(describe(error)))
 
     def _say(self, text: str) -> None:
         self.folder.log(text)

@@ -98,7 +98,7 @@ class Loop:
                     self.signals.number = stop
                 if stop or self.has_ended or self.timetable.ends(limits.checkpoint_every, at.step):
                     # The loss would show it only a step later, when this checkpoint is the last.
-                    if not math.isfinite(self.trainer.norm(self.trainer.model.parameters())):
+                    if not self.trainer.has_finite_weights():
                         return "diverged"
                     self._save(folder)
                 if stop:

@@ -5,6 +5,7 @@ from typing import Literal
 
 from omegaconf import DictConfig, OmegaConf
 
+from hydra_optim.config.advice import missing_section
 from hydra_optim.config.errors import suggest
 from hydra_optim.config.overrides import LOST_HEADER
 from hydra_optim.config.parsing import mistake, parse, plain
@@ -104,7 +105,4 @@ def _suggest_key(key: str, config: dict[str, object], known: list[str]) -> str:
         return "No experiment/ or conf/experiment/ is here. Give its parent as --config-dir."
     if key in ("recipe", "experiment"):
         return LOST_HEADER
-    for name, section in {"trainer": config.get("trainer"), **config}.items():  # its own first
-        if name != key and isinstance(section, dict) and key in section:
-            return f"Did you mean '{name}.{key}'?"
-    return suggest(key, known)
+    return missing_section(key, config) or suggest(key, known)

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from hydra_optim.config.parsing import mistake
-from hydra_optim.integrations.whole_weights import share_of
+from hydra_optim.integrations.weights import share_of
 from hydra_optim.training.ranks import Ranks
 
 # A smaller block is gathered with the root: alone, it would cost more latency than it saves memory.

@@ -24,8 +24,8 @@ from hydra_optim.training.errors import describe
 from hydra_optim.training.reports.caveats import caveats
 from hydra_optim.training.reports.subject import title
 from hydra_optim.training.reports.summary import JobResult, Summary
-from hydra_optim.training.runs.atomic_files import replacing
 from hydra_optim.training.runs.results import read_result
+from hydra_optim.tuning.files import replacing
 from hydra_optim.tuning.leftovers import Leftovers, drop_frames
 
 _RECORDS = ".jobs"

@@ -16,7 +16,8 @@ import hydra_optim
 from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.training.own_files import importable, search_folders
 from hydra_optim.training.runs.checkpoints import latest_checkpoint
-from hydra_optim.training.runs.folder import Inputs, RunFolder
+from hydra_optim.training.runs.folder import RunFolder
+from hydra_optim.training.runs.inputs import Inputs
 from hydra_optim.training.runs.results import read_result
 from hydra_optim.training.tasks.build import build_model, outline
 from hydra_optim.training.weights_file import find_weights, read_file

@@ -9,7 +9,6 @@ from typing import Any, cast
 import torch
 from omegaconf import DictConfig
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
@@ -17,7 +16,9 @@ import hydra_optim
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.validation import with_batch_size
-from hydra_optim.integrations.whole_weights import load_whole_weights
+from hydra_optim.integrations.run import count_of_skips
+from hydra_optim.integrations.weights import load_whole_weights
+from hydra_optim.kernels.tensors import local
 from hydra_optim.optimizers.frozen_norms import FrozenNorms
 from hydra_optim.optimizers.monitor import GroupsAndRules
 from hydra_optim.optimizers.stages.norm_statistics import find_statistics
@@ -34,6 +35,8 @@ _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Trainer:
+    """Unlike an adapter's `Run`, it owns the loop, so no other trainer can undo the config."""
+
     def __init__(
         self, task: Task, cfg: DictConfig, settings: TrainerSettings, ranks: Ranks
     ) -> None:
@@ -105,14 +108,11 @@ class Trainer:
         # The loss scaler would hide such steps from max_skips, and so skip for ever.
         if not self.plan._config.grad_clip.max_skips or self.scaler.is_enabled():
             return True
-        is_whole = all(each.tensor.isfinite().all() for each in find_statistics(self.model))
-        return not all(self.ranks.gather(is_whole))
+        are_finite = all(each.tensor.isfinite().all() for each in find_statistics(self.model))
+        return not all(self.ranks.gather(are_finite))
 
     def skips(self) -> dict[str, float]:
-        """For a logged step, if the config can skip any."""
-        config = self.plan._config
-        can_skip = config.clips or config.grad_clip.is_on
-        return {"skipped_steps": getattr(self.optimizer, "skipped_steps", 0)} if can_skip else {}
+        return count_of_skips(self.optimizer, self.plan._config)
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         self.model.eval()
@@ -126,17 +126,10 @@ class Trainer:
             rising = self.scheduler.metric_modes == {"max"}
             self.scheduler.step(scores["val_accuracy" if rising else "val_loss"])
 
-    @torch.no_grad()
-    def norm(self, tensors: Iterable[torch.Tensor]) -> float:
-        """The 2-norm of weights taken together, with the other ranks' shards."""
-        squares = torch.zeros((), device=self.ranks.device)
-        for tensor in tensors:
-            part = tensor.to_local() if isinstance(tensor, DTensor) else tensor
-            values = part.coalesce().values() if part.is_sparse else part
-            if values.is_floating_point():
-                wide = torch.promote_types(values.dtype, torch.float32)
-                squares += torch.linalg.vector_norm(values, dtype=wide).square()
-        return float((self.ranks.sum(squares) if self.sharded else squares).sqrt())
+    def has_finite_weights(self) -> bool:
+        """By their norms, so weights that are about to overflow fail too. All ranks must ask."""
+        weights = (local(p.detach()) for p in self.model.parameters() if p.is_floating_point())
+        return all(self.ranks.gather(all(each.float().norm().isfinite() for each in weights)))
 
     def evaluated_weights(self) -> dict[str, Any]:
         """The weights that the scores are of: an average, or Lookahead's slow ones, if any."""

@@ -14,6 +14,7 @@ from timm.models import clean_state_dict
 from torch import Tensor
 
 from hydra_optim.config.errors import ConfigError, first_line, some, warn
+from hydra_optim.selection.model.wrappers import without_wrappers
 from hydra_optim.training.runs.checksums import is_intact
 
 _ZIP = b"PK\x03\x04"
@@ -42,7 +43,6 @@ _NOTES = re.compile(
     r"(numpy|pathlib|omegaconf|datetime|typing|types)\..*|collections\.defaultdict"
     r"|builtins\.(dict|list|tuple|int|float|str|bool|object|range|slice|frozenset)"
 )
-_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _AVERAGE = re.compile(r"(?<![a-z])ema(?![a-z])", re.IGNORECASE)
 _TIMMS_ORDER = ("state_dict_ema", "model_ema", "state_dict", "model")
 _DEEPEST = 4
@@ -129,14 +129,15 @@ def find_weights(content: Any, own: Mapping[str, Any], origin: str) -> Weights:
 
     People choose their own keys and wrappers, so the weights are known by their names and shapes.
     """
-    plain = {_WRAPPERS.sub("", name): name for name in own}
+    plain = {without_wrappers(name): name for name in own}
     found = [
         Weights(f"{path}.{prefix}".strip("."), {plain.get(k, k): v for k, v in tensors.items()})
         for path, node in _tensor_dicts(content)
         for prefix, tensors in _readings(node, plain)
     ]
     if not found:
-        keys = f" Its keys are {some(map(str, content), 6)}." if _has_keys(content) else ""
+        has_keys = isinstance(content, Mapping) and content
+        keys = f" Its keys are {some(map(str, content), 6)}." if has_keys else ""
         raise ConfigError(
             f"{origin} holds no tensors by name.{keys} Give a file with a model's state_dict()."
         )
@@ -160,10 +161,6 @@ def find_weights(content: Any, own: Mapping[str, Any], origin: str) -> Weights:
     return best
 
 
-def _has_keys(node: object) -> bool:
-    return isinstance(node, Mapping) and bool(node)
-
-
 def _tensor_dicts(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, dict[str, Any]]]:
     if isinstance(node, Mapping):
         named = {key: value for key, value in node.items() if isinstance(key, str)}
@@ -178,7 +175,7 @@ def _tensor_dicts(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, 
 
 def _readings(node: dict[str, Any], own: Mapping[str, str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """As it is, and as each module inside it that has some of our names, such as `model.`."""
-    node = {_WRAPPERS.sub("", name): value for name, value in node.items()}
+    node = {without_wrappers(name): value for name, value in node.items()}
     yield "", node
     yield "", clean_state_dict(node)
     prefixes = (

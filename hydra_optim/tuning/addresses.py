@@ -21,6 +21,15 @@ def dotted(address: Address) -> str:
     return ".".join(map(str, address))
 
 
+def dotted_items(nested: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value of nested mappings, under its dotted key. A list counts as one value."""
+    for name, value in nested.items():
+        if isinstance(value, Mapping):
+            yield from dotted_items(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
 def leaves(
     node: Any, address: Address = (), in_tuples: bool = False
 ) -> Iterator[tuple[Address, Any]]:

@@ -1,12 +1,12 @@
 """Reads the user's `bounds` into the axes."""
 
 import math
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from hydra_optim.config.errors import ConfigError, suggest
 from hydra_optim.config.parsing import mistake, plain
+from hydra_optim.tuning.addresses import dotted_items
 from hydra_optim.tuning.axis import Axis
 from hydra_optim.tuning.scales import Scale, shown, split
 
@@ -17,21 +17,13 @@ def with_bounds(axes: list[Axis], bounds: Any) -> list[Axis]:
         raise mistake(
             "bounds", given, "expected a pair for each key: {optimizer.lr: [1e-5, 0.01]}."
         )
-    pairs, keys = dict(_by_dotted_key(given)), [axis.key for axis in axes]
+    pairs = {key: pair for key, pair in dotted_items(given) if pair is not None}
+    keys = [axis.key for axis in axes]
     for key, pair in pairs.items():
         if key not in keys:
             fix = f"the search does not move this key. {suggest(key, keys)} Or name it in `keys`."
             raise mistake(f"bounds.{key}", pair, fix)
     return [_bounded(axis, pairs[axis.key]) if axis.key in pairs else axis for axis in axes]
-
-
-def _by_dotted_key(given: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Hydra makes nested mappings of a dotted override."""
-    for name, value in given.items():
-        if isinstance(value, Mapping):
-            yield from _by_dotted_key(value, f"{prefix}{name}.")
-        elif value is not None:
-            yield f"{prefix}{name}", value
 
 
 def _bounded(axis: Axis, pair: Any) -> Axis:

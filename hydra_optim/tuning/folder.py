@@ -4,7 +4,6 @@ Whichever process runs a trial writes its outcome, so a kill loses only the runs
 """
 
 import json
-import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -13,18 +12,16 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from hydra_optim.config.errors import ConfigError, first_line, some
 from hydra_optim.config.newer_keys import is_newer_default
 from hydra_optim.tuning.addresses import dotted, leaves
 from hydra_optim.tuning.axis import Axis
+from hydra_optim.tuning.files import locked, replacing
 from hydra_optim.tuning.search import Search
 from hydra_optim.tuning.space import Space
 from hydra_optim.tuning.trial import Trial
 
 FORMAT = 1
-LOCK_WAIT = 7  # seconds: the data workers of a killed run hold on to its lock for up to five
 
 
 @dataclass(frozen=True)
@@ -39,12 +36,8 @@ class SearchFolder:
     def claim(self, search: Search, cfg: Any) -> Iterator[None]:
         """Start `search` here, or give it the trials that it has had here before."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.folder / ".search.lock")
-        try:
-            lock.acquire(timeout=LOCK_WAIT)
-        except Timeout:
-            raise ConfigError(f"Another process is searching in {self.folder}.") from None
-        try:
+        busy = f"Another process is searching in {self.folder}. Wait for it, or use another folder."
+        with locked(self.folder / ".search.lock", if_taken=ConfigError(busy)):
             values = {dotted(key): value for key, value in leaves(cfg)}
             config = {key: _stable_text(value) for key, value in values.items()}
             if self.exists:
@@ -61,8 +54,6 @@ class SearchFolder:
                 )
             self._write_header(search, config)
             yield
-        finally:
-            lock.release()
 
     def load(self) -> Search:
         with _reading(self.folder / "search.json") as header:
@@ -135,11 +126,6 @@ def _reading(path: Path) -> Iterator[Any]:
 
 
 def _write(path: Path, content: object) -> None:
-    """Whole or not at all, whenever the process dies."""
     path.parent.mkdir(exist_ok=True)
-    partial = path.with_suffix(".partial")
-    with partial.open("w", encoding="utf-8") as file:
-        json.dump(content, file, indent=1)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    with replacing(path) as file:
+        file.write(json.dumps(content, indent=1).encode())

@@ -24,7 +24,7 @@ from hydra_optim.config.overrides import parse_override
 from hydra_optim.tuning.addresses import dotted, leaves
 from hydra_optim.tuning.findings import PLOT, Found, write_preset
 from hydra_optim.tuning.folder import SearchFolder
-from hydra_optim.tuning.rounds import run_search
+from hydra_optim.tuning.loop import run_search
 from hydra_optim.tuning.space import Space
 from hydra_optim.tuning.trial import Trial
 

@@ -11,7 +11,7 @@ from hydra_optim.config.parsing import mistake
 from hydra_optim.tuning.addresses import Config
 from hydra_optim.tuning.findings import PLOT, Found, write_preset
 from hydra_optim.tuning.folder import SearchFolder
-from hydra_optim.tuning.rounds import run_search
+from hydra_optim.tuning.loop import run_search
 from hydra_optim.tuning.space import Space
 from hydra_optim.tuning.trial import Trial
 

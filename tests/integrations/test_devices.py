@@ -10,8 +10,8 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
-from hydra_optim.integrations.run import FORMAT, load_training_weights
 from hydra_optim.integrations.transformers import OptimMixin, Trainer
+from hydra_optim.integrations.weights import FORMAT, load_training_weights
 from tests.devices import CopiesOffTheHost, MetaAsAGpu, OnAnotherDevice
 from tests.integrations.toy import SAVED_STEP, Net, Recipe, assert_close, examples
 from tests.integrations.toy_trainers import Module, Resumable, arguments, lightning_trainer, loader

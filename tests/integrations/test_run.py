@@ -1,4 +1,4 @@
-"""The check that both adapters make when training starts."""
+"""The checks that both adapters make."""
 
 import pytest
 import torch
@@ -21,9 +21,9 @@ def run_of(model, *overrides):
 
 def test_an_optimizer_made_from_our_groups_is_not_ours():
     run = run_of(nn.Linear(2, 2), "optimizer=sgd")
-    run.check_is_what_trains(Wrapper(Wrapper(run.optimizer)), {})
+    run.refuse_another_optimizer(Wrapper(Wrapper(run.optimizer)))
     with pytest.raises(ConfigError, match="would step Adam in place"):
-        run.check_is_what_trains(Wrapper(torch.optim.Adam(run.optimizer.param_groups)), {})
+        run.refuse_another_optimizer(Wrapper(torch.optim.Adam(run.optimizer.param_groups)))
 
 
 def test_only_what_nothing_trains_or_froze_is_named():
@@ -31,8 +31,19 @@ def test_only_what_nothing_trains_or_froze_is_named():
     run = run_of(model, "+group.still={select:{name:bias},freeze:true}")
     others = {"scale": nn.Parameter(torch.ones(1)), "teacher": torch.ones(1)}
     with pytest.warns(OptimWarning, match="Nothing trains scale: ") as caught:
-        run.check_is_what_trains(run.optimizer, dict(model.named_parameters()) | others)
+        run.warn_of_untrained(dict(model.named_parameters()) | others)
     assert len(caught) == 1
+
+
+def test_whether_a_schedule_fits_depends_on_its_length_alone():
+    """Only one of the two optimizers has the option that the curve moves."""
+    curve = "option_schedules={eps:{points:[[0,1e-6],[10,1e-8]]}}"
+    second = "+group.plain={select:{name:bias},optimizer:{_target_:torch.optim.SGD,lr:0.1}}"
+    assert run_of(nn.Linear(2, 2), curve, second).schedule_fits(None, None)
+    run = run_of(nn.Linear(2, 2), curve, second, "schedule=cosine")
+    assert run.schedule_fits(100, None)
+    assert not run.schedule_fits(None, None)
+    assert run.optimizer.param_groups[0]["eps"] == 1e-8  # AdamW's own, which no trial has moved
 
 
 @pytest.mark.parametrize(

@@ -338,7 +338,7 @@ def test_of_two_runs_that_start_together_one_is_refused(tmp_path, monkeypatch, c
 
 
 def test_two_processes_cannot_train_in_one_folder(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("hydra_optim.training.runs.folder.LOCK_WAIT", 0)
+    monkeypatch.setattr("hydra_optim.tuning.files.LOCK_WAIT", 0)
     interrupt(tmp_path, 5)
     with FileLock(tmp_path / ".lock"):
         assert "Another process is training" in refusal(capsys, f"resume={tmp_path}")

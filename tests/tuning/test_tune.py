@@ -167,7 +167,7 @@ def test_a_record_of_format_1_goes_on(tmp_path, no_plot):
 
 
 def test_two_searches_cannot_share_a_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("hydra_optim.tuning.folder.LOCK_WAIT", 0)
+    monkeypatch.setattr("hydra_optim.tuning.files.LOCK_WAIT", 0)
     with pytest.raises(ConfigError, match="Another process"):
         tune(lambda cfg: tune(bowl, config(), folder=tmp_path), config(), folder=tmp_path)
 

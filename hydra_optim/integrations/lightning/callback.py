@@ -24,11 +24,14 @@ from hydra_optim.integrations.lightning.requests import (
 from hydra_optim.integrations.lightning.trainee import Trainee
 from hydra_optim.integrations.run import (
     Run,
-    copied,
-    copied_state,
     freeze,
     keeps_copies,
+)
+from hydra_optim.integrations.weights import (
     load_training_weights,
+    state_on_host,
+    training_weights,
+    weights_on_host,
 )
 from hydra_optim.selection.model.wrappers import note_fsdp1
 
@@ -137,7 +140,7 @@ class OptimCallback(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        if self._is_first_batch or self._is_epochs_first_batch or self._has_news(pl_module):
+        if self._is_first_batch or self._is_epochs_first_batch or self._is_out_of_date(pl_module):
             self._bring_up_to_date(
                 trainer, pl_module, progress.position_in_epoch(trainer, batch_idx)
             )
@@ -148,8 +151,8 @@ class OptimCallback(Callback):
         for trainee in self.trainees:
             trainee.batch_begins(pl_module)
 
-    def _has_news(self, module: LightningModule) -> bool:
-        """Of new optimizers, a load by a tuner, or a call of `use_optim`."""
+    def _is_out_of_date(self, module: LightningModule) -> bool:
+        """Whether optimizers were built, a tuner has loaded, or `use_optim` was called again."""
         return not (self._has_begun and self._last.was_built) or bool(self._loaded)
 
     def _bring_up_to_date(
@@ -282,7 +285,7 @@ class OptimCallback(Callback):
             with contextlib.ExitStack() as stack:
                 for run in averaged:
                     stack.enter_context(run.unfrozen())
-                state["training_weights"] = averaged[0].training_weights()
+                state["training_weights"] = training_weights(averaged[0].root)
         return state
 
     @contextlib.contextmanager
@@ -293,7 +296,7 @@ class OptimCallback(Callback):
             return
         if self._evaluating and "optimizer_states" in checkpoint:
             # They share memory with what is about to be swapped.
-            checkpoint["optimizer_states"] = copied_state(checkpoint["optimizer_states"])
+            checkpoint["optimizer_states"] = state_on_host(checkpoint["optimizer_states"])
         with contextlib.ExitStack() as stack:
             stack.callback(self._switch, self._evaluating)
             if self._engine_saves_weights:
@@ -301,16 +304,19 @@ class OptimCallback(Callback):
                 yield
                 return
             self._switch(evaluating=True)
-            checkpoint["state_dict"].update(copied(trainer.strategy.lightning_module_state_dict()))
+            checkpoint["state_dict"].update(
+                weights_on_host(trainer.strategy.lightning_module_state_dict())
+            )
             for run in self._runs:
                 stack.enter_context(run.before_state_is_read(lambda: self._switch(False)))
             entries, weights = set(checkpoint), list(checkpoint["state_dict"].values())
             yield
             # What the hook took from the model is about to be swapped too.
             for key in checkpoint.keys() - entries:
-                checkpoint[key] = copied_state(checkpoint[key])
+                checkpoint[key] = state_on_host(checkpoint[key])
             saved, ours = checkpoint.get("state_dict") or {}, set(map(id, weights))
-            saved.update(copied({key: each for key, each in saved.items() if id(each) not in ours}))
+            added = {key: each for key, each in saved.items() if id(each) not in ours}
+            saved.update(weights_on_host(added))
 
     def on_load_checkpoint(self, *_: Any, **__: Any) -> None:
         self._loaded = dict(_NOT_OURS)  # until load_state_dict, which follows if we have a state

@@ -74,7 +74,7 @@ class UntrainedWatch:
             for name, then in self._suspects.items()
             if id(outside[name]) not in held and fingerprint_of(outside[name]) == then
         }
-        self._run.check_is_what_trains(self._run.optimizer, untrained)
+        self._run.warn_of_untrained(untrained)
 
 
 def check_found_lr(

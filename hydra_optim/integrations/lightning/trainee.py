@@ -15,7 +15,7 @@ from hydra_optim.integrations.lightning import progress
 from hydra_optim.integrations.lightning.checks import deepspeed_config
 from hydra_optim.integrations.lightning.clocks import ManualClock, clock_for
 from hydra_optim.integrations.lightning.requests import Request
-from hydra_optim.integrations.run import Run, holds
+from hydra_optim.integrations.run import Run, config_of, holds
 from hydra_optim.optimizers.attachment import loop_of
 from hydra_optim.optimizers.groups import parameters
 
@@ -76,7 +76,7 @@ class Trainee:
     def _read_clipping(self) -> None:
         trainer, cfg = self._trainer, self.request.cfg
         self._limits_seen: set[float | None] = set()
-        self._clips = clipping.takes_over_clipping(cfg, "gradient_clip_val", None)
+        self._clips = config_of(cfg).grad_clip.limits
         if (engine := deepspeed_config(trainer)) is not None and not self._clips:
             self._limits_seen.add(trainer.gradient_clip_val)
             for message in clipping.clipped_too_soon_by_deepspeed(cfg, engine):

@@ -129,7 +129,7 @@ def own_fields(args: Any) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def changed(owner: object, **values: object) -> Iterator[None]:
+def temporarily_set(owner: object, **values: object) -> Iterator[None]:
     """In place, since the Trainer, its callbacks and the user all hold the same object."""
     attributes = vars(owner)
     before = {name: attributes[name] for name in values.keys() & attributes.keys()}

@@ -11,7 +11,7 @@ class LoaderBatch(NamedTuple):
     """Whether the ranks divide a batch of that size between them."""
 
 
-def told_by(loader: object) -> LoaderBatch:
+def batch_of(loader: object) -> LoaderBatch:
     holders = loader, getattr(loader, "batch_sampler", None)
     is_split = any(getattr(holder, "split_batches", False) for holder in holders)
     return LoaderBatch(batch_size_of(loader), is_split)

@@ -11,9 +11,14 @@ import transformers
 from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from hydra_optim.integrations.run import Run, copied, load_training_weights
-from hydra_optim.integrations.transformers.arguments import changed
-from hydra_optim.integrations.transformers.outside import Outside
+from hydra_optim.integrations.run import Run
+from hydra_optim.integrations.transformers.arguments import temporarily_set
+from hydra_optim.integrations.transformers.outside import OutsideParameters
+from hydra_optim.integrations.weights import (
+    load_training_weights,
+    training_weights,
+    weights_on_host,
+)
 
 TRAINING_WEIGHTS = "training_weights.pt"
 OUTSIDE_WEIGHTS = "outside_weights.pt"
@@ -26,7 +31,7 @@ class Checkpoints(transformers.Trainer):
     optimizer: Any
     lr_scheduler: Any
     _optim_run: Run | None = None
-    _outside: Outside
+    _outside: OutsideParameters
     _loads_best = False
 
     def _weights(self, evaluating: bool) -> AbstractContextManager[None]:
@@ -39,7 +44,7 @@ class Checkpoints(transformers.Trainer):
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         # Given the optimizer, this would switch a schedule-free one a second time.
-        with changed(self, optimizer=None), self._weights(evaluating=True):
+        with temporarily_set(self, optimizer=None), self._weights(evaluating=True):
             return super().evaluation_loop(*args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
@@ -58,17 +63,17 @@ class Checkpoints(transformers.Trainer):
         with self._weights(evaluating=False):
             super()._save_optimizer_and_scheduler(output_dir)
             if run and run.has_eval_weights and not self._engine_saves_weights:
-                saved = run.training_weights(every_rank=self.args.save_on_each_node)
+                saved = training_weights(run.root, every_rank=self.args.save_on_each_node)
                 if self.args.should_save:
                     torch.save(saved, Path(output_dir, TRAINING_WEIGHTS))
             if self._outside:
                 self._save_outside(Path(output_dir, OUTSIDE_WEIGHTS))
 
     def _save_outside(self, path: Path) -> None:
-        saved = {"training": copied(self._outside.module.state_dict())}
+        saved = {"training": weights_on_host(self._outside.module.state_dict())}
         if self._optim_run and self._optim_run.has_eval_weights:
             with self._weights(evaluating=True):
-                saved["evaluation"] = copied(self._outside.module.state_dict())
+                saved["evaluation"] = weights_on_host(self._outside.module.state_dict())
         if self.args.should_save:
             torch.save(saved, path)
 
@@ -105,7 +110,7 @@ class Checkpoints(transformers.Trainer):
     def _load_best_model(self) -> None:
         if (run := self._optim_run) and not self._engine_saves_weights:
             run.end()  # so that it sees the load: these are evaluation weights already
-        with changed(self, _loads_best=True):
+        with temporarily_set(self, _loads_best=True):
             super()._load_best_model()
         self._load_outside(self.state.best_model_checkpoint, "evaluation")
         if run and run.has_eval_weights and self.is_fsdp_enabled:  # DeepSpeed does this itself

@@ -16,11 +16,11 @@ from hydra_optim.config.parsing import mistake
 from hydra_optim.config.schema import CURVE_KEYS, TIMED_KEYS, Curve, OptimConfig
 from hydra_optim.config.validation import with_batch_size
 from hydra_optim.integrations import clipping
-from hydra_optim.integrations.run import Run, config_of, freeze, holds
+from hydra_optim.integrations.run import Run, config_of, freeze, holds, plan_of
 from hydra_optim.integrations.transformers import arguments
-from hydra_optim.integrations.transformers.batches import LoaderBatch, examples_per_step, told_by
+from hydra_optim.integrations.transformers.batches import LoaderBatch, batch_of, examples_per_step
 from hydra_optim.integrations.transformers.checkpoints import Checkpoints
-from hydra_optim.integrations.transformers.outside import Outside
+from hydra_optim.integrations.transformers.outside import OutsideParameters
 from hydra_optim.integrations.transformers.own_optimizer import (
     OwnOptimizer,
     lost_scheduler,
@@ -29,7 +29,7 @@ from hydra_optim.integrations.transformers.own_optimizer import (
     with_names,
 )
 from hydra_optim.integrations.transformers.reports import Report
-from hydra_optim.integrations.transformers.search import Search, plan_of
+from hydra_optim.integrations.transformers.search import Search
 from hydra_optim.optimizers.attachment import built_parts
 from hydra_optim.optimizers.groups import parameters
 from hydra_optim.schedules.lr_scheduler import Scheduler
@@ -64,7 +64,7 @@ class OptimMixin(Checkpoints):
     ) -> None:
         self.optim_cfg, self._log_updates = optim_cfg, log_updates
         self._optim_example = run_once(example)
-        self._search, self._outside = Search(), Outside()
+        self._search, self._outside = Search(), OutsideParameters()
         self._optim_trial: Any = None
         self._optim_report: Report | None = None
         self._optim_scheduler: Scheduler | None = None
@@ -88,7 +88,7 @@ class OptimMixin(Checkpoints):
             begin = functools.partial(self._begin, handler.on_train_begin, until_the_end)
             save = functools.partial(self._tell_of_save, handler.on_save)
             until_the_end.enter_context(
-                arguments.changed(handler, on_train_begin=begin, on_save=save)
+                arguments.temporarily_set(handler, on_train_begin=begin, on_save=save)
             )
             try:
                 output = super().train(*args, **kwargs)
@@ -173,7 +173,7 @@ class OptimMixin(Checkpoints):
     def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any) -> Any:
         values = super().set_initial_training_values(args, dataloader, *rest)
         self._steps_per_epoch = values[1] if has_length(dataloader) else None
-        self._optim_loader = told_by(dataloader)
+        self._optim_loader = batch_of(dataloader)
         return values
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
@@ -214,10 +214,11 @@ class OptimMixin(Checkpoints):
         with report.in_place_of(self.args, unused, clips):
             control = tell_callbacks(*args, **kwargs)
         if clips:
-            until_the_end.enter_context(arguments.changed(self.args, max_grad_norm=0.0))
+            until_the_end.enter_context(arguments.temporarily_set(self.args, max_grad_norm=0.0))
 
         trainable = (*self.model.named_parameters(), *self._outside.module.named_parameters())
-        run.check_is_what_trains(self.optimizer, dict(trainable))
+        run.refuse_another_optimizer(self.optimizer)
+        run.warn_of_untrained(dict(trainable))
         self._other_scheduler(report.config)
         self._warn_once(lost_scheduler(self.args, super().create_scheduler, report.config))
         run.begin(self.optimizer)

@@ -13,7 +13,7 @@ from hydra_optim.optimizers.groups import parameters
 from hydra_optim.selection.model.wrappers import unwrap
 
 
-class Outside:
+class OutsideParameters:
     """Each is named after the trainer's attribute that holds it, as in `loss.classifier.weight`.
 
     The Trainer looks after its model alone, so clearing, averaging and saving these is left to us.

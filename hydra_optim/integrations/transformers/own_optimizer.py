@@ -13,10 +13,10 @@ from transformers.training_args import OptimizerNames
 from hydra_optim.config.errors import first_line, some
 from hydra_optim.config.schema import OptimConfig
 from hydra_optim.integrations.transformers.arguments import (
-    changed,
     in_config,
     is_chosen,
     own_fields,
+    temporarily_set,
 )
 from hydra_optim.optimizers.freezing import earlier_freezes_lifted
 from hydra_optim.planning.optimizer_wrappers import innermost
@@ -140,8 +140,10 @@ def with_names(
 
 def _made(trainer: Any, make: Callable[[], Any], **arguments: float) -> Any:
     # Some of the optimizers that `optim` names would put hooks on the model.
-    plain = changed(trainer.args, optim=OptimizerNames.ADAMW_TORCH, optim_args=None, **arguments)
-    with plain, changed(trainer, optimizer=None, lr_scheduler=None):
+    plain = temporarily_set(
+        trainer.args, optim=OptimizerNames.ADAMW_TORCH, optim_args=None, **arguments
+    )
+    with plain, temporarily_set(trainer, optimizer=None, lr_scheduler=None):
         return make() or trainer.optimizer
 
 

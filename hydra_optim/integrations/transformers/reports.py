@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.schema import OptimConfig, stated
 from hydra_optim.integrations.transformers.arguments import (
-    changed,
     in_config,
     main_target,
     name_of,
+    temporarily_set,
     with_curves_marked,
 )
 from hydra_optim.optimizers.attachment import Attachment, built_parts
@@ -60,7 +60,7 @@ class Report:
             facts["max_grad_norm"] = clip.norm if clip.limits else None
         facts = {name: value for name, value in facts.items() if hasattr(args, name)}
         numbers = {name: value for name, value in facts.items() if isinstance(value, int | float)}
-        with changed(args, **numbers, to_dict=functools.partial(_as_dict, args, facts)):
+        with temporarily_set(args, **numbers, to_dict=functools.partial(_as_dict, args, facts)):
             yield
 
     def mend_card(self, path: Path, optimizer: Optimizer | None) -> None:

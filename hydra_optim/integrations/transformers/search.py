@@ -2,19 +2,15 @@
 
 import copy
 import dataclasses
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, read_write
 
-from hydra_optim.config.errors import ConfigError, OptimWarning, suggest
+from hydra_optim.config.errors import ConfigError, suggest
 from hydra_optim.config.schema import OptimConfig, Schedule
-from hydra_optim.integrations.clipping import takes_over_clipping
-from hydra_optim.integrations.run import config_of
+from hydra_optim.integrations.run import config_of, plan_of
 from hydra_optim.integrations.transformers.arguments import REPLACED, in_config, main_target
-from hydra_optim.planning.plan import Plan
-from hydra_optim.planning.resolve import resolve
 from hydra_optim.selection.examples import Example
 from hydra_optim.selection.model.models import Model
 
@@ -44,7 +40,7 @@ class Search:
     ) -> None:
         """`unused` are the arguments that only methods read which we do not run."""
         for name, value in values.items():
-            if name == "max_grad_norm" and not takes_over_clipping(cfg, name, None):
+            if name == "max_grad_norm" and not config_of(cfg).grad_clip.limits:
                 continue
             if name in unused or (name in _KEYS and hasattr(args, name)):
                 if name not in self._tried and not _has_effect(name, cfg, model, example):
@@ -72,11 +68,6 @@ class Search:
     def _in_force(self, args: Any, cfg: object) -> list[str]:
         searched = ((name, old) for name, old in self._replaced.items() if hasattr(args, name))
         return [name for name, old in searched if _value(name, config_of(cfg)) == old]
-
-
-def plan_of(model: Model, cfg: object, example: Example | None) -> Plan:
-    with warnings.catch_warnings(action="ignore", category=OptimWarning):
-        return resolve(model, cfg, example=example)
 
 
 def _value(name: str, config: OptimConfig) -> Any:
@@ -129,11 +120,15 @@ def _replaced(node: Any, path: list[str], value: object, key: str) -> Any:
 def _has_effect(name: str, cfg: object, model: Model, example: Example | None) -> bool:
     if "." not in _KEYS.get(name, "") or _value(name, config_of(cfg)) is None:
         return False
-    first, second = (_felt(name, _with_values(cfg, {name: x}), model, example) for x in (0.1, 0.2))
+    first, second = (
+        _values_in_groups(name, _with_values(cfg, {name: x}), model, example) for x in (0.1, 0.2)
+    )
     return first != second
 
 
-def _felt(name: str, cfg: object, model: Model, example: Example | None) -> list[object]:
+def _values_in_groups(
+    name: str, cfg: object, model: Model, example: Example | None
+) -> list[object]:
     """The value that each group ends up with, after the rules."""
     plan = plan_of(model, cfg, example)
     section, option = _KEYS[name].split(".")

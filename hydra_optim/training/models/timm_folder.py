@@ -8,7 +8,7 @@ from timm.models import save_for_hf
 from torch import Tensor
 
 from hydra_optim.training.errors import RunError
-from hydra_optim.training.runs.folder import Inputs
+from hydra_optim.training.runs.inputs import Inputs
 
 # Of the published weights, and untrue of ours.
 _STALE = ("test_input_size", "test_crop_pct", "label_names", "label_descriptions", "label_offset")

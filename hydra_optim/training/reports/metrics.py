@@ -1,18 +1,22 @@
 """metrics.csv, a row a logged step, and the same numbers for TensorBoard."""
 
 import csv
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hydra_optim.config.errors import ConfigError
 from hydra_optim.training.reports.spreadsheet_csv import csv_bytes
-from hydra_optim.training.runs.atomic_files import replacing
+from hydra_optim.tuning.files import replacing
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
 Row = dict[str, float]
 _OF_A_RULE = "/rule:"
+_DEPTH = re.compile(r"\^(\d+)(?=$|[+#])")
+"""Under layer decay, the series `NAME^3` is the layer of NAME that has three layers above it."""
 
 
 def read_metrics(folder: Path) -> list[Row]:
@@ -46,6 +50,19 @@ def by_rule(rows: list[Row]) -> list[Row]:
         {k.replace(_OF_A_RULE, "/"): v for k, v in row.items() if _OF_A_RULE in k or "/" not in k}
         for row in rows
     ]
+
+
+def by_depth(names: Iterable[str]) -> dict[str, dict[int, str]]:
+    """For each name that comes in layers, the full name of each layer, from the top down."""
+    layers: dict[str, dict[int, str]] = {}
+    found = [(match, name) for name in names if (match := _DEPTH.search(name))]
+    for match, name in sorted(found, key=lambda pair: int(pair[0][1])):
+        layers.setdefault(_DEPTH.sub("", name, count=1), {})[int(match[1])] = name
+    return layers
+
+
+def without_depth(names: Iterable[str]) -> list[str]:
+    return [name for name in names if not _DEPTH.search(name)]
 
 
 class MetricsLog:

@@ -12,8 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from hydra_optim.training.reports.depths import by_depth, without_depth
-from hydra_optim.training.reports.metrics import by_rule, read_metrics
+from hydra_optim.training.reports.metrics import by_depth, by_rule, read_metrics, without_depth
 from hydra_optim.training.reports.panels import Curve, curve, depth_axis, draw, log_scale_if_wide
 from hydra_optim.training.reports.subject import Subject, title
 from hydra_optim.tuning.figures import figure, label

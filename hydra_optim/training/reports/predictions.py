@@ -4,8 +4,8 @@ from pathlib import Path
 
 from hydra_optim.training.data.images import ImageFiles
 from hydra_optim.training.reports.spreadsheet_csv import csv_bytes
-from hydra_optim.training.runs.atomic_files import replacing
 from hydra_optim.training.tasks.task import Classification
+from hydra_optim.tuning.files import replacing
 
 
 def write_predictions(folder: Path, task: Classification) -> None:

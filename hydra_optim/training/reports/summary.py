@@ -8,7 +8,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from hydra_optim.training.console import printable
+from hydra_optim.training.console import escape_controls
 from hydra_optim.training.reports.spreadsheet_csv import as_number, csv_bytes
 from hydra_optim.training.reports.subject import Subject
 
@@ -176,7 +176,7 @@ def _mean_and_spread(setting: Setting) -> str:
 
 
 def _aligned(lines: list[list[str]]) -> list[str]:
-    cells = [[" ".join(printable(cell).split()) for cell in line] for line in lines]
+    cells = [[" ".join(escape_controls(cell).split()) for cell in line] for line in lines]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     return [
         "  ".join(

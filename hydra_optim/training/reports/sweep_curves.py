@@ -10,8 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.training.reports.depths import by_depth, without_depth
-from hydra_optim.training.reports.metrics import Row, by_rule, read_metrics
+from hydra_optim.training.reports.metrics import Row, by_depth, by_rule, read_metrics, without_depth
 from hydra_optim.training.reports.panels import Curve, curve, depth_axis, draw, log_scale_if_wide
 from hydra_optim.training.reports.subject import title
 from hydra_optim.training.reports.summary import Setting, Summary, shorten

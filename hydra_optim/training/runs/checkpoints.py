@@ -8,8 +8,8 @@ import torch
 
 from hydra_optim.config.errors import warn
 from hydra_optim.training.errors import RunError
-from hydra_optim.training.runs.atomic_files import replacing
 from hydra_optim.training.runs.checksums import append_checksum, is_intact
+from hydra_optim.tuning.files import replacing
 
 FORMAT = 1
 

@@ -2,25 +2,25 @@
 
 import shutil
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 from hydra.utils import to_absolute_path
 
 from hydra_optim.config.errors import ConfigError, some
 from hydra_optim.config.newer_keys import is_newer_default
 from hydra_optim.training.errors import RunError, describe
-from hydra_optim.training.runs.atomic_files import replacing
+from hydra_optim.training.runs.inputs import Inputs
 from hydra_optim.training.runs.results import read_result, write_result
 from hydra_optim.training.settings import ACTIONS
+from hydra_optim.tuning.addresses import dotted_items
+from hydra_optim.tuning.files import locked, replacing
 
 FORMAT = 1
-LOCK_WAIT = 7  # seconds: the data workers of a killed run hold on to its lock for up to five
 
 # These say where and how a run is carried out, so a run that differs in them is the same run.
 _INCIDENTAL = set(ACTIONS) | {
@@ -35,23 +35,12 @@ _INCIDENTAL = set(ACTIONS) | {
         "keep",
     )
 }
-# An older run lacks these keys, and is the same run as one that has them at their defaults.
-_NEWER_DEFAULTS = {
+# A run of the first release lacks these keys. `config/newer_keys.py` has those that came later.
+_OLDER_RUNS_VALUES = {
     "weight_average.warmup": False,
     "weight_rounding": "auto",
     "trainer.select": "last",
 }
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """What a run's model was given. None stands for what does not apply, or is not known."""
-
-    classes: Sequence[str] | None = None
-    train_examples: int | None = None
-    val_examples: int | None = None
-    preprocessing: dict[str, Any] | None = None  # under timm's names
-    place: str | None = None  # the image folder or caption table
 
 
 @dataclass(frozen=True)
@@ -130,7 +119,7 @@ class RunFolder:
     def changes(self, config: dict[str, Any]) -> list[str]:
         """How `config` differs from the one that the run here was given."""
         recorded = self.recorded().config
-        old, new = (_NEWER_DEFAULTS | _flatten(each) for each in (recorded, config))
+        old, new = _flatten(recorded), _flatten(config)
         changed = [
             f"{key}: {old.get(key)!r} -> {new.get(key)!r}"
             for key in old | new
@@ -168,12 +157,8 @@ class RunFolder:
 
         `stamp` is from before the folder was judged fit for this run.
         """
-        lock = FileLock(self.path / ".lock")
-        try:
-            lock.acquire(timeout=LOCK_WAIT)
-        except Timeout:
-            raise RunError(f"Another process is training in {self.path}.") from None
-        try:
+        busy = f"Another process is training in {self.path}. Wait for it, or use another folder."
+        with locked(self.path / ".lock", if_taken=RunError(busy)):
             if self.stamp() != stamp:
                 raise RunError(
                     f"Another process has trained in {self.path} since this one started. "
@@ -186,8 +171,6 @@ class RunFolder:
             if source != self and (source.path / "metrics.csv").exists():
                 shutil.copy(source.path / "metrics.csv", self.path)
             yield
-        finally:
-            lock.release()
 
     def has_recorded(self, error: Exception) -> bool:
         return (read_result(self.path) or {}).get("error") == describe(error)
@@ -206,9 +189,6 @@ class RunFolder:
             print(text, file=file)
 
 
-def _flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        is_section = isinstance(value, dict)
-        flat |= _flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
-    return {key: value for key, value in flat.items() if not is_newer_default(key, value)}
+def _flatten(config: dict[str, Any]) -> dict[str, Any]:
+    values = {key: value for key, value in dotted_items(config) if not is_newer_default(key, value)}
+    return _OLDER_RUNS_VALUES | values

@@ -1,10 +1,24 @@
 """A run's classes and examples: saying what they are, and holding a resumed run to them."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
 from hydra_optim.config.errors import ConfigError, some, warn
 from hydra_optim.training.errors import MOST_NAMED
-from hydra_optim.training.runs.folder import Inputs
 
 _CLASSES_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a run's model was given. None stands for what does not apply, or is not known."""
+
+    classes: Sequence[str] | None = None
+    train_examples: int | None = None
+    val_examples: int | None = None
+    preprocessing: dict[str, Any] | None = None  # under timm's names
+    place: str | None = None  # the image folder or caption table
 
 
 def describe_inputs(inputs: Inputs, only_scores: bool) -> str:

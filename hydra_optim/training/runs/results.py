@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.training.runs.atomic_files import replacing
+from hydra_optim.tuning.files import replacing
 
 FORMAT = 1
 

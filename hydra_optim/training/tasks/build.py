@@ -16,7 +16,7 @@ from hydra_optim.training.data.source import DataSource, Examples, Splits
 from hydra_optim.training.models import read_blueprint
 from hydra_optim.training.models.blueprint import CustomModel, Needs
 from hydra_optim.training.models.preprocessing import Preprocessing
-from hydra_optim.training.runs.folder import Inputs
+from hydra_optim.training.runs.inputs import Inputs
 from hydra_optim.training.tasks.task import CaptionedClasses, Classification, Retrieval, Task
 
 OUTLINE_CLASSES = 1000

@@ -1,10 +1,14 @@
-"""Files that are whole or absent, whenever the process dies."""
+"""Files that a killed process cannot leave half written, and locks for one process at a time."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
+
+from filelock import FileLock, Timeout
+
+LOCK_WAIT = 7  # seconds: the data workers of a killed run hold on to its lock for up to five
 
 
 @contextmanager
@@ -19,3 +23,14 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(path: Path, if_taken: Exception) -> Iterator[None]:
+    """Hold the lock file at `path`. Raises `if_taken` if another process does not let go of it."""
+    try:
+        held = FileLock(path).acquire(timeout=LOCK_WAIT)
+    except Timeout:
+        raise if_taken from None
+    with held:
+        yield
