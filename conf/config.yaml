@@ -13,7 +13,7 @@ defaults:
   - _self_
 
 trainer:
-  max_steps: 300 # optimizer steps; 0: only score `init`
+  max_steps: 300 # optimizer steps; with 0, the weights of `init` are only scored
   epochs: null # if set, decides the number of steps
   batch_size: 64 # examples in one pass, over all ranks together
   accumulate: 1 # passes in one optimizer step

@@ -31,13 +31,13 @@ class LrRatios(Sweeper):
 class LrRatiosConfig:
     _target_: str = f"{__name__}.LrRatios"
     budget: int = 16
-    """The most jobs."""
+    """How many jobs the search may run."""
     mode: str | None = None
     """Which scores are better, `min` or `max`. The default is `min`, but `max` for train.py."""
     keys: Any = None
-    """The keys to search. Unset, `optimizer.lr` and each lr that the rules set."""
+    """The keys to search. By default `optimizer.lr`, and each lr that the rules set."""
     batch: int | None = None
-    """Jobs launched together. Unset, what the launcher can run, up to a quarter of the budget."""
+    """Jobs to launch together. By default all that can run, up to a quarter of the budget."""
     bounds: Any = None
     """The lowest and highest value of any searched key, as in `{optimizer.lr: [1e-5, 1e-2]}`."""
 

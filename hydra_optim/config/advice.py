@@ -14,7 +14,7 @@ from hydra_optim.config.schema import (
     WeightAverage,
 )
 
-DECIMAL_POINT = "Write decimals with a point, as in 0.001, and thousands with no mark."
+DECIMAL_POINT = "Write decimals with a point, as in 0.001, and thousands without a separator."
 NOT_POINTS = "expected pairs of a duration and a value, such as [[0, 0.85], [400, 0.95]]."
 _OPTIMIZER_OPTIONS = ("betas", "eps", "momentum", "nesterov", "maximize", "amsgrad")
 
@@ -22,7 +22,7 @@ _OPTIMIZER_OPTIONS = ("betas", "eps", "momentum", "nesterov", "maximize", "amsgr
 def not_a_number(value: object) -> str:
     text = value.strip() if isinstance(value, str) else ""
     if text.startswith("${"):
-        return "a plain dict has no interpolation. Pass it through OmegaConf.create."
+        return "a plain dict cannot resolve an interpolation. Pass it through OmegaConf.create."
     if text.lower() in ("none", "null"):
         return "expected a number. To unset it, write null, without quotes."
     return f"expected a number. {DECIMAL_POINT}" if "," in text else "expected a number."
@@ -37,7 +37,7 @@ def not_text(value: object) -> str:
 def too_low(key: str) -> str:
     """A sentence to append, if a low value has a usual purpose under this key."""
     if key.endswith((".lr", ".lr_mult")):
-        return " To ascend, set the option maximize: true."
+        return " For gradient ascent, set the option maximize: true."
     if key in ("lookahead.k", "grad_clip.norm", "grad_clip.value"):
         return " To turn it off, set it to null."
     return ""

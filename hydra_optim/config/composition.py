@@ -16,15 +16,21 @@ from hydra_optim.config.parsing import mistake
 
 
 def compose(*overrides: str) -> DictConfig:
-    """The library's config, with overrides as on Hydra's command line.
+    """Make a config from the presets, with overrides as on Hydra's command line.
 
-    Works in a notebook, and inside a running Hydra app.
+    It needs no Hydra app, so it works in a script or a notebook. It also works inside a running
+    app, and does not disturb it.
 
     Args:
-        overrides: Such as `"optimizer=sgd"` or `"group.vision.lr_mult=0.3"`.
+        overrides: One string for each, such as `"optimizer=sgd"` or `"group.vision.lr_mult=0.3"`.
+            A key that the config does not have yet needs a `+` in front.
+
+    Returns:
+        The config, for `build_optimizer` and `build_scheduler`. Without overrides it is AdamW at
+        a constant lr, with no weight decay for biases, norms and their like.
 
     Raises:
-        ConfigError: For an unknown preset or key, or a text that is no override.
+        ConfigError: A preset or key is unknown, or Hydra cannot read an override.
 
     >>> compose("optimizer=adamw", "group=vision_lowlr").group.vision.lr_mult
     0.1
@@ -47,7 +53,8 @@ def compose(*overrides: str) -> DictConfig:
     except (TypeError, ValueError) as error:  # Hydra's answer to a preset such as 0.5 or [[a]]
         raise ConfigError(f"{' '.join(overrides)}: {error}") from None
     if "recipe" in cfg:
-        raise ConfigError(f"recipe: its keys landed where nothing reads them. {LOST_HEADER}")
+        cause = "Hydra has put the recipe's keys in a section that nothing reads."
+        raise ConfigError(f"recipe: {cause} {LOST_HEADER}")
     with open_dict(cfg):
         del cfg["hydra"]
     return cfg

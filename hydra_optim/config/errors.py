@@ -27,7 +27,7 @@ _OTHER_TOOLS_NAMES = {
 
 
 class ConfigError(ValueError):
-    """A mistake in a config. The message gives the key, the value and the likely fix.
+    """A mistake in a config or an argument. The message gives the key, value and likely fix.
 
     >>> import hydra_optim
     >>> hydra_optim.compose("optimizer=adamww")
@@ -37,7 +37,9 @@ class ConfigError(ValueError):
 
 
 class OptimWarning(UserWarning):
-    """Training can go on, but perhaps not as intended. To stop at the first one:
+    """A likely mistake: training can go on, but perhaps not as you intended.
+
+    To turn these warnings into errors:
 
     >>> warnings.simplefilter("error", OptimWarning)
     """

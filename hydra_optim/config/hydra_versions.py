@@ -23,7 +23,7 @@ _PRESET_TARGETS = ("torch.optim.*", "timm.optim.*", "hydra_optim.optimizers.fuse
 
 
 def instantiate(node: Any, **options: Any) -> Any:
-    """Hydra's. An app's whitelist need not name the presets' classes."""
+    """Hydra's `instantiate`. It allows the presets' classes, whatever an app's whitelist says."""
     if _app_has_whitelist():
         options["_execution_whitelist_"] = _PRESET_TARGETS
     try:

@@ -1,4 +1,4 @@
-"""Keys that an earlier release lacks. At their defaults they are no change of config."""
+"""Keys that an earlier release lacks. A config that has them at their defaults has not changed."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -1,6 +1,6 @@
-"""Other frameworks' keys, in a config that comes to us whole, for settings that would be lost.
+"""Warns of other frameworks' keys in an app's config, if their settings would be lost.
 
-An app may well carry out a key itself, so each kind is reported only where it cannot have:
+An app may well apply such a key itself. So we warn only where it cannot have done that:
 
 - Groups and the optimizer's own clipping are up to whoever builds the optimizer, which is us.
 - An lr schedule is lost once our scheduler is built without one, as that sets the lr at every step.
@@ -145,8 +145,8 @@ def lost_in_scheduler(cfg: Mapping[Any, Any], schedule: object) -> Iterator[str]
 def _held_still(value: str, key: str | None, ours: str) -> Iterator[str]:
     if key:
         yield (
-            f"The {value} will stay constant: {_ignored(key, ours)} If your own loop carries it "
-            "out, put a word of your own in front of its name."
+            f"The {value} will stay constant: {_ignored(key, ours)} If your own loop applies it, "
+            "start the key's name with a word of your own, such as my_, and this warning stops."
         )
 
 
@@ -187,7 +187,9 @@ def has_shape(schedule: object) -> bool:
 
 
 def _ignored(key: str, ours: str) -> str:
-    return f"{key} is not our key, so it has no effect. Write it as {ours}, or remove it."
+    return (
+        f"{key} is not a key of hydra_optim, so it has no effect. Write it as {ours}, or remove it."
+    )
 
 
 def _is_stated(cfg: Mapping[Any, Any], key: str) -> bool:

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import MarkedYAMLError
 
-from hydra_optim.config.advice import missing_section
+from hydra_optim.config.advice import DECIMAL_POINT, missing_section
 from hydra_optim.config.errors import ConfigError, suggest
 from hydra_optim.config.parsing import mistake
 from hydra_optim.config.store import PRESETS
@@ -76,7 +76,7 @@ def explain_composition_error(error: Exception) -> ConfigError:
         return ConfigError(f"+{found[1]}: the key exists. Write it without the +.")
     if found := re.match(r"Multiple values for (\S+)\. .* 'override \S+ (.*)'", text):
         stack = " To stack presets, list them: 'group=[a,b]'." if found[1] == "group" else ""
-        fix = f"a preset is chosen already. Replace it without the +.{stack}"
+        fix = f"a preset is chosen already. To replace it, leave out the +.{stack}"
         return ConfigError(f"+{found[1]}={found[2]}: {fix}")
     if found := re.match(r"Ambiguous value for argument '(.*?)=(.*)'", text):
         key, value = found.groups()
@@ -97,7 +97,7 @@ def _as_text(override: str) -> str:
 
 def _decimal_point(value: str) -> str:
     example = value.replace(",", ".") if value.count(",") == 1 else "0.001"
-    return f"Write decimals with a point, as in {example}, and thousands with no mark."
+    return DECIMAL_POINT.replace("0.001", example)
 
 
 def _syntax_fix(override: str) -> str:

@@ -41,6 +41,7 @@ _hints = functools.cache(typing.get_type_hints)
 
 
 def mistake(key: str, value: object, fix: str) -> ConfigError:
+    """An error that reads `key=value: fix`."""
     shown = _BRIEF.repr(value)
     if "\n" in shown:  # a model, an optimizer, a tensor
         shown = f"<{type(value).__name__} object>"
@@ -304,7 +305,8 @@ def _duration(value: object, key: str, signed: bool = False) -> Duration:
         is_freeze = key.endswith((".freeze_until", ".freeze_from"))  # checkpoints have it as 1.0
         return WHOLE_RUN if amount == 100 and not is_freeze else amount / 100
     if amount == 1 and text != "1":
-        raise mistake(key, value, "ambiguous. Write 1 for one step, or '100%' for the whole run.")
+        fix = "this is ambiguous. Write 1 for one step, or '100%' for the whole run."
+        raise mistake(key, value, fix)
     if abs(amount) > 1 and not amount.is_integer():
         raise mistake(key, value, advice.not_a_duration(value))
     return int(amount) if amount.is_integer() else amount

@@ -52,6 +52,7 @@ _KEY_REQUIRED_BY = {
     "multistep": ("milestones", "drop_every"),
     "stages": ("stages",),
 }
+_KEYS_BESIDE_STAGES = ("stages", "cycles", "every", "count_from", "own_clock")
 _HAS_OWN_KEY = {"lr": "schedule", "weight_decay": "weight_decay_schedule"}
 
 
@@ -92,7 +93,8 @@ def read_lr_schedule(node: Any) -> Schedule | dict[str, Any] | None:
         return _read(node, "schedule")
     # The constant preset is the blank that a `_target_` is added to.
     if (kind := node.get("kind")) not in (None, "constant"):
-        raise mistake("schedule.kind", kind, "cannot go with a _target_. Choose schedule=constant.")
+        fix = "a kind cannot go with a _target_. Add the _target_ to schedule=constant."
+        raise mistake("schedule.kind", kind, fix)
     return {name: value for name, value in node.items() if value is not None and name != "kind"}
 
 
@@ -118,7 +120,7 @@ def check_rules_schedules(rule: Rule, key: str) -> None:
 
 
 def limits_of(option: str) -> Limits:
-    """As far as its name tells."""
+    """The range of an optimizer's option, as far as its name tells."""
     if re.fullmatch(r"beta\d", option):
         return {"min": 0, "below": 1}
     if option in ("momentum", "dampening", "rho", PRESETS_MOMENTUM):
@@ -131,12 +133,14 @@ def check_curve(curve: Curve | Schedule, key: str, limits: Limits) -> None:
         raise ConfigError(f"{key} needs either {key}.points or {key}.function, and not both.")
     if curve.points is None:
         if curve.between != Curve.between:
-            raise mistake(f"{key}.between", curve.between, "has no effect on a function.")
+            raise mistake(
+                f"{key}.between", curve.between, "has no effect on a function. Remove it."
+            )
         return
     for when, value in curve.points:
         number(value, f"{key}.points at {named(when)}", limits)
         if curve.between == "exponential" and value <= 0:
-            fix = "an exponential never reaches 0. Give a value above it."
+            fix = "an exponential curve never reaches 0. Give a value above 0."
             raise mistake(f"{key}.points at {named(when)}", value, fix)
     for (first, _), (second, _) in itertools.pairwise(curve.points):
         (then, unit), (now, other_unit) = _in_its_unit(first), _in_its_unit(second)
@@ -178,8 +182,8 @@ def _check_option_curves(curves: Mapping[str, Curve], key: str) -> None:
         if own_key := _HAS_OWN_KEY.get(name):
             raise ConfigError(
                 f"{key}.{name} would give all its groups one value, whatever the rules say. Write "
-                f"it as {key.replace('option_schedules', own_key)}, with kind: curve and shares "
-                "of each group's own."
+                f"it as {key.replace('option_schedules', own_key)}, with kind: curve. The values "
+                f"are then shares of each group's own {name}."
             )
         check_curve(curve, f"{key}.{name}", limits_of(name))
 
@@ -198,16 +202,11 @@ def _check_schedule(schedule: Schedule, key: str) -> None:
         if name == "kind" or value == getattr(Schedule, name):
             continue
         if name == "own_clock" and key != "schedule":
-            fix = "a scheduler has one clock. Write it as the run's schedule.own_clock."
+            fix = "all schedules count the same steps. Set it once, as schedule.own_clock."
             raise mistake(f"{key}.{name}", value, fix)
-        if kind == "stages" and name not in (
-            "stages",
-            "cycles",
-            "every",
-            "count_from",
-            "own_clock",
-        ):
-            raise mistake(f"{key}.{name}", value, "set it in each stage's own schedule.")
+        if kind == "stages" and name not in _KEYS_BESIDE_STAGES:
+            fix = "a schedule of stages does not read this. Set it in each stage's own schedule."
+            raise mistake(f"{key}.{name}", value, fix)
         if kind not in (kinds := _KINDS_THAT_READ.get(name, (kind,))):
             fix = f"has no effect on kind {kind!r}, only on {', '.join(kinds)}. Set it to null."
             raise mistake(f"{key}.{name}", value, fix)
@@ -246,8 +245,10 @@ def _check_decay_schedule(schedule: Schedule, key: str) -> None:
     if schedule.min_lr is not None:
         raise mistake(f"{key}.min_lr", schedule.min_lr, "is for learning rates. Use end_ratio.")
     if schedule.kind in (*DECAYING_KINDS, "inverse_sqrt") and schedule.end_ratio is None:
-        raise mistake(
-            f"{key}.kind", schedule.kind, f"needs {key}.end_ratio: 10 takes a decay of 0.04 to 0.4."
+        fix = (
+            f"needs {key}.end_ratio, the last weight decay divided by the first. For example, 10 "
+            "takes a decay of 0.04 to 0.4."
         )
+        raise mistake(f"{key}.kind", schedule.kind, fix)
     for index, stage in enumerate(schedule.stages or ()):
         _check_decay_schedule(stage.schedule, f"{key}.stages.{index}.schedule")

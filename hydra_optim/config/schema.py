@@ -23,7 +23,7 @@ Duration = int | float | str
 """A number of steps (`500`), a share of the run (`0.05`, `"5%"`), or epochs (`"5 epochs"`)."""
 
 WHOLE_RUN = "100%"
-"""Stays text in a schedule, which may be read more than once: 1.0 would be refused."""
+"""This duration stays text. A schedule may be parsed twice, and 1.0 is refused as ambiguous."""
 
 TIMED_KEYS = ("schedule", "freeze_until", "freeze_from")
 """The keys of a rule that move its lr. Only a scheduler can carry them out."""
@@ -32,14 +32,14 @@ CURVE_KEYS = ("weight_decay_schedule", "option_schedules")
 """The keys of a rule, and of the run, by which a scheduler moves other values."""
 
 DECAYING_KINDS = ("linear", "cosine", "poly", "wsd")
-"""Those that reach their floor as the run ends."""
+"""The kinds that reach their floor as the run ends."""
 
 SCHEDULE_KINDS = (
     *("constant", *DECAYING_KINDS, "inverse_sqrt", "multistep", "plateau", "stages", "curve"),
 )
 
 WARMUP_RAMPS = {"t/w": (0, 0), "(t+1)/w": (1, 0), "(t+1)/(w+1)": (1, 1), "t/(w-1)": (0, -1)}
-"""What each adds to `t` and to `w`."""
+"""What each formula adds to the step `t` and to the length `w` of the warm-up."""
 
 _BETWEEN = ("linear", "cosine", "exponential", "step")
 
@@ -50,31 +50,34 @@ def _option(default: Any = None, **checks: Any) -> Any:
 
 @dataclass
 class Selector:
-    """Picks parameters. Keys combine with *and*; a list under one key means *or*.
+    """Says which parameters a rule applies to.
+
+    A parameter must match every key that is set. A list under one key gives alternatives, of which
+    one must match. `Selector()` takes all parameters.
 
     >>> matrices = Selector(role=["vision"], min_ndim=2, exclude=Selector(name=["*.pos_embed"]))
     """
 
     name: list[str] | None = None
-    """Shell globs on the whole dotted name, or on a module path above it."""
+    """Shell globs that match the whole dotted name, or the path of a module that holds it."""
     contains: list[str] | None = None
     """Plain substrings of the name."""
     regex: list[str] | None = None
     """Patterns for `re.search` on the name."""
     module: list[str] | None = None
-    """Classes of the owning module: dotted paths, or bare names from its MRO."""
+    """The class of the module that owns the parameter, or a base, such as `"LayerNorm"`."""
     min_ndim: int | None = _option(min=0)
-    """The fewest dimensions."""
+    """The parameter has at least this many dimensions."""
     max_ndim: int | None = _option(min=0)
-    """The most dimensions."""
+    """The parameter has at most this many dimensions."""
     blocks: list[str] | None = None
-    """Python indices or slices over the block stack, such as `"-4:"`."""
+    """Indices or slices into each stack of repeated blocks. `"-4:"` takes the last four."""
     role: list[str] | None = None
-    """Named selectors: built in, or from the config's `roles`."""
+    """Built-in roles, such as `"head"` or `"vision"`, or those of the config's `roles`."""
     from_model: list[str] | None = None
     """Methods or attributes of the model that give parameters or `name` patterns."""
     keywords_from_model: list[str] | None = None
-    """Methods or attributes of the model that give substrings."""
+    """Methods or attributes of the model that give substrings of names, as for `contains`."""
     any: list[Selector] | None = None
     """Selectors, one of which must match."""
     exclude: Selector | None = None
@@ -83,219 +86,249 @@ class Selector:
 
 @dataclass
 class Curve:
-    """A value for each step, by points or by a function."""
+    """A value that changes over the run. Give either `points` or `function`."""
 
     points: list[Any] | None = _option(points=True)
-    """Pairs of a duration and a value, in order. The first and the last value hold."""
+    """Pairs of a duration and a value, in order. Outside them, the nearest value holds."""
     between: str = _option("linear", choices=_BETWEEN)
-    """How the value goes from one point to the next."""
+    """How the value goes from point to point: `linear`, `cosine`, `exponential` or `step`."""
     function: Any = _option(function=True)
-    """Instead of points: `function(step, total_steps)`, its dotted path, or a node."""
+    """A `function(step, total_steps)`, its dotted path, or a mapping with `_target_`."""
 
 
 @dataclass
 class Stage:
-    """One part of a `stages` schedule.
+    """One part of a schedule of kind `stages`, in which several schedules run in a row.
 
     >>> stages = [Stage("80%", Schedule("constant")), Stage("20%", Schedule("linear"))]
     >>> schedule = Schedule("stages", stages=stages)
     """
 
     steps: Duration | None = None
-    """Its length. Without one, the last stage takes the rest of the run."""
+    """The stage's length. The last stage may leave it unset, and then takes the rest of the run."""
     schedule: Schedule = MISSING
-    """Its shape, which starts from the peak again."""
+    """The stage's own schedule. It starts from the peak, and its shares are of this stage."""
 
 
 @dataclass
 class Schedule:
-    """How a value moves over the run, between each group's own peak and a floor.
+    """How the lr, or the weight decay, changes over the run.
+
+    The *peak* is the value that the optimizer and the rules give a group. A warm-up rises to the
+    peak, and the value then moves towards a *floor*, in the shape that `kind` names.
+
+    A duration is a number of steps (`500`), a share of the run (`0.05` or `"5%"`), or a number of
+    epochs (`"5 epochs"`).
 
     >>> schedule = Schedule("cosine", warmup="5 epochs", end_ratio=0.01)
     """
 
     kind: str = field(metadata={"choices": SCHEDULE_KINDS})
-    """The shape after warm-up."""
+    """The shape after the warm-up: `constant`, `linear`, `cosine`, `poly`, `wsd` (constant, then
+    a final fall), `inverse_sqrt`, `multistep`, `plateau`, `stages` or `curve`."""
     warmup: Duration = 0
-    """The length of the rise from the start to the peak."""
+    """How long the value takes to rise to the peak."""
     warmup_method: str = _option("linear", choices=("linear", "constant", "follow"))
-    """`constant` holds the start. `follow` rises at every step, to the shape's present value."""
+    """`linear` rises to the peak. `constant` stays at the starting value. `follow` rises at every
+    step, towards the value that the shape has at that step."""
     start_ratio: float | None = _option(min=0)
-    """The start as a share of the peak. Unset, warm-up starts at the floor."""
+    """Where the warm-up starts, as a share of the peak. By default it starts at the floor."""
     end_ratio: float | None = _option(min=0)
-    """The floor as a share of the peak, which keeps the ratios between groups. Unset, 0."""
+    """The floor as a share of the peak, so that groups keep their ratios. The default is 0."""
     min_lr: float | None = _option(min=0)
-    """Instead of `end_ratio`: one floor for all groups, never above a group's peak."""
+    """One floor for all groups, instead of `end_ratio`. It is never above a group's peak."""
     mult_above_min: bool = False
-    """Rules' multipliers scale only the part of the lr that lies above `min_lr`."""
+    """If true, the rules' multipliers scale only the part of the lr that lies above `min_lr`."""
     extend: Duration = _option(0, signed=True)
     """Added to the length of the decay. With -1, the run's last step is on the floor."""
     cycles: int = _option(1, min=1)
-    """How often the whole shape, warm-up included, fits in the run."""
+    """How many times the schedule runs, each time with its warm-up, within the same length."""
     power: float | None = _option(above=0)
-    """`poly`: the exponent. Unset, 1."""
+    """For `poly`: the exponent. The default is 1."""
     cooldown: Duration | None = None
-    """`wsd`: the length of the final fall."""
+    """For `wsd`: the length of the final fall."""
     milestones: list[Duration] | None = None
-    """`multistep`: when the value drops."""
+    """For `multistep`: the points of the run at which the value is multiplied by `gamma`."""
     gamma: float | None = _option(above=0)
-    """`multistep`, `plateau`: the factor of each drop. Unset, 0.1."""
+    """For `multistep` and `plateau`: the factor of each drop. The default is 0.1."""
     mode: str | None = _option(choices=("min", "max"))
-    """`plateau`: whether a better metric is lower or higher. Unset, `min`."""
+    """For `plateau`: `min`, the default, if a lower metric is better, or else `max`."""
     patience: int | None = _option(min=0)
-    """`plateau`: how many metrics may fail to improve before a drop. Unset, 10."""
+    """For `plateau`: how many metrics may fail to improve before a drop. The default is 10."""
     stages: list[Stage] | None = None
-    """`stages`: schedules that run one after another."""
+    """For `stages`: the schedules that run one after another."""
     timescale: Duration | None = None
-    """`inverse_sqrt`: the value halves in three times this. Unset, the warm-up, or else 10,000."""
+    """For `inverse_sqrt`: the `s` in `sqrt(s / (s + steps since the warm-up))`. The default is
+    the length of the warm-up, or 10,000 steps if there is none."""
     warmup_ramp: str = _option("t/w", choices=tuple(WARMUP_RAMPS))
-    """How much of the rise is done after `t` steps of a warm-up of `w`."""
+    """How much of the rise is done after `t` steps of a warm-up of `w` steps. The other choices
+    are `(t+1)/w`, `(t+1)/(w+1)` and `t/(w-1)`."""
     decay_from_start: bool = False
-    """The decay counts from step 0. `inverse_sqrt` then holds the peak until `timescale`."""
+    """If true, the decay begins at step 0, and not when the warm-up ends. `inverse_sqrt` then
+    holds the peak until `timescale`."""
     every: Duration | None = None
-    """The step is rounded down to a multiple of this, such as `"1 epoch"`."""
+    """The value changes only once in this duration. `"1 epoch"` gives one lr for each epoch."""
     cooldown_shape: str = _option("linear", choices=("linear", "cosine", "one_minus_sqrt"))
-    """`wsd`: the shape of the final fall."""
+    """For `wsd`: the shape of the final fall, `linear`, `cosine` or `one_minus_sqrt`."""
     count_from: int = _option(0, min=0, max=1)
-    """With 1, the first step has `t = 1`, as in a loop that steps its scheduler first."""
+    """The number of the first step. Use 1 to match a loop that steps its scheduler first."""
     own_clock: bool = False
-    """The loop steps the scheduler when it likes, and all durations count those calls."""
+    """If true, your loop steps the scheduler when it likes, and durations count those calls."""
     points: list[Any] | None = _option(points=True)
-    """`curve`: pairs of a duration and a share of the peak, in order."""
+    """For `curve`: pairs of a duration and a share of the peak, in order."""
     between: str = _option("linear", choices=_BETWEEN)
-    """`curve`: how the share goes from one point to the next."""
+    """For `curve`: the line between two points, `linear`, `cosine`, `exponential` or `step`."""
     function: Any = _option(function=True)
-    """`curve`, instead of points: `function(step, total_steps)`, its dotted path, or a node."""
+    """For `curve`, instead of `points`: a `function(step, total_steps)` that gives the share of
+    the peak, its dotted path, or a mapping with `_target_`."""
     drop_every: Duration | None = None
-    """`multistep`, instead of milestones: the value drops at each multiple of this."""
+    """For `multistep`, instead of `milestones`: the value drops each time this has passed."""
 
 
 @dataclass
 class Rule:
-    """Selects parameters and says what happens to them. Rules stack, in the config's order.
+    """Selects parameters and says what happens to them.
+
+    Several rules may match one parameter. All their multipliers apply. Where they set the same
+    value, the last rule in the config wins.
 
     >>> rule = Rule(select=Selector(role=["vision"]), lr_mult=0.1, freeze_until="5%")
     """
 
     select: Selector
-    """What the rule applies to; `all` for everything."""
+    """The parameters that the rule applies to. In YAML, `all` selects every parameter."""
     exclude: Selector | None = None
-    """What it leaves out of that."""
+    """Parameters to leave out, even if `select` matches them."""
     lr: float | None = _option(min=0)
-    """Sets the base lr; the last matching rule wins."""
+    """The lr, in place of the optimizer's. Other rules' multipliers still apply to it."""
     weight_decay: float | None = _option(min=0)
-    """Sets the base weight decay; the last matching rule wins."""
+    """The weight decay, in place of the optimizer's. Other rules' multipliers still apply."""
     lr_mult: float | None = _option(min=0)
-    """Multiplies the lr; all matching rules apply."""
+    """Multiplies the lr."""
     weight_decay_mult: float | None = _option(min=0)
-    """Multiplies the weight decay; all matching rules apply."""
+    """Multiplies the weight decay. With 0, these parameters get none."""
     lr_mult_from_model: str | None = None
-    """An attribute or method of the model that gives `{substring: lr factor}`."""
+    """The name of an attribute or method of the model that gives `{substring: lr factor}`."""
     layer_decay: float | None = _option(above=0)
-    """Multiplies the lr by this, once for each layer above the parameter's own."""
+    """Multiplies the lr once for each layer above the parameter, so early layers learn slower."""
     options: dict[str, Any] | None = None
-    """Other per-group options of the optimizer, such as `betas`; the last rule wins."""
+    """Other options of the optimizer for these parameters, such as `betas`."""
     optimizer: Any = None
-    """An optimizer node: these parameters get their own instance, named after the rule."""
+    """A separate optimizer for these parameters, written like `OptimConfig.optimizer`."""
     freeze: bool | None = None
-    """`true` takes the parameters out of training; `false` lifts any earlier freeze."""
+    """True stops these parameters from training. False undoes any earlier freeze."""
     freeze_until: Duration | None = None
-    """Frozen before this point of the run."""
+    """The parameters are frozen before this point of the run, such as `500` or `"5%"`."""
     freeze_from: Duration | None = None
-    """Frozen from this point of the run."""
+    """The parameters are frozen from this point of the run on."""
     schedule: Schedule | None = None
-    """Replaces the run's schedule for these parameters; the last rule wins."""
+    """Replaces the run's lr schedule for these parameters."""
     forbid: bool = False
-    """A trainable parameter that matches is an error. Implies `optional`."""
+    """If true, it is an error when a trainable parameter matches. It implies `optional`."""
     optional: bool = False
-    """The rule may match nothing, and warns of nothing."""
+    """If true, the rule may match nothing, and it gives no warnings."""
     stacks: list[list[str]] | None = None
-    """For `layer_decay`: module paths in the order of depth. An inner list runs side by side."""
+    """For `layer_decay`: the paths of modules, from the input to the output. The modules of one
+    inner list run side by side."""
     weight_decay_schedule: Schedule | None = None
-    """Replaces the run's for these parameters; the last rule wins."""
+    """Replaces the run's `weight_decay_schedule` for these parameters."""
     option_schedules: dict[str, Curve] | None = None
-    """Curves for options of the optimizer, such as `momentum`; for each, the last rule wins."""
+    """Curves for options of the optimizer, such as `momentum`. Each replaces the run's curve."""
     independent_decay: bool | None = None
-    """The weight decay is the share that a weight loses in a step at its peak lr."""
+    """If true, the weight decay is not multiplied by the peak lr. It is itself the share that a
+    weight loses in one step at that lr."""
     grad_clip: GradClip | None = None
-    """Clips these parameters together, before the run's clipping; all matching rules apply."""
+    """Clips these parameters together, before the run's clipping. Every matching rule clips."""
     split: Any = _option(min=1, count_or_sizes=True)
-    """Muon takes slices of the outputs as matrices of their own: this many, or of these sizes."""
+    """For Muon: cuts a fused weight, such as `qkv`, into separate matrices along its outputs.
+    Give the number of equal slices, or a list of their sizes."""
     fan_in_axis: list[int] | None = None
-    """For `lr_transfer`: the axis, or axes, over which a bare parameter sums its inputs."""
+    """For `lr_transfer`: the input axes of an `nn.Parameter` that belongs to no known layer."""
 
 
 @dataclass
 class LookaheadConfig:
-    """Lookahead (Zhang et al. 2019) around all optimizers.
+    """Lookahead (Zhang et al. 2019), around all optimizers of the config.
+
+    It keeps a second, *slow* copy of the weights. Every `k` steps it *syncs*: the slow weights move
+    towards the model's, and the model goes on from the slow weights.
 
     >>> lookahead = LookaheadConfig(k=6, alpha=0.5)
     """
 
     k: int | None = _option(min=1)
-    """Steps between syncs. Unset, Lookahead is off."""
+    """The number of steps between syncs. Lookahead is off until this is set."""
     alpha: float = _option(0.5, above=0, max=1)
-    """How far the slow weights move towards the fast ones at a sync."""
+    """The share of the way that the slow weights move towards the model's at a sync."""
     slow_init: str = _option("start", choices=("start", "first_sync"))
-    """When the slow weights are first taken: `start` is the paper's, `first_sync` is timm's."""
+    """When the slow weights are first copied: `start` as in the paper, `first_sync` as in timm."""
 
 
 @dataclass
 class GradClip:
-    """Gradient clipping over the whole model, inside `step()`.
+    """Gradient clipping. The optimizer does it in `step()`, so your loop need not.
+
+    It covers the whole model or, in a `Rule`, the parameters of that rule.
 
     >>> grad_clip = GradClip(norm=1.0)
     """
 
     norm: float | None = _option(above=0, infinite=True)
-    """The largest total norm. With `inf`, steps are only skipped, and never clipped."""
+    """Gradients are scaled down to this total norm. A step whose norm is not finite is skipped.
+    With `inf`, such steps are still skipped, but nothing is clipped."""
     norm_type: float = _option(2.0, above=0, infinite=True)
-    """The order of that norm; `inf` for the largest element."""
+    """The order of that norm. With `inf`, it is the size of the largest element."""
     value: float | None = _option(above=0)
-    """The largest size of any one element; applied after `norm`, if both are set."""
+    """The largest size of any one element of a gradient. It is applied after `norm`."""
     skip_above_sigma: float | None = _option(above=0)
-    """Skips a step whose norm lies this many deviations above those of the last 128 steps."""
+    """Skips a step whose norm is this many standard deviations above the last 128 norms."""
     max_skips: int | None = _option(min=1)
-    """After this many skipped steps in a row, an error is raised."""
+    """After this many skipped steps in a row, `step()` raises a `FloatingPointError`."""
 
     @property
     def is_on(self) -> bool:
-        """Whether the norm is taken, to clip or to skip."""
+        """Whether the optimizer looks at the gradients at all, to clip them or to skip a step."""
         return any((self.norm, self.value, self.skip_above_sigma, self.max_skips))
 
     @property
     def limits(self) -> bool:
-        """Whether gradients are really clipped."""
+        """Whether gradients can be changed, and not only checked for a step to skip."""
         return self.value is not None or self.norm not in (None, math.inf)
 
 
 @dataclass
 class WeightAverage:
-    """An exponential average of the trainable weights, in fp32.
+    """An exponential moving average (EMA) of the trainable weights, kept in fp32.
+
+    The optimizer updates it in `step()`. Inside `eval_weights(optimizer)`, the model has it.
 
     >>> weight_average = WeightAverage(decay=0.999, warmup=True)
     """
 
     decay: Any = _option(min=0, below=1, or_curve=True)
-    """How much of the average each move keeps: a number or a curve. Unset, there is no average."""
+    """The share of the old average that each update keeps, such as 0.999, or a curve of it. There
+    is no average until this is set."""
     warmup: bool = False
-    """At step n the decay is at most (1 + n) / (10 + n), so that the first weights fade sooner."""
+    """If true, the decay at step n is at most (1 + n) / (10 + n), so early weights fade sooner."""
     every: int = _option(1, min=1)
-    """The average moves at each n-th step."""
+    """The average is updated once in this many steps."""
     buffers: bool = True
-    """Norm layers' running statistics are averaged too."""
+    """If true, the running statistics of norm layers are averaged too."""
 
 
 @dataclass
 class LrTransfer:
-    """The model and the batch size at which the config's values were tuned."""
+    """Scales lrs and weight decays that were tuned on a narrower model, or at another batch size.
+
+    The *base* is the run on which they were tuned. Give its model, its batch size, or both.
+    """
 
     base_model: Any = None
-    """A node with `_target_`, built on the meta device; a module; or the path of a plan.json."""
+    """The base's model: a module, a mapping with `_target_`, or the path of its plan.json."""
     base_batch_size: float | None = _option(above=0)
-    """The batch size at the base."""
+    """The base's batch size."""
     batch_size: float | None = _option(above=0)
-    """This run's, in the same unit. The adapters and the trainer know theirs, in examples."""
+    """This run's batch size, in the same unit. The adapters and train.py count it in examples."""
 
     @property
     def batch_ratio(self) -> float:
@@ -306,7 +339,9 @@ class LrTransfer:
 
 @dataclass
 class OptimConfig:
-    """The keys that the library reads.
+    """A whole config, written in Python. A dict or a `DictConfig` with these keys works too.
+
+    Only `optimizer` is required. The values are checked when the config is used, as by `resolve`.
 
     >>> import torch, hydra_optim
     >>> rule = Rule(select=Selector(name=["bias"]), lr=0.5)
@@ -316,9 +351,9 @@ class OptimConfig:
     """
 
     optimizer: Any
-    """A Hydra node with `_target_`, an optimizer class, or a `functools.partial` of one."""
+    """A mapping with `_target_`, an optimizer class, or a `functools.partial` of one."""
     group: dict[str, Rule] = field(default_factory=dict)
-    """Rules by name."""
+    """The rules, each under a name of your choice. They apply in this order."""
     roles: dict[str, Selector] = field(default_factory=dict)
     """Named selectors, which add to or replace the built-in roles."""
     lookahead: LookaheadConfig = field(default_factory=LookaheadConfig)
@@ -326,21 +361,25 @@ class OptimConfig:
     grad_clip: GradClip = field(default_factory=GradClip)
     """Clipping, off by default."""
     schedule: Any = None
-    """A `Schedule`, or a node whose `_target_` is a torch scheduler."""
+    """How the lr changes: a `Schedule`, or a mapping whose `_target_` is a torch scheduler."""
     weight_decay_schedule: Schedule | None = None
-    """How weight decay moves over the run; needs an `end_ratio`."""
+    """How the weight decay changes. A kind that decays, such as `cosine`, needs `end_ratio`."""
     weight_average: WeightAverage = field(default_factory=WeightAverage)
     """An average of the weights, off by default."""
     weight_rounding: str = _option("auto", choices=("auto", "stochastic", "master", "nearest"))
-    """How small updates reach bf16 and fp16 weights."""
+    """How bf16 and fp16 weights get updates that are too small for them: `stochastic` rounding,
+    fp32 `master` copies, or `nearest`, which loses them. `auto` chooses for you."""
     option_schedules: dict[str, Curve] = field(default_factory=dict)
     """Curves for options of the optimizer, such as `momentum`."""
     lr_transfer: LrTransfer = field(default_factory=LrTransfer)
-    """Scales lrs and decays from a smaller model or batch, off by default."""
+    """Scales values that were tuned on a smaller model or batch. It is off by default."""
 
     @property
     def average_in_effect(self) -> WeightAverage:
-        """A fixed decay is raised to the ratio of the batch sizes. The scheduler raises a curve."""
+        """`weight_average`, with a constant decay taken to the power of `lr_transfer.batch_ratio`.
+
+        For a curve, the scheduler does that at each step.
+        """
         average, ratio = self.weight_average, self.lr_transfer.batch_ratio
         is_moved = ratio != 1 and isinstance(average.decay, float)
         return replace(average, decay=average.decay**ratio) if is_moved else average
@@ -356,7 +395,7 @@ class OptimConfig:
 
 
 class GivenFunction:
-    """A curve's function that came as an object. What is stored has only its key."""
+    """A curve's function that was given as an object. Checkpoints store only its config key."""
 
     def __init__(self, call: Callable[..., Any], key: str) -> None:
         self.call: Callable[..., Any] = call.call if isinstance(call, GivenFunction) else call

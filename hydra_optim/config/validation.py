@@ -131,9 +131,8 @@ def _as_mapping(cfg: object) -> Mapping[Any, Any]:
         return cfg
     if dataclasses.is_dataclass(cfg) and not isinstance(cfg, type):
         return vars(cfg)
-    fix = (
-        "Read a file with OmegaConf.load." if isinstance(cfg, str | PurePath) else "See compose()."
-    )
+    is_path = isinstance(cfg, str | PurePath)
+    fix = "Read a file with OmegaConf.load." if is_path else "hydra_optim.compose() makes one."
     raise mistake("cfg", cfg, f"expected a DictConfig, a dict or an OptimConfig. {fix}")
 
 
@@ -171,7 +170,7 @@ def _optimizer_node(node: Any, key: str) -> dict[str, Any]:
     if isinstance(node, dict) and node.get("_target_") is None:
         for name in ("_component_", "type", "name", "_name"):  # torchtune, mmengine, NeMo, fairseq
             if name in node:
-                fix = "our key is _target_, with the class's whole path, as in torch.optim.AdamW."
+                fix = "name the class under _target_, by its whole path, as in torch.optim.AdamW."
                 raise mistake(f"{key}.{name}", node[name], fix)
     if not isinstance(node, dict) or node.get("_target_") is None:
         raise mistake(
@@ -210,9 +209,8 @@ def _check_rule(rule: Rule, name: str) -> None:
             f"lr_mult or freeze, or remove it with {key}=null."
         )
     if rule.freeze and (rule.freeze_until is not None or rule.freeze_from is not None):
-        raise mistake(
-            f"{key}.freeze", True, "freezes for the whole run. Unset it to time a freeze."
-        )
+        fix = "this freezes for the whole run. Unset it if you want freeze_until or freeze_from."
+        raise mistake(f"{key}.freeze", True, fix)
     if rule.optimizer is not None:
         if name == "default":
             raise ConfigError(f"{key}: 'default' is the main optimizer's name. Rename the rule.")
@@ -225,7 +223,7 @@ def _check_rule(rule: Rule, name: str) -> None:
 def _check_rules_clipping(clip: GradClip, key: str) -> None:
     for name in ("skip_above_sigma", "max_skips"):
         if (value := getattr(clip, name)) is not None:
-            fix = f"a step is skipped for the whole model. Write it as the run's grad_clip.{name}."
+            fix = f"a rule cannot skip a step for its own parameters. Set grad_clip.{name} instead."
             raise mistake(f"{key}.{name}", value, fix)
     if not clip.limits:
         raise mistake(key, stated(clip), "clips nothing. Give it a finite norm, or a value.")

@@ -10,14 +10,14 @@ from hydra_optim.optimizers.sharding.deepspeed import can_clip_for_us
 
 
 def hand_clipping_to_deepspeed(cfg: object, deepspeed_config: dict[str, Any]) -> object:
-    """Only it sees all gradients at once. Returns the config that is left for us."""
+    """Only DeepSpeed sees all gradients at once. Returns the config that is left for us."""
     config = config_of(cfg)
     clip = config.grad_clip
     if not clip.limits:
         return cfg
     if not can_clip_for_us(clip) or any(rule.grad_clip for rule in config.group.values()):
         deepspeed_config["gradient_clipping"] = 0.0
-        return cfg  # of which the optimizer refuses what it cannot do under ZeRO
+        return cfg  # the optimizer will refuse any clipping that it cannot do under ZeRO
     deepspeed_config["gradient_clipping"] = clip.norm
     return dataclasses.replace(config, grad_clip=dataclasses.replace(clip, norm=None))
 

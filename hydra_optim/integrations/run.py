@@ -30,7 +30,12 @@ from hydra_optim.selection.model.wrappers import reshard, without_wrappers
 
 
 class Run:
-    """`root` is the module that the trainer saves and shards. It is `model`, or holds it."""
+    """One model's optimizer and scheduler inside someone else's trainer.
+
+    It gives the values to log, and switches the model between its training weights and its
+    *evaluation weights*: the average, Lookahead's slow weights, or a schedule-free optimizer's.
+    `root` is the module that the trainer saves and shards. It is `model`, or holds it.
+    """
 
     scheduler: Scheduler
 
@@ -47,13 +52,13 @@ class Run:
         if prints:
             print(plan)
         self.optimizer = hydra_optim.build_optimizer(model, cfg, example=example)
-        self._in_place: contextlib.ExitStack | None = None
+        self._switched: contextlib.ExitStack | None = None
         self._last_weights: list[Tensor] | None = None
         self._wrapper = self.optimizer
         self._monitor: hydra_optim.Monitor | None = None
-        self._take_up(model, cfg, plan)
+        self._follow_plan(model, cfg, plan)
 
-    def _take_up(self, model: Model, cfg: object, plan: Plan) -> None:
+    def _follow_plan(self, model: Model, cfg: object, plan: Plan) -> None:
         self._model, self.cfg, self._config = model, cfg, plan._config
         # What the model itself froze may be a momentum teacher, whose statistics must move.
         left_alone = {plan._tensors[name] for name in came_frozen(plan)}
@@ -61,7 +66,7 @@ class Run:
         self.planned_ids = {id(t) for t in plan._tensors.values() if t not in left_alone}
         self.norms = FrozenNorms(as_module(model), left_alone)
         self.is_schedule_free = any(hasattr(part, "eval") for part in innermost(self.optimizer))
-        self._averages = keeps_copies(cfg) or self.is_schedule_free
+        self._keeps_eval_weights = keeps_copies(cfg) or self.is_schedule_free
         self.configured_lr = next(iter(plan._targets.values())).setting("lr")
 
     def replan(self, model: Model, cfg: object, example: Example | None = None) -> None:
@@ -71,7 +76,7 @@ class Run:
         if self._monitor is not None:
             self._monitor.remove()
             self._monitor = None
-        self._take_up(model, cfg, plan_of(model, cfg, example))
+        self._follow_plan(model, cfg, plan_of(model, cfg, example))
 
     def schedule(self, total_steps: int | None, steps_per_epoch: int | None) -> Scheduler:
         with advice_for_a_trainer("Give the trainer max_steps", "the training data has no length"):
@@ -147,18 +152,18 @@ class Run:
 
     def end(self) -> None:
         self.norms.release()
-        if self._averages and self._last_weights is None:
+        if self._keeps_eval_weights and self._last_weights is None:
             self._last_weights = self._sample()
 
     def break_off(self) -> None:
-        """After an exception, which may have left the device unusable."""
+        """Like `end`, but after an exception, which may have left the device unusable."""
         with contextlib.suppress(RuntimeError):
             self.end()
 
     @property
     def has_other_weights(self) -> bool:
         """Whether weights were loaded after training. The averages are not of those."""
-        if self._last_weights is None or self._in_place is not None:
+        if self._last_weights is None or self._switched is not None:
             return False
         now = self._sample()
         return len(now) != len(self._last_weights) or not all(
@@ -168,7 +173,7 @@ class Run:
 
     @property
     def has_eval_weights(self) -> bool:
-        return self._averages and not self.has_other_weights
+        return self._keeps_eval_weights and not self.has_other_weights
 
     def _sample(self) -> list[Tensor]:
         weights = (
@@ -178,25 +183,25 @@ class Run:
 
     def switch(self, evaluating: bool) -> bool:
         """Give the model its evaluation or its training weights. Returns which it had."""
-        was_evaluating = self._in_place is not None
-        if self._in_place is not None and not evaluating:
-            stack, self._in_place = self._in_place, None
+        was_evaluating = self._switched is not None
+        if self._switched is not None and not evaluating:
+            stack, self._switched = self._switched, None
             stack.close()
         elif evaluating and not was_evaluating and self.has_eval_weights:
             self.put_eval_weights_in_place()
         return was_evaluating
 
     def put_eval_weights_in_place(self) -> None:
-        if self._in_place is None:
+        if self._switched is None:
             reshard(self.root)
             stack = contextlib.ExitStack()
             stack.enter_context(hydra_optim.eval_weights(self._wrapper))
             stack.callback(reshard, self.root)
-            self._in_place = stack
+            self._switched = stack
 
     def give_up_eval_weights(self) -> None:
-        """Someone else's average is what the model is scored and saved with."""
-        self._averages = False
+        """For when a callback of the trainer decides which weights are scored and saved."""
+        self._keeps_eval_weights = False
 
     @contextlib.contextmanager
     def unfrozen(self) -> Iterator[None]:
@@ -226,13 +231,14 @@ class Run:
         def hook(_: Optimizer) -> None:
             leave()
 
-        if not (self._averages and built_parts(self.optimizer)):  # another's may have no hooks
+        # Another library's wrapper may have no hooks.
+        if not (self._keeps_eval_weights and built_parts(self.optimizer)):
             return contextlib.nullcontext()
         return self.optimizer.register_state_dict_pre_hook(hook, prepend=True)
 
 
 def holds(wrapper: object, optimizer: Optimizer) -> bool:
-    """Sharing its groups is not enough: an optimizer that was made from them does that too."""
+    """Whether `wrapper` is or wraps `optimizer`. Sharing its groups is not enough."""
     return any(layer is optimizer for layer in _with_inner(wrapper))
 
 
@@ -282,7 +288,7 @@ def batch_size_of(loader: object) -> int | None:
 
 @contextlib.contextmanager
 def advice_for_a_trainer(how_to_give_length: str, why_no_epochs: str) -> Iterator[None]:
-    """The scheduler's advice is for those who build it themselves."""
+    """Reword errors that say what to give `build_scheduler`, which a trainer's user never calls."""
     try:
         yield
     except ConfigError as error:
@@ -293,6 +299,6 @@ def advice_for_a_trainer(how_to_give_length: str, why_no_epochs: str) -> Iterato
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """For another reading of the config: `build_optimizer` gives each warning once."""
+    """Read the config without warnings, since `build_optimizer` will give each of them."""
     with warnings.catch_warnings(action="ignore", category=OptimWarning):
         yield

@@ -34,12 +34,15 @@ def training_weights(root: nn.Module, every_rank: bool = False) -> dict[str, Any
 
 def load_training_weights(root: nn.Module, saved: Mapping[str, Any]) -> None:
     if saved["format"] > FORMAT:
-        raise ConfigError(f"This checkpoint has format {saved['format']}. Upgrade hydra_optim.")
+        raise ConfigError(
+            f"This checkpoint has format {saved['format']}, which a newer version wrote. "
+            "Upgrade hydra_optim."
+        )
     load_whole_weights(root, saved["weights"], strict=False)
 
 
 def weights_on_host(weights: Mapping[str, Any]) -> dict[str, Any]:
-    """On the host, and safe from the next switch. Tied weights stay one tensor."""
+    """Copies, which the next switch of weights cannot change. Tied weights stay one tensor."""
     tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
     copies: dict[object, Tensor] = {}
     for name, tensor in tensors.items():

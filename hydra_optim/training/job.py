@@ -42,7 +42,7 @@ from hydra_optim.training.trained import Trained
 from hydra_optim.training.trainer import Trainer
 from hydra_optim.tuning.files import replacing
 
-# After a change to any other key of the data, scores are no match for the earlier ones.
+# After a change to any other key of the data, scores cannot be compared with earlier ones.
 _WHERE_THE_DATA_IS = ("data.root:", "data.path:", "data.val_path:", "data.download:")
 _LENGTH = re.compile(r"\+*trainer\.(max_steps|epochs)=")
 
@@ -115,7 +115,7 @@ class Job:
             if keep != "all":
                 raise ConfigError(
                     f"resume: {source.path} has no checkpoint, as it had trainer.keep={keep}. "
-                    "Start a new run, with trainer.init if it kept its model."
+                    "Start a new run. If the old one kept its model, give it to trainer.init."
                 )
         return _Start(
             source, checkpoint, source.changes(self.record.config) if self.resumed else []
@@ -124,7 +124,8 @@ class Job:
     def _build(self, start: _Start) -> Loop:
         limits = self.settings.trainer
         if limits.batch_size % self.ranks.count:
-            fix = f"the {self.ranks.count} ranks share each batch. Give a multiple of that."
+            count = self.ranks.count
+            fix = f"the {count} ranks share each batch. Give a multiple of {count}."
             raise mistake("trainer.batch_size", limits.batch_size, fix)
         if limits.tensorboard:
             require_tensorboard()
@@ -141,7 +142,8 @@ class Job:
         )
         if pinned:
             self._notes.append(
-                f"These rules would now select other parameters, and keep the run's: {some(pinned)}"
+                f"These rules would now select other parameters, so they keep those that they had "
+                f"in this run: {some(pinned)}"
             )
         return Loop(Trainer(task, cfg, limits, self.ranks), self.settings, state)
 
@@ -165,8 +167,8 @@ class Job:
             raise mistake("trainer.patience", limits.patience, fix)
         if (evaluations := timetable.count(limits.eval_every, timetable.steps)) < limits.patience:
             warn(
-                f"trainer.patience={limits.patience} can never stop this run, whose "
-                f"evaluations number {evaluations}. Evaluate more often, with trainer.eval_every."
+                f"trainer.patience={limits.patience} can never stop this run, because its number "
+                f"of evaluations is {evaluations}. Evaluate more often, with trainer.eval_every."
             )
 
     def _new_task(self) -> Task:
@@ -179,7 +181,7 @@ class Job:
             self._notes.append(f"Weights from {source}")
             if head:
                 why = class_changes(init.inputs, self._inputs) or "their number differs"
-                self._notes.append(f"The head is replaced ({head}) for other classes: {why}")
+                self._notes.append(f"The head is replaced ({head}), as the classes differ: {why}")
                 if limits.only_scores:
                     warn("trainer.init: these are the scores of a new, untrained head.")
         return task
@@ -257,7 +259,7 @@ class Job:
         numbers = "".join(f", {key} {value:.4g}" for key, value in scores.items() if chosen)
         self._say(f"{outcome}{numbers}: {self.folder.path}")
         if status == "interrupted":
-            self._say("To go on, give that folder to resume=")
+            self._say("To go on, run train.py with resume= and that folder.")
         return {"status": status, "steps": at.step, **scores, **error}
 
     def _save_result(self, weights: dict[str, Any]) -> None:

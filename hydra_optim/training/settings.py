@@ -43,7 +43,9 @@ class TrainerSettings:
             raise mistake("trainer.max_steps", 0, fix)
         for key in ("log_every", "eval_every", "checkpoint_every"):
             if getattr(self, key) == 0:
-                raise mistake(f"trainer.{key}", 0, "must be at least 1. For never, write null.")
+                raise mistake(
+                    f"trainer.{key}", 0, "must be at least 1. To turn it off, write null."
+                )
 
     @property
     def examples_per_step(self) -> int:
@@ -89,7 +91,7 @@ def read_settings(cfg: DictConfig) -> Settings:
 
 
 def refuse_unread_keys(cfg: DictConfig) -> None:
-    """Not for a recorded config, in which a variable's uses have given way to its value."""
+    """A key is also read if an interpolation names it. A recorded config no longer shows that."""
     known = [*(key.name for key in (*fields(Settings), *fields(OptimConfig))), "model", "data"]
     values = plain(cfg, "")
     written = OmegaConf.to_yaml(cfg)
@@ -102,7 +104,10 @@ def refuse_unread_keys(cfg: DictConfig) -> None:
 def _suggest_key(key: str, config: dict[str, object], known: list[str]) -> str:
     """The fix for a top-level key: most often its section was left out, as in `lr=0.1`."""
     if key == "experiment" and not isinstance(config[key], dict):
-        return "No experiment/ or conf/experiment/ is here. Give its parent as --config-dir."
+        return (
+            "No experiment/ or conf/experiment/ is here. Give the folder that holds your "
+            "experiment/ as --config-dir."
+        )
     if key in ("recipe", "experiment"):
         return LOST_HEADER
     return missing_section(key, config) or suggest(key, known)

@@ -32,17 +32,20 @@ class Loaded(NamedTuple):
 
 
 def load_model(folder: str | os.PathLike[str]) -> Loaded:
-    """A run's result on the CPU, in eval mode. This calls the `model._target_` of its run.yaml.
+    """Load the model that a run of train.py has trained, on the CPU and in eval mode.
+
+    This calls the `model._target_` in the run's run.yaml, so load only runs that you trust.
 
     Args:
         folder: The run's folder.
 
     Returns:
-        The model; the transform from a PIL image to its input, or None if the data gave tensors;
-        and the names of the classes, or None for captions.
+        A named tuple of `model`, `transform` and `classes`. `transform` turns a PIL image into the
+        model's input, and is None if the data gave tensors. `classes` has the names of the
+        classes, and is None if the data had captions.
 
     Raises:
-        ConfigError: The folder is no run, or has no intact weights that fit its model.
+        ConfigError: The folder holds no run, or no intact weights that fit its model.
 
     Example:
         >>> model, transform, classes = load_model("runs/pets")  # doctest: +SKIP
@@ -52,12 +55,14 @@ def load_model(folder: str | os.PathLike[str]) -> Loaded:
         trained = Trained.read(os.fspath(folder), "folder")
         if record.inputs is None and "vision" not in record.config["model"]:
             raise ConfigError(
-                f"{folder} has no record of its classes. Score it with trainer.init, "
-                "trainer.max_steps=0 and its data, and load the folder of that run."
+                f"{folder} has no record of its classes. Run train.py on its data, with "
+                "trainer.init set to this folder and trainer.max_steps=0. Then load the folder of "
+                "that new run."
             )
         model, transform = build_model(OmegaConf.create(record.config), trained.inputs)
     weights = find_weights(trained.content, model.state_dict(), trained.origin).tensors
-    refuse_misfit(model.state_dict(), weights, trained.origin, "Its code has changed.")
+    fix = "Its code has changed since the run. Go back to the code that it was trained with."
+    refuse_misfit(model.state_dict(), weights, trained.origin, fix)
     model.load_state_dict(weights)
     inputs = trained.inputs
     return Loaded(model.eval(), transform if inputs.preprocessing else None, inputs.classes)
@@ -104,7 +109,7 @@ class Trained:
             if not (relabelled or any(own[n].shape != saved[n].shape for n in head)):
                 head = []
         weights = saved | {name: own[name] for name in head}
-        refuse_misfit(own, weights, self.origin, "Choose the model that these weights are of.")
+        refuse_misfit(own, weights, self.origin, "Choose the model that it was saved from.")
         model.load_state_dict(weights)
         return f"{self.file}, under {place}" if place else str(self.file), some(head, 4)
 
@@ -128,7 +133,7 @@ def earlier_inputs(text: str) -> Inputs:
 
 def refuse_misfit(own: dict[str, Any], saved: dict[str, Any], origin: str, fix: str) -> None:
     if different := _misfits(own, saved):
-        raise ConfigError(f"{origin} is of another model: {some(different, 2)}. {fix}")
+        raise ConfigError(f"{origin} is for another model: {some(different, 2)}. {fix}")
 
 
 def _misfits(own: dict[str, Any], saved: dict[str, Any]) -> list[str]:

@@ -203,7 +203,8 @@ class Trainer:
     def _refuse_what_cannot_work(self) -> None:
         name = " and ".join(type(leaf).__name__ for leaf in innermost(self.optimizer))
         if self.settings.precision == "fp16" and (self._second_order or self._needs_closure):
-            raise mistake("trainer.precision", "fp16", f"{name} cannot scale its loss. Use bf16.")
+            fix = f"{name} cannot work with the loss scaling that fp16 needs. Use bf16."
+            raise mistake("trainer.precision", "fp16", fix)
         if self._second_order and (self.settings.compile or self.ranks.distributed):
             raise ConfigError(
                 f"optimizer: {name} needs second derivatives, which torch.compile, DDP and FSDP2 "

@@ -139,7 +139,7 @@ def find_weights(content: Any, own: Mapping[str, Any], origin: str) -> Weights:
         has_keys = isinstance(content, Mapping) and content
         keys = f" Its keys are {some(map(str, content), 6)}." if has_keys else ""
         raise ConfigError(
-            f"{origin} holds no tensors by name.{keys} Give a file with a model's state_dict()."
+            f"{origin} holds no named tensors.{keys} Give a file with a model's state_dict()."
         )
 
     def likeness(weights: Weights) -> tuple[int, int]:
@@ -156,7 +156,7 @@ def find_weights(content: Any, own: Mapping[str, Any], origin: str) -> Weights:
         warn(
             f"{origin} has weights for this model under {best.place} and under "
             f"{some(dict.fromkeys(rivals))}. "
-            "Taking the first. For another, save it to a file by itself."
+            "The first are used. To use others, save them to a file of their own."
         )
     return best
 

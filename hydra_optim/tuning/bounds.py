@@ -21,7 +21,7 @@ def with_bounds(axes: list[Axis], bounds: Any) -> list[Axis]:
     keys = [axis.key for axis in axes]
     for key, pair in pairs.items():
         if key not in keys:
-            fix = f"the search does not move this key. {suggest(key, keys)} Or name it in `keys`."
+            fix = f"the search does not move this key. {suggest(key, keys)} Or add it to `keys`."
             raise mistake(f"bounds.{key}", pair, fix)
     return [_bounded(axis, pairs[axis.key]) if axis.key in pairs else axis for axis in axes]
 
@@ -40,7 +40,7 @@ def _bounded(axis: Axis, pair: Any) -> Axis:
             raise
         return _bounded(replace(axis, scale=Scale()), pair)
     if low >= high:
-        raise mistake(key, pair, "the first must be below the second.")
+        raise mistake(key, pair, "the first bound must be below the second.")
     least, most = axis.scale.limits
     if high < least or low > most:
         fix = f"the search keeps this key between {shown(least)} and {shown(most)}."

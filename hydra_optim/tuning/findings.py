@@ -21,13 +21,14 @@ PLOT = "lr_ratios.png"
 
 @dataclass(frozen=True)
 class Found(Generic[Config]):
-    """Printing it gives the report."""
+    """The result of `tune`. Print it for a report of all runs."""
 
     cfg: Config = field(repr=False)
     """A copy of the config that the search was given, with the best values."""
     overrides: list[str]
     """The same values for Hydra's command line, or for `compose`."""
     best: Trial
+    """The run with those values. It is the first run, unless another did clearly better."""
     trials: list[Trial] = field(repr=False)
     """Every run, in order."""
     _report: str = field(repr=False)
@@ -83,18 +84,21 @@ def _remarks(search: Search) -> list[str]:
         lines.append("These are too few runs to tell a gain from noise.")
     elif search.loss(luckiest) < search.loss(best):
         lines.append(
-            f"The lead of run {luckiest.number} is within noise: runs near it do not share it, "
-            f"and scores scatter by about {noise:.2g}."
+            f"The lead of run {luckiest.number} is within noise: runs with similar values did not "
+            f"do as well, and scores scatter by about {noise:.2g}."
         )
     if best is not first and (edges := _at_an_edge(search, best)):
         lines.append(
             f"The best lies at the edge of what was tried for {some(edges, 8)}. "
-            "A larger budget goes on from here."
+            "With a larger budget, the search goes on from here."
         )
     lines += _about_the_axes(search, best)
     if failed := [trial for trial in search.ended if trial.error]:
         numbers = ", ".join(str(trial.number) for trial in failed)
-        lines.append(f"Raised, and so counted as diverged: run {numbers} ({failed[0].error!r}).")
+        lines.append(
+            f"These runs raised an error, and so counted as diverged: {numbers}. The first was: "
+            f"{failed[0].error!r}."
+        )
     return lines
 
 
@@ -115,7 +119,7 @@ def _about_the_axes(search: Search, best: Trial) -> list[str]:
 
 
 def _at_an_edge(search: Search, best: Trial) -> list[str]:
-    """Not at a limit, beyond which no budget leads."""
+    """The keys whose best value is the lowest or highest that was tried, and is not a limit."""
     points, here = search.points(search.placed), search.space.point(best.values)
     at_edge = np.isclose(here, points.min(0)) | np.isclose(here, points.max(0))
     axes = compress(search.space.axes, at_edge)

@@ -71,7 +71,7 @@ def _stop(
 ) -> BaseException:
     """The objective's own error, if it has reached this process, with what to do next."""
     numbers = ", ".join(str(trial.number) for trial in broken)
-    resume = "With a folder, a search can go on from where it stopped."
+    resume = "If you give tune a folder, a search can go on from where it stopped."
     if record:
         resume = f"Remove the cause, and search again in {record.folder} to go on from there."
     advice = (

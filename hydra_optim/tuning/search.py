@@ -16,7 +16,7 @@ from hydra_optim.tuning.trial import Trial
 _FIRST_STEP = 0.5
 _STRIDE = 0.9
 _CANDIDATES = 400
-_DARING = (2.0, 0.5)  # how much uncertainty counts as promise, at the first run and at the last
+_EXPLORATION = (2.0, 0.5)  # the weight of uncertainty, at the first run and at the last
 _RETREATS = (1, 2, 3, 5, 8)
 _RETREATS_FROM_ERRORS = (1, 2)  # an error that survives these is not about the lrs
 _ENOUGH_TO_SEE_NOISE = 6  # runs
@@ -49,12 +49,13 @@ class Search:
 
     @property
     def waiting(self) -> list[Trial]:
-        """Not those that newer bounds rule out. They stay, since a job's folder has its number."""
+        """Not those that newer bounds rule out. They stay in `trials`, as their folders exist."""
         trials = self.trials.values()
         return [t for t in trials if t.status == "waiting" and self.space.allows(t.values)]
 
     @property
     def placed(self) -> list[Trial]:
+        """The ended runs whose values have a point in the space."""
         return [trial for trial in self.ended if self.space.has(trial.values)]
 
     @property
@@ -149,8 +150,10 @@ class Search:
         failed = self.unexplained
         if not failed or self.waiting or not self.eligible:
             return None
-        survived = {_gist(trial) for trial in self.placed[: -len(failed)]}
-        if len(failed) < _KNOWN_ERRORS_IN_A_ROW and survived.issuperset(map(_gist, failed)):
+        survived = {_kind_of_error(trial) for trial in self.placed[: -len(failed)]}
+        if len(failed) < _KNOWN_ERRORS_IN_A_ROW and survived.issuperset(
+            map(_kind_of_error, failed)
+        ):
             return None
         best = min(self.eligible, key=self.loss).values
         return self._untried(self.space.point(best) + x * self._down for x in _CONTROLS) or best
@@ -193,10 +196,10 @@ class Search:
         candidates = self.space.clip(here + moves * np.where(moves < 0, down, up))
         waiting = self.waiting
         uncertainty = surface.uncertainty(candidates, self.points(waiting) if waiting else None)
-        bound = surface.height(candidates) - np.interp(progress, (0, 1), _DARING) * uncertainty
+        bound = surface.height(candidates) - np.interp(progress, (0, 1), _EXPLORATION) * uncertainty
         yield from candidates[bound.argsort()]
 
 
-def _gist(trial: Trial) -> str:
-    """Its error, without the numbers."""
+def _kind_of_error(trial: Trial) -> str:
+    """Its text, without the numbers."""
     return re.sub(r"[\d.e+-]*\d", "", trial.error or "")

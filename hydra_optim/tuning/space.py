@@ -40,7 +40,7 @@ class Space:
         return cls(with_bounds([_axis(cfg, each, addresses) for each in addresses], bounds))
 
     def after(self, scored: list[Values]) -> "Space":
-        """Without the guesses at a scale that these runs of an earlier release disprove."""
+        """Drops each guessed scale that cannot hold these values from an earlier release."""
         return Space(
             [
                 replace(axis, scale=Scale())
@@ -158,7 +158,7 @@ def _named(written: dict[Address, Any], keys: Iterable[str]) -> list[Address]:
     for name in names:
         if name not in known:
             near = ", ".join(nearest(name, known))
-            raise mistake("keys", name, f"the config has no such number. The nearest: {near}.")
+            raise mistake("keys", name, f"the config has no such number. Similar keys are {near}.")
     return [known[name] for name in names]
 
 

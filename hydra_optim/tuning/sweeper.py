@@ -70,7 +70,7 @@ class Sweep:
         folder = self.record.folder
         if not self.record.exists and (folder / "multirun.yaml").exists():
             raise ConfigError(f"{folder} holds another sweep. Use another hydra.sweep.dir.")
-        log.info("After a kill, go on with the same command and hydra.sweep.dir=%s", folder)
+        log.info("If this is interrupted, repeat the command with hydra.sweep.dir=%s", folder)
         batch = self._default_batch(budget) if batch is None else batch
         try:
             search = run_search(
@@ -129,7 +129,8 @@ class Sweep:
                 if ended.status == "waiting" and not ended.error:
                     raise ConfigError(
                         f"Job {trial.number} left no score in {self.record.folder}. The jobs must "
-                        "see that folder. If one was killed, give the same command that folder."
+                        "be able to write to that folder. If a job was killed, repeat the command "
+                        "with that folder as hydra.sweep.dir."
                     )
                 # The public property raises, and prints a line of its own.
                 yield ended, job._return_value if job.status is JobStatus.FAILED else None

@@ -16,15 +16,18 @@ _ABSURD = 1e30  # such as the largest float, which programs return in the place 
 
 @dataclass(frozen=True)
 class Trial:
+    """One call of the objective: the values that it was given, and how it ended."""
+
     number: int
     values: dict[str, Any]
     """By key, as in `{"optimizer.lr": 0.001, "schedule.warmup": "5%"}`."""
     status: Literal["waiting", "finished", "diverged", "failed", "refused"] = "waiting"
-    """`diverged`: by its score. `failed`: it raised. `refused`: with a ConfigError."""
+    """`diverged` if its score was not finite or absurdly bad, `refused` if it raised a ConfigError,
+    and `failed` if it raised another error."""
     score: float | None = None
     """None unless it finished."""
     error: str | None = None
-    """What it raised. A trial that the machine failed has this, and is still waiting."""
+    """The text of what it raised. If the machine was to blame, the trial is still `waiting`."""
 
     @property
     def is_unexplained(self) -> bool:

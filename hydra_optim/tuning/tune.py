@@ -26,30 +26,34 @@ def tune(
     folder: str | os.PathLike[str] | None = None,
     bounds: Mapping[str, Sequence[float | str | None]] | None = None,
 ) -> Found[Config]:
-    """Search for the best lrs, starting from those in `cfg`. It needs no ranges.
+    """Search for the best lrs, starting from those in `cfg`. You need not give any ranges.
 
     Args:
-        objective: Trains with the copy of `cfg` that it is given, and returns a score. A run that
-            returns NaN or inf, or raises at some values only, counts as diverged, and the search
-            backs away from it.
+        objective: Your function. It gets a copy of `cfg` with the values to try, trains with it,
+            and returns a score. If it returns NaN or inf, or raises only at some values, that run
+            counts as diverged, and the search moves away from its values.
         cfg: A DictConfig, a dict or a dataclass. It is not changed.
-        budget: The most calls of `objective`, counting those already in `folder`.
-        mode: Whether a lower or a higher score is better.
-        keys: The dotted keys of positive numbers. By default `optimizer.lr`, and every `lr`,
-            `lr_mult` and `layer_decay` that the rules set. A beta moves by its distance from 1, and
-            whole numbers and durations keep their unit.
-        folder: Where to keep each run's score, so that the same call goes on after a kill. It also
-            gets a preset with the result, and a plot.
-        bounds: The lowest and highest value of any searched key: `{"optimizer.lr": (1e-5, 1e-2)}`.
+        budget: How often `objective` may be called. Runs that `folder` already has count too.
+        mode: `"min"` if a lower score is better, as for a loss, or else `"max"`.
+        keys: The dotted keys to search. Each must hold a positive number or duration. By default
+            they are `optimizer.lr`, and every `lr`, `lr_mult` and `layer_decay` that a rule sets.
+            For a beta or a momentum, the search scales the distance from 1. Whole numbers stay
+            whole, and durations keep their unit.
+        folder: Where to keep each run's score. If the search is interrupted, the same call goes on
+            from there. At the end, the folder also gets a plot, and a preset with the result.
+        bounds: The lowest and the highest value to try, for any of the searched keys, as in
+            `{"optimizer.lr": (1e-5, 1e-2)}`.
 
     Returns:
-        The result, with `.cfg`, `.overrides`, `.best` and `.trials`. Print it for a report.
+        The result. Print it for a report. `.cfg` is a copy of the config with the best values, and
+        `.overrides` gives them for the command line. `.best` is their run, and `.trials` has all.
 
     Raises:
         ConfigError: There is nothing to search, `folder` holds another search, `objective`
             returns no number, or every run diverges.
-        Exception: What `objective` raised, if the machine failed, as with an OSError or a lack of
-            memory, or if it raises at lower lrs too. The same call with `folder` goes on.
+        Exception: What `objective` raised, if the values are not to blame. That is so if the
+            machine failed, as with an OSError or a lack of memory, or if it raises at lower lrs
+            too. Remove the cause, and the same call goes on from `folder`.
 
     >>> import math
     >>> from hydra_optim import compose
@@ -68,7 +72,10 @@ def tune(
     search = run_search(run, cfg, record, budget=budget, mode=mode, keys=keys, bounds=bounds)
     found = Found.of(search, cfg)
     if errors := [trial.error for trial in found.trials if trial.error]:
-        warn(f"{len(errors)} of the runs raised, and counted as diverged. The first: {errors[0]}")
+        warn(
+            f"{len(errors)} of the runs raised an error, and so counted as diverged. The first "
+            f"was: {errors[0]}"
+        )
     if record:
         from hydra_optim.tuning.sensitivity_plot import plot_sensitivity  # matplotlib loads slowly
 

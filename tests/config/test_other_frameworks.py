@@ -97,13 +97,13 @@ FLAT = "[{scheduler: {_target_: fvcore.common.param_scheduler.ConstantParamSched
     ],
 )
 def test_a_rule_does_not_make_up_for_a_schedule(text, ours):
-    with one_warning(f"{text.partition(':')[0]} is not our key.* as {ours},"):
+    with one_warning(f"{text.partition(':')[0]} is not a key of hydra_optim.* as {ours},"):
         build_both(config(text))
 
 
 def test_the_templates_scheduler_after_hydra_has_made_it_a_partial():
     partial = functools.partial(torch.optim.lr_scheduler.StepLR, step_size=1)
-    with one_warning("scheduler is not our key"):
+    with one_warning("scheduler is not a key of hydra_optim"):
         build_both({"optimizer": functools.partial(torch.optim.Adam), "scheduler": partial})
 
 
@@ -192,7 +192,10 @@ def test_another_limit_says_nothing_of_the_norm(text):
     ("cfg", "pattern"),
     [
         ({"optim_wrapper": {"optimizer": ADAMW}}, "Pass cfg.optim_wrapper"),
-        ({"optimizer": {"_component_": "torch.optim.AdamW"}}, "_component_.*our key is _target_"),
+        (
+            {"optimizer": {"_component_": "torch.optim.AdamW"}},
+            "_component_.*name the class under _target_",
+        ),
     ],
 )
 def test_an_optimizer_in_another_layout_is_refused_with_the_fix(cfg, pattern):

@@ -98,7 +98,7 @@ def test_resume_pins_by_itself_but_follows_an_edited_selector(tmp_path, monkeypa
     again = [f"resume={tmp_path / 'run'}", "trainer.max_steps=5"]
     app.train(tmp_path / "branch", *again)
     assert members(tmp_path / "branch") == members(tmp_path / "run")
-    assert "keep the run's: muon" in capsys.readouterr().out
+    assert "they had in this run: muon" in capsys.readouterr().out
     with warnings.catch_warnings(action="default"):
         app.train(tmp_path / "edited", *again, "+group.muon.exclude.name=vision")
     assert "another plan" in capsys.readouterr().err

@@ -317,7 +317,7 @@ def share(**keys):
         (share(points=[[5, 1], [5, 0]]), r"schedule.points: step 5 is listed after step 5"),
         (share(points=[[8, 1], ["50%", 0]]), r"50% is listed after step 8.* steps 5 and 8"),
         (share(points=[[0, 1], [3, -1]]), r"schedule.points at step 3=-1.0: must be at least 0"),
-        (share(points=[[0, 1], [1.0, 0]]), r"points.1.0=1.0: ambiguous"),
+        (share(points=[[0, 1], [1.0, 0]]), r"points.1.0=1.0: this is ambiguous"),
         (share(points=[[0, 1], [5, 0]], between="exponential"), r"step 5=0.0: an exponential"),
         ({"option_schedules": {"betas": RISE}}, r"Name beta1 or beta2"),
         (share(points=[0, 1]), r"points.0=0: expected pairs"),
@@ -337,7 +337,10 @@ def share(**keys):
         ({"option_schedules": {"beta1": RISE, "momentum": RISE}}, r"one option in AdamW"),
         ({"group": rule_for_b(option_schedules={"rho": RISE})}, r"group.b.option_schedules.rho"),
         ({"weight_average": {"decay": {"points": [[2, 1.1]]}}}, r"decay.points at step 2=1.1"),
-        ({"group": rule_for_b(schedule={"kind": "linear", "own_clock": True})}, r"has one clock"),
+        (
+            {"group": rule_for_b(schedule={"kind": "linear", "own_clock": True})},
+            r"count the same steps",
+        ),
         (
             momentum(RISE) | {"schedule": {"_target_": TORCH + "OneCycleLR", "max_lr": 1}},
             r"option_schedules.momentum and OneCycleLR both set the momentum",

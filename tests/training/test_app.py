@@ -49,7 +49,7 @@ def test_the_main_job_learns_the_digits(tmp_path, capsys, monkeypatch):
         ("+trainer.max_epochs=3", "unknown key. Did you mean 'epochs'?"),
         ("epochs=3", "Did you mean 'trainer.epochs'?"),
         ("trainer.epochs=0", "must be above 0"),
-        ("trainer.eval_every=0", "For never, write null"),
+        ("trainer.eval_every=0", "To turn it off, write null"),
         ("trainer.select=bets", "Did you mean 'best'?"),
         ("trainer.init=nowhere", "neither a run's folder nor a weights file"),
         ("augment=lihgt", "Did you mean 'light'?"),

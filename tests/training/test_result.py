@@ -141,7 +141,7 @@ def test_a_head_for_other_classes_is_replaced(made, tmp_path, capsys, names):
         shutil.copytree(made / "photos" / old, f"other/{new}")
     frozen = ("group=linear_probe", "optimizer.lr=0", "trainer.max_steps=1", "seed=1")
     train(tmp_path / "run", *TIMM, "data.root=other", f"trainer.init={made}/run", *frozen)
-    said = "The head is replaced (fc.weight, fc.bias) for other classes: gone: 'red'"
+    said = "The head is replaced (fc.weight, fc.bias), as the classes differ: gone: 'red'"
     assert said in capsys.readouterr().out
     old, new = final_weights(made / "run"), final_weights(tmp_path / "run")
     differ = [name for name in old if not torch.equal(old[name], new[name])]

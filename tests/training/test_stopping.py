@@ -95,7 +95,9 @@ def test_scores_on_other_data_are_not_compared(tmp_path, scripted):
 
 def test_patience_that_cannot_run_out_is_pointed_out(tmp_path, capsys):
     train_toy(tmp_path, "trainer.patience=4")
-    assert "can never stop this run, whose evaluations number 3" in capsys.readouterr().err
+    assert (
+        "can never stop this run, because its number of evaluations is 3" in capsys.readouterr().err
+    )
 
 
 def test_the_result_is_the_weight_average(tmp_path):

@@ -96,7 +96,11 @@ def labelled(label):
     [
         ((), {"model__kind": "tim"}, "model.kind='tim': Did you mean 'timm'"),
         ((), {"model__text__widht": 8}, "model.text.widht=8: unknown key. Did you mean 'width'"),
-        ((), {"model__text__width": 30}, "model.text.width=30 is no multiple of model.text.heads"),
+        (
+            (),
+            {"model__text__width": 30},
+            "model.text.width=30 is not a multiple of model.text.heads",
+        ),
         ((), {"model__text__max_length": 15}, "'a handwritten two' and 'a handwritten three'"),
         ((), {"model__target": "a.B"}, "Write model=custom model._target_=a.B"),
         ((), {"data__image_size": 0}, "data.image_size=0: must be at least 1"),

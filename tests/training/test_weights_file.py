@@ -98,7 +98,7 @@ def test_the_content_tells_the_format(tmp_path, name, save):
 def test_two_models_that_fit_are_a_doubt_unless_they_are_equal(tmp_path):
     student, file = net(), tmp_path / "file.pth"
     torch.save({"student": student.state_dict(), "teacher": net().state_dict()}, file)
-    with pytest.warns(OptimWarning, match="under student and under teacher. Taking the first"):
+    with pytest.warns(OptimWarning, match="under student and under teacher. The first are used"):
         assert_identical(loaded(file)[0], dict(student.state_dict()))
     torch.save({"last": student.state_dict(), "best": student.state_dict()}, file)
     loaded(file)
@@ -131,10 +131,10 @@ def tar(content, buffer):
         (lambda: safetensors.torch.save(net().state_dict())[:-8], "truncated or damaged"),
         (lambda: saved(torch.jit.script(net()), torch.jit.save), "TorchScript"),
         (lambda: saved(net()), r"has torch.nn.modules.*state_dict\(\) by itself"),
-        (lambda: saved(torch.ones(2)), "no tensors by name"),
+        (lambda: saved(torch.ones(2)), "no named tensors"),
         (lambda: saved(adam_state(net())), "Its keys are state, param_groups"),
-        (lambda: saved({"net": nn.Linear(2, 2).state_dict()}), "of another model: stem.weight"),
-        (lambda: saved(nn.Sequential(net(), net()).state_dict()), "of another model"),
+        (lambda: saved({"net": nn.Linear(2, 2).state_dict()}), "for another model: stem.weight"),
+        (lambda: saved(nn.Sequential(net(), net()).state_dict()), "for another model"),
     ],
 )
 def test_what_is_no_weights_file_is_named(tmp_path, make, cause):

@@ -98,11 +98,11 @@ def test_bounds_are_in_the_keys_own_unit(key, start, bounds, expected):
     ("bounds", "message"),
     [
         ({"lrr": (1, 2)}, "does not move this key. Did you mean 'lr'"),
-        ({"seed": (1, 2)}, "name it in `keys`"),
+        ({"seed": (1, 2)}, "add it to `keys`"),
         ((1, 2), "a pair for each key"),
         ({"lr": 1}, "lowest, highest"),
         ({"lr": (1, 2, 3)}, "lowest, highest"),
-        ({"lr": (2, 1)}, "first must be below"),
+        ({"lr": (2, 1)}, "first bound must be below"),
         ({"lr": (-1, 1)}, "below 0"),
         ({"lr": (math.nan, 1)}, "finite"),
         ({"lr": ("low", 1)}, "expected a number"),

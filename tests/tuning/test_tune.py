@@ -189,7 +189,7 @@ def test_an_objective_cannot_change_later_runs():
         ({"budget": 2.5}, "budget=2.5"),
         ({"mode": "maximize"}, "mode='maximize'"),
         ({"keys": []}, "at least one"),
-        ({"keys": ["optimiser.lr"]}, "nearest: optimizer.lr"),
+        ({"keys": ["optimiser.lr"]}, "Similar keys are optimizer.lr"),
         ({"keys": ["optimizer._target_"]}, "expected a number"),
         ({"objective": config()}, "expected a function"),
         ({"cfg": "config.yaml"}, "no lr to search"),

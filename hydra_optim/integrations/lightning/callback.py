@@ -35,7 +35,7 @@ from hydra_optim.integrations.weights import (
 )
 from hydra_optim.selection.model.wrappers import note_fsdp1
 
-_NOT_OURS = {"fed_at": None, "without_adapter": True}
+_SAVED_WITHOUT_ADAPTER = {"fed_at": None, "without_adapter": True}
 
 
 class OptimCallback(Callback):
@@ -60,7 +60,7 @@ class OptimCallback(Callback):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         OptimCallback.__init__(self)
-        if "cfg" in state:  # from when there was one call
+        if "cfg" in state:  # an earlier release kept only the last call
             last = Request(state["cfg"], state["model"], state["monitor"], state["log_updates"])
             state = {"_requests": [last], "_last": last}
         vars(self).update(state)
@@ -248,8 +248,8 @@ class OptimCallback(Callback):
             self.trainees = []  # a new engine has the weights
             if keeps_copies(self._last.cfg):
                 warn(
-                    "Under DeepSpeed, only validation during fit is on the average or the slow "
-                    "weights. This is on the training weights."
+                    "Under DeepSpeed, only validation during fit uses the average or Lookahead's "
+                    "slow weights. This evaluation uses the training weights."
                 )
         self._switch(evaluating=True)
 
@@ -319,7 +319,8 @@ class OptimCallback(Callback):
             saved.update(weights_on_host(added))
 
     def on_load_checkpoint(self, *_: Any, **__: Any) -> None:
-        self._loaded = dict(_NOT_OURS)  # until load_state_dict, which follows if we have a state
+        # Until `load_state_dict`, which follows if the checkpoint has a state of ours.
+        self._loaded = dict(_SAVED_WITHOUT_ADAPTER)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = dict(state_dict)
@@ -331,10 +332,10 @@ class OptimCallback(Callback):
         fed_at = [loaded["fed_at"], *loaded.get("others_fed_at", ())]
         for trainee, step in zip(self.trainees, fed_at, strict=False):
             trainee.fed_at = step
-        # Without that key, it is from when a schedule counted the steps of all optimizers.
+        # Without that key, an earlier release wrote it, whose schedule counted all optimizers.
         counted_all = len(trainer.optimizers) > 1 and "others_fed_at" not in loaded
         for trainee in self.trainees:
-            if isinstance(trainee.clock, ManualClock) and loaded == _NOT_OURS:
+            if isinstance(trainee.clock, ManualClock) and loaded == _SAVED_WITHOUT_ADAPTER:
                 trainee.clock.take_over_steps()
             elif isinstance(trainee.clock, ManualClock) and counted_all:
                 trainee.clock.keep_own_share()

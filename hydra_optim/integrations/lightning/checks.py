@@ -25,7 +25,8 @@ def deepspeed_config(trainer: Trainer) -> dict[str, Any] | None:
 def check_deepspeed_config(config: dict[str, Any]) -> None:
     if "optimizer" in config:
         raise ConfigError(
-            "use_optim takes the place of the DeepSpeed config's optimizer. Remove that."
+            "use_optim takes the place of the DeepSpeed config's optimizer. Remove the key "
+            "'optimizer' from the DeepSpeed config."
         )
     if "scheduler" in config:
         warn("The DeepSpeed config's scheduler is not used. Set schedule in use_optim's config.")
@@ -113,8 +114,8 @@ def warn_of_overruled_weights(trainer: Trainer, runs: Sequence[Run]) -> None:
     if _prunes_for_good(trainer) and any(run.has_eval_weights for run in runs):
         warn(
             "ModelPruning prunes only the training weights, so those are scored and saved, and "
-            "not the average or the slow weights. Give it make_pruning_permanent=False to keep "
-            "the masks, which serve both."
+            "not the average or Lookahead's slow weights. To score and save these, give it "
+            "make_pruning_permanent=False. It then keeps its masks, which apply to any weights."
         )
 
 

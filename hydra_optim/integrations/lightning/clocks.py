@@ -56,7 +56,7 @@ class Clock(abc.ABC):
 
     @abc.abstractmethod
     def measure(self, position: Position) -> Length:
-        """The run as it is now."""
+        """The run's length, by the trainer's present settings."""
 
     def build_scheduler(self, earlier: "Clock | None") -> None:
         """`earlier` served this model before, in a fit that this one goes on from.
@@ -124,7 +124,7 @@ class Clock(abc.ABC):
             )
 
     def _steps_missed(self, total: int, epoch_is_over: bool) -> tuple[float, str] | None:
-        """How many so far, and the words for it. None if it is too early to tell."""
+        """How many steps are missing so far, and the words for a warning. None if too early."""
         return None
 
     def _follows_the_run(self) -> bool:
@@ -132,7 +132,7 @@ class Clock(abc.ABC):
         return self._is_listed() and not vars(self.trainer)["fast_dev_run"]
 
     def _is_listed(self) -> bool:
-        """Not if a callback, such as StochasticWeightAveraging, has put its own in place."""
+        """Whether Lightning has our scheduler. StochasticWeightAveraging replaces it."""
         configs = self.trainer.lr_scheduler_configs
         return any(config.scheduler is self.run.scheduler for config in configs)
 
@@ -167,7 +167,7 @@ class Clock(abc.ABC):
         return f" of {self.name}" if self.name else ""
 
     def _warn_once(self, message: str) -> None:
-        """In place of what the optimizer would say later, of the same fault."""
+        """Warn now, and keep the optimizer from warning of the same fault later."""
         loop_of(self.run.optimizer).checks.schedule.warn_once(message)
 
     def _fits(self, length: Length) -> bool:
@@ -306,7 +306,7 @@ class ManualClock(Clock):
         if scheduler.group_schedules.counts_steps():
             warn(
                 f"The checkpoint's schedule has counted the steps of all optimizers, and so ran "
-                f"too fast. It goes back from step {saved} to step {share}, and its lr with it. "
+                f"too fast. It goes back from step {saved} to step {share}, so the lr jumps. "
                 "For a run without this jump, start again."
             )
 

@@ -17,7 +17,11 @@ from hydra_optim.selection.model.models import Model
 
 
 class OptimMixin(LightningModule):
-    """Makes a `LightningModule` train as a config says. Call `use_optim`, and nothing else.
+    """Makes a `LightningModule` train with the optimizer and the schedule of a config.
+
+    Name it first among your module's bases, and call `use_optim` in place of writing
+    `configure_optimizers`. It also logs each group's lr. If the config has an average of the
+    weights, or Lookahead, those are the weights that get validated and saved.
 
     >>> import hydra_optim, torch
     >>> class Module(OptimMixin, LightningModule):
@@ -40,28 +44,35 @@ class OptimMixin(LightningModule):
         *,
         example: Example | None = None,
     ) -> None:
-        """Call where the layers are made: in `__init__`, `setup` or `configure_model`.
+        """Train `model` as `cfg` says.
 
-        In manual optimization, call it once for each model. `self.optimizers()` has them in the
-        order of the calls. A call for the same parameters replaces the earlier one. During
-        training, that changes the optimizer from the next batch on, as `replan` does.
+        Call this where the layers are made: in `__init__`, `setup` or `configure_model`.
+
+        In manual optimization, call it once for each model. `self.optimizers()` gives their
+        optimizers in the order of the calls.
+
+        A second call for the same parameters replaces the first. During training, such a call
+        changes the optimizer from the next batch on, as `replan` does.
 
         Args:
             cfg: The config, as for `build_optimizer`.
-            model: What the rules name and the optimizer trains. By default, this whole module.
-            monitor: The logged metric that a plateau schedule follows.
-            log_updates: Whether logged steps are measured by a `Monitor`.
+            model: The module to train, or a mapping of names to modules. The rules see parameter
+                names as this model has them. By default it is this whole module.
+            monitor: The name of the logged metric that a `plateau` schedule follows.
+            log_updates: Whether to log each rule's gradient norm and update-to-weight ratio.
             total_steps: The schedule's length, in steps of this optimizer. By default it comes
                 from the trainer, which in manual optimization assumes one step for each batch.
-            example: As for `resolve`. It runs once, in `fit`, so put its batch on `self.device`.
+            example: A function that runs the model once, as for `resolve`. It is called in `fit`,
+                so it must put its batch on `self.device`.
 
         Raises:
-            ConfigError: From `fit`, for a mistake in the config, a `monitor` that is never logged,
-                or a `configure_optimizers` of your own that does not call this class's.
+            ConfigError: `total_steps` is not a whole number above 0. Other mistakes are found in
+                `fit`: one in the config, a `monitor` that is never logged, or a
+                `configure_optimizers` of your own that does not call `super()`.
         """
         private_api.check("lightning_trainer", LightningModule())  # `self` may be half built
         if type(monitor) is int:  # type: ignore[comparison-overlap]
-            fix = "expected a metric's name. Give a length by name, as total_steps."
+            fix = "expected a metric's name. If this is the run's length, write total_steps=."
             raise mistake("use_optim(monitor)", monitor, fix)
         if total_steps is not None:
             total_steps = _whole_steps(total_steps)

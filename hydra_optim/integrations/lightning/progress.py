@@ -21,7 +21,7 @@ class Position(NamedTuple):
     """After some resumes, Lightning counts an empty epoch towards `max_epochs`."""
 
     def epochs_left(self, trainer: Trainer) -> range | None:
-        """This one too."""
+        """The epochs that are still to end, the present one included."""
         epochs = max_epochs(trainer)
         return None if epochs is None else range(self.epoch, epochs - self.epochs_lost)
 

@@ -56,7 +56,7 @@ def in_force(requests: list[Request], last: Request, module: LightningModule) ->
 
 
 def warn_of_unused(requests: list[Request], last: Request, module: LightningModule) -> None:
-    """A call that was trained by, or that the last one narrows or widens, is meant to be over."""
+    """A call is quietly replaced if it has trained, or shares parameters with the last call."""
     trained = last.parameters(module)
     unused = [
         each.name_in(module) or "another model"

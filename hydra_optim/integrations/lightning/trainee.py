@@ -42,6 +42,7 @@ class Trainee:
         self.clock = clock_for(trainer, self.run, request.total_steps, name)
         request.was_built = True
         self.fed_at: int | None = None
+        """The step at which a plateau schedule last got its metric."""
         self._metric_before: object = None
         self._validated = self._validation_feeds = self._has_trained = False
 
@@ -67,7 +68,7 @@ class Trainee:
         batches //= self._trainer.accumulate_grad_batches
         if self._examples and isinstance(self.clock, ManualClock) and steps < 0.75 * batches:
             warn(
-                f"lr_transfer has taken a step to have {self._examples} examples, but the "
+                f"lr_transfer assumed that a step has {self._examples} examples, but the "
                 f"optimizer has taken {steps} steps in {batches} batches. Set "
                 "lr_transfer.batch_size to the examples in one step."
             )
@@ -116,8 +117,8 @@ class Trainee:
         self.run.replan(request.model_in(trainer.lightning_module), cfg, request.example)
         if trainer.world_size > 1 and not held.issuperset(parameters(self.run.optimizer)):
             raise ConfigError(
-                "The new config trains parameters that the ranks would not synchronise, since "
-                "they did not train when the fit began. Use a rule with freeze_until instead."
+                "The new config trains parameters that were frozen when the fit began, so the "
+                "ranks would not synchronise them. Use a rule with freeze_until instead."
             )
         self.request, self.clock.total_steps = request, request.total_steps
         request.was_built = True

@@ -37,17 +37,22 @@ from hydra_optim.selection.examples import Example, run_once
 
 
 class OptimMixin(Checkpoints):
-    """Makes a subclass of `transformers.Trainer` train as a config says. Name it first.
+    """Makes a subclass of `transformers.Trainer` train with a config's optimizer and schedule.
+
+    Name it first among the bases of your class. The config then takes the place of training
+    arguments such as `learning_rate`, `weight_decay`, `optim` and `lr_scheduler_type`.
 
     Args:
         optim_cfg: The config, as for `build_optimizer`. The other arguments are the trainer's.
-        log_updates: Whether logged steps are measured by a `Monitor`.
-        example: As for `resolve`. It runs once, here, so put its batch on the model's device.
+        log_updates: Whether to log each rule's gradient norm and update-to-weight ratio.
+        example: A function that runs the model once, as for `resolve`. It is called when the
+            trainer is made, so it must put its batch on the model's device.
 
     Raises:
-        ConfigError: For a mistake in the config, or a second optimizer or scheduler: in
+        ConfigError: The config has a mistake, or another optimizer or scheduler is given too, in
             `optimizers`, `optimizer_cls_and_kwargs` or the DeepSpeed config. `train()` raises it
-            if anything has taken the place of ours, or if a search could change nothing.
+            if a method or callback has replaced the config's optimizer or scheduler.
+            `hyperparameter_search` raises it for an argument that has no effect under the config.
 
     >>> import transformers
     >>> class Seq2SeqTrainer(OptimMixin, transformers.Seq2SeqTrainer):
@@ -185,7 +190,7 @@ class OptimMixin(Checkpoints):
             if self._optim_scheduler.own_clock:
                 fix = (
                     "the Trainer steps the scheduler after every step. Remove the key, and give "
-                    "durations in steps or epochs. For one lr an epoch, set schedule.every."
+                    "durations in steps or epochs. For one lr in each epoch, set schedule.every."
                 )
                 raise mistake("schedule.own_clock", True, fix)
         self._check_private_api(run)
@@ -333,13 +338,16 @@ class OptimMixin(Checkpoints):
         if self.is_world_process_zero():
             report = self._optim_report or Report(config_of(self._cfg))
             optimizer = self._optim_run.optimizer if self._optim_run else None
-            report.mend_card(Path(self.args.output_dir or "", "README.md"), optimizer)
+            report.correct_card(Path(self.args.output_dir or "", "README.md"), optimizer)
 
     def _evaluate(self, trial: Any, ignore_keys_for_eval: Any, skip_scheduler: bool = False) -> Any:
         metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
         if (scheduler := self._optim_scheduler) and scheduler.needs_metric and not skip_scheduler:
             if self._monitor not in metrics:
-                fix = f"the plateau schedule needs {self._monitor}. There are: {some(metrics, 8)}."
+                fix = (
+                    f"the plateau schedule needs {self._monitor}, but the evaluation gives only "
+                    f"{some(metrics, 8)}."
+                )
                 raise mistake("metric_for_best_model", self.args.metric_for_best_model, fix)
             scheduler.step(metrics[self._monitor])
         return metrics
@@ -361,7 +369,7 @@ class OptimMixin(Checkpoints):
             "the DeepSpeed config's scheduler": self._deepspeed_config.get("scheduler"),
         }
         if given := [name for name, value in others.items() if value]:
-            raise ConfigError(f"optim_cfg takes the place of {some(given)}. Remove that.")
+            raise ConfigError(f"optim_cfg takes the place of {some(given)}. Give only one of them.")
 
     def _keep_ours_under_offload(self) -> None:
         """With `offload_optimizer`, accelerate would put DeepSpeed's own Adam in its place."""
@@ -406,7 +414,10 @@ def _needs_scheduler(config: OptimConfig) -> bool:
 
 
 class Trainer(OptimMixin):
-    """`transformers.Trainer` with one more argument, `optim_cfg`. See `OptimMixin`.
+    """`transformers.Trainer`, with the optimizer and the schedule that `optim_cfg` describes.
+
+    The config takes the place of training arguments such as `learning_rate` and `optim`.
+    `OptimMixin` explains the arguments, and does the same for other subclasses of the Trainer.
 
     >>> import hydra_optim, tempfile, transformers
     >>> args = transformers.TrainingArguments(tempfile.mkdtemp(), use_cpu=True)

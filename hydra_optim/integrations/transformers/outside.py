@@ -77,7 +77,7 @@ class OutsideParameters:
         ]
 
     def average_gradients(self) -> None:
-        """Or the ranks would clip by different norms, and their models would part."""
+        """Without this, the ranks would clip by different norms, and their models drift apart."""
         if not (weights := self._shared()):
             return
         used = torch.tensor([p.grad is not None for p in weights], device=weights[0].device).int()

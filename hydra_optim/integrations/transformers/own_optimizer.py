@@ -65,7 +65,8 @@ class OwnOptimizer:
         if self.failure:
             yield (
                 f"{cause} is not used, and hydra_optim could not see what it would train: "
-                f"{self.failure}. Only the model's parameters are trained. Mend that, or {remove}."
+                f"{self.failure}. Only the model's parameters are trained. Fix that error, or "
+                f"{remove}."
             )
             return
         trained = {name: plan._tensors[name] for name in plan if not plan[name].frozen}

@@ -63,7 +63,7 @@ class Report:
         with temporarily_set(args, **numbers, to_dict=functools.partial(_as_dict, args, facts)):
             yield
 
-    def mend_card(self, path: Path, optimizer: Optimizer | None) -> None:
+    def correct_card(self, path: Path, optimizer: Optimizer | None) -> None:
         """Only the Trainer's own card has this list."""
         card = path.read_text(encoding="utf-8") if path.is_file() else ""
         if found := _CARD_LIST.search(card):
@@ -71,8 +71,8 @@ class Report:
             if optimizer and self._is_replanned(optimizer):
                 items["note"] = "the values above held at the start, and were changed in mid-run"
             ours = "".join(f"- {name}: {value}\n" for name, value in items.items())
-            mended = found[1] + ours + _CARD_ITEM.sub("", found[2])
-            path.write_text(card[: found.start()] + mended + card[found.end() :], encoding="utf-8")
+            listed = found[1] + ours + _CARD_ITEM.sub("", found[2])
+            path.write_text(card[: found.start()] + listed + card[found.end() :], encoding="utf-8")
 
     def _is_replanned(self, optimizer: Optimizer) -> bool:
         pairs = zip(self._attachments or (), built_parts(optimizer).values(), strict=False)

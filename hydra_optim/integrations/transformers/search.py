@@ -38,7 +38,7 @@ class Search:
         unused: Collection[str],
         example: Example | None,
     ) -> None:
-        """`unused` are the arguments that only methods read which we do not run."""
+        """`unused` are the arguments that are read only by the methods that ours replace."""
         for name, value in values.items():
             if name == "max_grad_norm" and not config_of(cfg).grad_clip.limits:
                 continue

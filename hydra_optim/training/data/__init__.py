@@ -1,4 +1,4 @@
-"""Where examples come from: one kind of source a file."""
+"""Where examples come from: each kind of source has a file."""
 
 from omegaconf import DictConfig
 

@@ -1,4 +1,4 @@
-"""A folder of images with one subfolder a class."""
+"""A folder of images with a subfolder for each class."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -63,7 +63,7 @@ class ImageFolder(LabelledSource, UnsplitSource):
         return len(_subfolders(self._folders()[0])) if self.root else None
 
     def _folders(self) -> tuple[Path, Path | None]:
-        root = user_folder(self.root, "data.root", "a folder with one subfolder a class")
+        root = user_folder(self.root, "data.root", "a folder with a subfolder for each class")
         found = {folder.name.lower(): folder for folder in _subfolders(root)}
         train, val = self._find_split(found, TRAIN_NAMES), self._find_split(found, VAL_NAMES)
         # Beside "bus" and "car", a "train" that holds only images is a class.
@@ -71,7 +71,10 @@ class ImageFolder(LabelledSource, UnsplitSource):
             return root, None
         if not val and len(found) > 1:
             if train.name.lower() not in TRAIN_NAMES:
-                warn(f"data.root: {train.name!r} is taken as a class. If not, give it as the root.")
+                warn(
+                    f"data.root: {train.name!r} is taken as a class. If it is the training split, "
+                    "give that folder as data.root."
+                )
                 return root, None
             raise ConfigError(
                 f"data.root={self.root!r}: {train.name!r} could be a class or the training split. "
@@ -91,7 +94,7 @@ class ImageFolder(LabelledSource, UnsplitSource):
             if len(named) > 1:
                 raise ConfigError(
                     f"data.root={self.root!r}: {some(repr(folder.name) for folder in named)} "
-                    f"could each be the split {names[0]!r}. Give that name to the one that is."
+                    f"could each be the split {names[0]!r}. Rename the right one to that."
                 )
             if named:
                 return named[0]
@@ -131,7 +134,10 @@ def _list_classes(root: Path) -> Classes:
             skipped.append(folder)
     if classes and skipped:
         names = some(str(path.relative_to(root)) for path in skipped)
-        warn(f"data.root: left out of {root}, as not an image in a class's folder: {names}.")
+        warn(
+            f"data.root: these are not images in a class's folder, and so are left out of {root}: "
+            f"{names}."
+        )
     return classes
 
 

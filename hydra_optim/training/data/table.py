@@ -60,7 +60,7 @@ def read_table(text: str, columns: Sequence[WantedColumn], origin: str, faults: 
 def _read_json(
     lines: list[str], columns: Sequence[WantedColumn], origin: str, faults: Faults
 ) -> Rows:
-    """An object a line. A list of texts in the last column stands for a row each."""
+    """One object on each line. A list of texts in the last column stands for a row each."""
     for line, text in enumerate(lines, start=1):
         if not text.strip():
             continue

@@ -1,4 +1,4 @@
-"""Text towers: each tokenizes its own text and gives one vector a text."""
+"""Text towers: each tokenizes its own text and gives one vector for each text."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -35,8 +35,8 @@ class SmallText:
     def __post_init__(self) -> None:
         if self.width % self.heads:
             raise ConfigError(
-                f"model.text.width={self.width} is no multiple of model.text.heads={self.heads}. "
-                "Change one of them."
+                f"model.text.width={self.width} is not a multiple of "
+                f"model.text.heads={self.heads}. Change one of them."
             )
 
 

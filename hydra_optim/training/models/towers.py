@@ -37,7 +37,7 @@ class TwoTower(nn.Module):
         return self.text.tokenize(texts)
 
     def forward(self, images: Tensor, **tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """A vector an image and a vector a text. Their dot products are the logits."""
+        """A vector for each image and for each text. Their dot products are the logits."""
         image_vectors = normalize(self.connector(self.vision(images)), dim=-1)
         text_vectors = normalize(self.text(**tokens), dim=-1)
         return image_vectors * self.logit_scale.exp().clamp(max=MAX_SCALE), text_vectors

@@ -1,4 +1,4 @@
-"""metrics.csv, a row a logged step, and the same numbers for TensorBoard."""
+"""metrics.csv, with a row for each logged step, and the same numbers for TensorBoard."""
 
 import csv
 import re

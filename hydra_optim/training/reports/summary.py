@@ -86,7 +86,7 @@ class Summary:
         return [Subject.of_run(Path(j.folder), j.result.get("val_examples")) for j in self.jobs]
 
     def csv(self) -> bytes:
-        """A row a job, in the order of the jobs."""
+        """A row for each job, in the order of the jobs."""
         rows = sorted((row for group in self._rows() for row in group), key=lambda row: row["job"])
         first = ["job", *self._keys, "status", "steps", "val_loss", "val_accuracy"]
         last = ["val_accuracy_mean", "val_accuracy_std", "seeds", "rank", "error", "folder"]
@@ -95,7 +95,7 @@ class Summary:
         return csv_bytes([columns, *([row.get(column) for column in columns] for row in rows)])
 
     def table(self) -> str:
-        """A row a job, the best setting first, then the errors in full."""
+        """A row for each job, the best setting first, then the errors in full."""
         averaged = len(self.settings) < len(self.jobs)
         seed = ["seed"] if "seed" in self._varied else []
         mean = ["mean ± std"] if averaged else []

@@ -59,7 +59,10 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError) as error:
-        raise RunError(f"{path} holds more than tensors and plain data. Refusing it.") from error
+        raise RunError(
+            f"{path} holds more than tensors and plain data. It was not loaded, because that "
+            "could run code. Use a checkpoint that this trainer wrote."
+        ) from error
     found = state.get("format") if isinstance(state, dict) else None
     if found != FORMAT:
         raise RunError(

@@ -19,7 +19,7 @@ from hydra_optim.training.runs.folder import RunFolder
 def as_planned_then(
     cfg: DictConfig, model: nn.Module, source: RunFolder
 ) -> tuple[DictConfig, list[str]]:
-    """The config to train with, and the rules that it pins. A selector that was edited is meant."""
+    """The config to train with, and the rules that it pins. An edited selector is not pinned."""
     try:
         then = json.loads((source.path / "plan.json").read_bytes())
     except (OSError, ValueError):  # the load then warns of whatever has moved

@@ -108,10 +108,10 @@ class RunFolder:
                     Inputs(**stored["inputs"]) if "inputs" in stored else None,
                 )
         except (FileNotFoundError, NotADirectoryError):
-            fix = "Give resume= the folder that a run printed, or start anew in an empty one."
+            fix = "Give the folder that a run printed, or start a new run in an empty folder."
             if (self.path / "multirun.yaml").exists():
-                fix = "To go on with this sweep, repeat its command with it as hydra.sweep.dir."
-            raise ConfigError(f"{self.path} has no run.yaml, so it is no run. {fix}") from None
+                fix = "To go on with this sweep, repeat its command with this as hydra.sweep.dir."
+            raise ConfigError(f"{self.path} has no run.yaml, so it is not a run. {fix}") from None
         except (yaml.YAMLError, KeyError, TypeError, ValueError):
             raise RunError(f"{path} is damaged. Restore it, or use another folder.") from None
         raise RunError(f"{path} has format {stored['format']}. Upgrade hydra_optim to read it.")

@@ -47,8 +47,8 @@ def class_changes(before: Inputs, now: Inputs) -> str:
 def refuse_other_classes(before: Inputs, now: Inputs) -> None:
     if changes := class_changes(before, now):
         raise ConfigError(
-            f"resume: the data's classes are not the run's ({changes}). Put them back or, to "
-            "train on from its weights with a new head, give the run to trainer.init."
+            f"resume: the data's classes are not the run's ({changes}). Restore the classes. Or, "
+            "to start from the run's weights with a new head, give its folder to trainer.init."
         )
     if before.train_examples not in (None, now.train_examples):
         warn(

@@ -154,7 +154,7 @@ class Classification(Task):
             found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
             raise ConfigError(
                 f"model: its output is {found}, but the data needs logits of shape "
-                f"({len(images)}, {self._class_count}). Give it one output a class."
+                f"({len(images)}, {self._class_count}). Give it one output for each class."
             )
         return logits
 
