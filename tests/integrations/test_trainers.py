@@ -7,6 +7,7 @@ from timm.optim import Muon
 
 from tests.integrations.examples import shared_setup, weights
 from tests.integrations.trainers import SAVED_STEP, TRAINERS, Job, lightning, own_loop
+from tests.optimizers.muon_cases import iterating_in_fp32
 
 pytestmark = pytest.mark.filterwarnings("error::hydra_optim.OptimWarning")
 
@@ -69,18 +70,17 @@ def by_hand(muon, lookahead, clip=None):
     return start, weights(model)
 
 
-def assert_same_training(actual, start, expected, tolerance=1e-4):
-    assert (actual - expected).norm() < tolerance * (expected - start).norm()
+def assert_same_training(actual, start, expected):
+    assert (actual - expected).norm() < 1e-4 * (expected - start).norm()
 
 
 @each_trainer
 @each_optimizer
+@iterating_in_fp32()
 def test_training_equals_hand_built_optimizers(trainer, muon, lookahead):
     result = trainer(Job(overrides(muon, lookahead)))
     assert result.steps_run == STEPS
-    # A sync may differ in its last bit, which Muon's iterations in bf16 magnify.
-    tolerance = 3e-3 if muon and lookahead else 1e-4
-    assert_same_training(result.weights, *by_hand(muon, lookahead), tolerance)
+    assert_same_training(result.weights, *by_hand(muon, lookahead))
 
 
 @each_trainer
