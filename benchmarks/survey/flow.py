@@ -5,6 +5,7 @@ module around them; a layer that repeats from block to block is neither an input
 """
 
 import contextvars
+import fnmatch
 import math
 import re
 import warnings
@@ -19,7 +20,7 @@ import torch
 from torch import nn
 
 from benchmarks.survey.checks import DECAY, EXAMPLES, LOW, planned
-from benchmarks.survey.trace import cached_trace, record
+from benchmarks.survey.trace import cached_trace, call, record
 from hydra_optim.selection import examples
 
 MOST_LAYERS_AT_ONE_DEPTH = 6
@@ -38,6 +39,15 @@ class Specimen:
     """For the trace. Code that branches on values needs the CPU."""
     headless: tuple[str, ...] = ()
     """The paths of parts that give features, with no projection."""
+    run: Callable | None = None
+    """Takes the model and the inputs, where training does more than call the model."""
+    first: str = ""
+    """Globs of input layers that the trace misses, from a reading of the model's code."""
+    hidden: str = ""
+    """The same for hidden matrices, which it also leaves open in a very shallow model."""
+
+    def call(self, model, inputs):
+        return call(partial(self.run, model) if self.run else model, inputs)
 
 
 class Suite:
@@ -66,8 +76,7 @@ def _example(specimen):
     """It has run already, on the specimen's own device, and holds for any model of these names."""
     with torch.device(specimen.device):
         model, inputs = specimen.build(), specimen.inputs()
-        alive = weakref.proxy(model)
-        run = partial(alive, **inputs) if isinstance(inputs, dict) else partial(alive, *inputs)
+        run = partial(specimen.call, weakref.proxy(model), inputs)
         examples.record(model, example := examples.run_once(run))
     return example
 
@@ -75,7 +84,7 @@ def _example(specimen):
 def _record(specimen):
     torch.manual_seed(0)
     with torch.device(specimen.device):
-        return record(specimen.build(), specimen.inputs())
+        return record(specimen.build(), specimen.inputs(), specimen.call)
 
 
 def _paths_above(name):
@@ -100,6 +109,12 @@ class Judge:
         self.tensors = dict(model.named_parameters())
         self.modules = dict(model.named_modules())
         self.weights = [name for name in trace.before if self.tensors[name].requires_grad]
+        self.stated_first, self.stated_hidden = map(self._named, (specimen.first, specimen.hidden))
+
+    def _named(self, globs):
+        found = [fnmatch.filter(self.tensors, glob) for glob in globs.split()]
+        assert all(found), f"one of {globs} fits no parameter"
+        return set().union(*found)
 
     def checks(self):
         if not hasattr(self.model, "group_matcher"):
@@ -184,7 +199,8 @@ class Judge:
     def head(self, preset, is_in_head):
         plan = planned(self.model, preset)
         yield from (f"{n} is not in the head" for n in self.last if not is_in_head(plan[n]))
-        for name in self.trunk - self.trace.tables:  # a table may be tied to the head
+        stated = self.stated_first | self.stated_hidden
+        for name in (self.trunk | stated) - self.trace.tables:  # a table may be tied to the head
             if is_in_head(plan[name]):
                 yield f"{name} is in the head"
 
@@ -197,6 +213,10 @@ class Judge:
                     yield f"{name} is on Muon"
             elif not on_muon and name in self.trunk and self._is_plain_matrix(name):
                 yield f"{name} is not on Muon"
+        yield from (f"{n} is on Muon" for n in self.stated_first if "muon" in plan[n].rules)
+        yield from (
+            f"{n} is not on Muon" for n in self.stated_hidden if "muon" not in plan[n].rules
+        )
 
     def _is_plain_matrix(self, name):
         """Routers, filters over one channel, and what feeds attention scores may stay off Muon."""

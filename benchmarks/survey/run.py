@@ -14,6 +14,7 @@ import argparse
 from collections import Counter
 
 from benchmarks.survey import (
+    fields,
     libraries,
     other_libraries,
     sampled,
@@ -42,6 +43,7 @@ SUITES = {
 UNSEEN = {
     "spandrel": Suite(unseen.spandrel_models),
     "pytorchvideo": Suite(unseen.pytorchvideo_models),
+    **{title: Suite(models) for title, models in fields.LIBRARIES.items()},
 }
 MOST_WARNED_OR_REFUSED = 0.1
 

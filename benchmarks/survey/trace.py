@@ -9,9 +9,10 @@ import hashlib
 import json
 import os
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch import nn
@@ -134,12 +135,23 @@ class Trace:
         return self.output.difference(*self.gradient_before.values()) - self.tables
 
 
-def record(model, inputs):
-    """Run `model(**inputs)`, or `model(*inputs)`, in training mode."""
+def call(model, inputs):
+    return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+
+
+def record(model, inputs, run=call):
+    """Trace `run(model, inputs)`, in training mode."""
     recorder = _Recorder(model, inputs)
-    with torch.no_grad(), recorder:
+    scripted = torch.jit.ScriptFunction.__call__
+
+    def as_one_call(function, *args, **kwargs):
+        """TorchScript runs no Python, so the mode would not see it."""
+        return recorder.__torch_function__(partial(scripted, function), (), args, kwargs)
+
+    seen = mock.patch.object(torch.jit.ScriptFunction, "__call__", as_one_call)
+    with torch.no_grad(), seen, recorder:
         model.train()
-        output = model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+        output = run(model, inputs)
     uses = {
         index: [kind, f"{past.weights:x}", f"{past.gradient:x}"]
         for index, (kind, past) in recorder.uses.items()
