@@ -114,7 +114,9 @@ def tianshou_models():
             on_trunk(continuous.ContinuousCritic, {"action_shape": 6, "concat": True}),
             noise((2, 11), (2, 6)),
         ),
-        "FullQuantileFunction": small(with_proposals, noise((2, 11)), run=propose),
+        "FullQuantileFunction": small(
+            with_proposals, noise((2, 11)), run=propose, last="fraction_model.net.weight"
+        ),
     }
 
 

@@ -43,6 +43,8 @@ class Specimen:
     """Takes the model and the inputs, where training does more than call the model."""
     first: str = ""
     """Globs of input layers that the trace misses, from a reading of the model's code."""
+    last: str = ""
+    """The same for output layers. The trace takes what runs under `no_grad` for a later layer."""
     hidden: str = ""
     """The same for hidden matrices, which it also leaves open in a very shallow model."""
 
@@ -109,7 +111,8 @@ class Judge:
         self.tensors = dict(model.named_parameters())
         self.modules = dict(model.named_modules())
         self.weights = [name for name in trace.before if self.tensors[name].requires_grad]
-        self.stated_first, self.stated_hidden = map(self._named, (specimen.first, specimen.hidden))
+        stated = map(self._named, (specimen.first, specimen.last, specimen.hidden))
+        self.stated_first, self.stated_last, self.stated_hidden = stated
 
     def _named(self, globs):
         found = [fnmatch.filter(self.tensors, glob) for glob in globs.split()]
@@ -117,11 +120,15 @@ class Judge:
         return set().union(*found)
 
     def checks(self):
-        if not hasattr(self.model, "group_matcher"):
+        """A preset is left out if the model has nothing for it, since it is rightly refused."""
+        matrices = {name for name, tensor in self.tensors.items() if tensor.ndim > 1}
+        if len(matrices) > 1 and not hasattr(self.model, "group_matcher"):
             yield "layer_decay", self.layer_decay
-        yield "muon", self.muon
+        if matrices - self.first - self.last:
+            yield "muon", self.muon
         if self.last:
             yield "head_highlr", partial(self.head, "head_highlr", lambda entry: entry.lr > 1)
+        if self.last and matrices - self.last:
             yield "linear_probe", partial(self.head, "linear_probe", lambda e: not e.frozen)
         if self.vision is not None:
             yield "vision_lowlr", self.vision_lowlr
@@ -165,7 +172,11 @@ class Judge:
         def shapes(path):
             return [tensor.shape for tensor in self.modules[path].parameters()]
 
-        pairs = ((one, other) for (one, _), (other, _) in self.blocks_in_series)
+        pairs = [(one, other) for (one, _), (other, _) in self.blocks_in_series]
+        for path in self.modules:  # blocks that are attributes of their own, as `B1` and `B2` are
+            following = re.sub(r"(?<=[^.\d])\d+$", lambda number: str(int(number[0]) + 1), path)
+            if following != path and following in self.modules:
+                pairs.append((path, following))
         return {path for pair in pairs if shapes(pair[0]) == shapes(pair[1]) for path in pair}
 
     @cached_property
@@ -177,7 +188,7 @@ class Judge:
 
     @cached_property
     def last(self):
-        last = self.trace.last.intersection(self.weights) - self.repeated
+        last = self.trace.last.intersection(self.weights) - self.repeated | self.stated_last
         return {name for name in last if not any(_inside(name, path) for path in self.headless)}
 
     @cached_property
@@ -194,7 +205,7 @@ class Judge:
         if (base := getattr(self.model, "base_model_prefix", None)) in self.members:
             closed |= set(self.weights) - self.members[base]  # transformers' word for the trunk
         near_the_end = 2 * max(len(self.trace.last), 1)
-        return {name for name in self.weights if after[name] > near_the_end} - closed
+        return {name for name in self.weights if after[name] > near_the_end} - closed - self.last
 
     def head(self, preset, is_in_head):
         plan = planned(self.model, preset)
@@ -249,7 +260,7 @@ class Judge:
 
     def _falls(self, n, earlier):
         for name, depth in n.items():
-            for other in (self.trace.before[name] - self.trace.last) & earlier.keys():
+            for other in (self.trace.before[name] - self.trace.last - self.last) & earlier.keys():
                 if earlier[other] < depth:
                     yield f"{name} has n={depth}, after a layer with n={earlier[other]}"
 

@@ -1,7 +1,7 @@
 """Check the stock presets on real architectures, built on the meta device.
 
     python -m benchmarks.survey                                   # all that were fitted to
-    python -m benchmarks.survey spandrel pytorchvideo             # two that were not
+    python -m benchmarks.survey unseen                            # those that were not
     python -m benchmarks.survey timm diffusers --models swin Flux
     python -m benchmarks.survey torchvision --example             # as with example=
 
@@ -39,12 +39,11 @@ SUITES = {
     "torch_geometric": Suite(other_libraries.geometric_models),
     "pytorchcv": Suite(sampled.pytorchcv_models),
     "braindecode": Suite(sampled.braindecode_models),
-}
-UNSEEN = {
-    "spandrel": Suite(unseen.spandrel_models),
-    "pytorchvideo": Suite(unseen.pytorchvideo_models),
+    "spandrel": Suite(sampled.spandrel_models),
+    "pytorchvideo": Suite(sampled.pytorchvideo_models),
     **{title: Suite(models) for title, models in fields.LIBRARIES.items()},
 }
+UNSEEN = {title: Suite(models) for title, models in unseen.LIBRARIES.items()}
 MOST_WARNED_OR_REFUSED = 0.1
 
 
@@ -74,18 +73,20 @@ def passes(plans):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     known = SUITES | UNSEEN
-    parser.add_argument("libraries", nargs="*", help=f"of {', '.join(known)}")
+    parser.add_argument("libraries", nargs="*", help=f"of {', '.join(known)}, or unseen")
     parser.add_argument("--models", nargs="+", default=[""], help="parts of their names")
     parser.add_argument("--example", action="store_true", help="record the flow from a run")
     options = parser.parse_args(arguments)
     WITH_EXAMPLES.set(options.example)
-    if unknown := set(options.libraries) - known.keys():
+    titles = [t for given in options.libraries for t in (UNSEEN if given == "unseen" else [given])]
+    if unknown := set(titles) - known.keys():
         parser.error(f"no library is called {', '.join(unknown)}")
     plans = Counter()
-    for title in options.libraries or SUITES:
+    for title in titles or SUITES:
         suite = known[title]
         if names := [name for name in suite.names() if any(p in name for p in options.models)]:
             plans += run_suite(title, suite, names)
     if not plans:
         parser.error(f"no model's name contains any of {options.models}")
+    print("In all:", ", ".join(f"{plans[verdict]} {verdict.name.lower()}" for verdict in Verdict))
     return 0 if passes(plans) else 1

@@ -1,55 +1,109 @@
-"""Two libraries that no role was fitted to. Keep it so: their score estimates that on a new one."""
+"""Libraries that no role was fitted to. Keep it so: their score estimates that on a new one."""
 
-import inspect
-import pkgutil
 from functools import cache, partial
-from importlib import import_module
 
-import torch
-from torch import nn, zeros
+from torch import rand
 
-from benchmarks.survey.flow import Specimen
-from benchmarks.survey.libraries import on_cpu
-
-# These need other arguments or another input.
-_LEFT_OUT = (
-    "AuraSR DAT DRUNet DnCNN GFPGAN HAT IPT LaMa MMRealSR SAFMN SAFMNBCIE SPAN Swin2SR SwinIR "
-    "Uformer"
-)
+from benchmarks.survey.fields import noise, small, words
 
 
 @cache
-def spandrel_models():
-    """The first class of each architecture that builds with its defaults, on a small image."""
-    from spandrel import architectures
+def torchrl_models():
+    """Its networks for DQN and DDPG."""
+    from torchrl.modules.models import models
 
-    found = {}
-    for package in pkgutil.iter_modules(architectures.__path__):
-        module = import_module(f"{architectures.__name__}.{package.name}")
-        exported = (getattr(module, name) for name in getattr(module, "__all__", ()))
-        cls = next((c for c in exported if inspect.isclass(c) and issubclass(c, nn.Module)), None)
-        if cls and package.name not in _LEFT_OUT.split():
-            image = torch.rand(1, 3, 64, 64)
-            found[package.name] = Specimen(on_cpu(cls), partial(tuple, [image]), device="cpu")
-    return found
+    def specimen(name, shapes, *arguments, hidden=""):
+        def build():
+            model = getattr(models, name)(*arguments)
+            model(*noise(*shapes)())  # its layers are lazy
+            return model
 
+        return small(build, noise(*shapes), hidden=hidden)
 
-@cache
-def pytorchvideo_models():
-    """One size of each convolutional classifier in its hub."""
-    from pytorchvideo.models import hub
-
-    def clip(frames, size=224):
-        return zeros(2, 3, frames, size, size)
-
-    inputs = {
-        "c2d_r50": lambda: (clip(8),),
-        "csn_r101": lambda: (clip(32),),
-        "efficient_x3d_xs": lambda: (clip(4, 160),),
-        "i3d_r50": lambda: (clip(8),),
-        "r2plus1d_r50": lambda: (clip(16),),
-        "slow_r50": lambda: (clip(8),),
-        "slowfast_r50": lambda: ([clip(8), clip(32)],),
-        "x3d_xs": lambda: (clip(4, 160),),
+    state, screen, action = (2, 11), (2, 3, 64, 64), (2, 6)
+    return {
+        "DuelingMlpDQNet": specimen("DuelingMlpDQNet", [state], 6),
+        "DuelingCnnDQNet": specimen("DuelingCnnDQNet", [screen], 6),
+        "DdpgMlpActor": specimen("DdpgMlpActor", [state], 6, hidden="mlp.2.weight"),
+        "DdpgCnnActor": specimen("DdpgCnnActor", [screen], 6),
+        "DdpgMlpQNet": specimen("DdpgMlpQNet", [state, action], hidden="mlp2.0.weight"),
+        "DdpgCnnQNet": specimen("DdpgCnnQNet", [screen, action]),
     }
-    return {name: Specimen(getattr(hub, name), given, "") for name, given in inputs.items()}
+
+
+@cache
+def facenet_models():
+    """All four of its networks."""
+    import facenet_pytorch as facenet
+
+    def specimen(build, size, hidden="conv[23].weight"):
+        return small(build, noise((2, 3, size, size)), vision="", hidden=hidden)
+
+    return {
+        "PNet": specimen(partial(facenet.PNet, pretrained=False), 12),
+        "RNet": specimen(partial(facenet.RNet, pretrained=False), 24),
+        "ONet": specimen(partial(facenet.ONet, pretrained=False), 48),
+        "InceptionResnetV1": specimen(facenet.InceptionResnetV1, 96, hidden=""),
+    }
+
+
+@cache
+def rtdl_models():
+    """All three of its networks for tables."""
+    import rtdl_revisiting_models as rtdl
+
+    sizes = {"d_in": 11, "d_out": 6, "n_blocks": 3, "d_block": 32}
+    residual = {"d_hidden_multiplier": 2, "dropout1": 0.1, "dropout2": 0}
+    columns = {"n_cont_features": 11, "cat_cardinalities": [20, 20], "d_out": 6}
+    return {
+        "MLP": small(
+            partial(rtdl.MLP, **sizes, dropout=0.1),
+            noise((2, 11)),
+            hidden="blocks.[12].linear.weight",
+        ),
+        "ResNet": small(partial(rtdl.ResNet, **sizes, **residual), noise((2, 11))),
+        "FTTransformer": small(
+            partial(rtdl.FTTransformer, **columns, **rtdl.FTTransformer.get_default_kwargs()),
+            lambda: (rand(2, 11), words(2, 2)),
+            first="cont_embeddings.weight",
+            hidden="*.W_[qkv].weight",
+        ),
+    }
+
+
+@cache
+def demucs_models():
+    """Its first and its latest network. torchaudio has the one between them."""
+    from demucs.demucs import Demucs
+    from demucs.htdemucs import HTDemucs
+
+    sources, song = ["bass", "drums"], noise((1, 2, 8000))
+    return {
+        "Demucs": small(partial(Demucs, sources, channels=16, depth=5), song),
+        "HTDemucs": small(partial(HTDemucs, sources, channels=16, use_train_segment=False), song),
+    }
+
+
+@cache
+def denoising_diffusion_models():
+    """Its denoisers for images and for series."""
+    import denoising_diffusion_pytorch as diffusion
+    from denoising_diffusion_pytorch.simple_diffusion import UViT
+
+    image = noise((2, 3, 16, 16), (2,))
+    karras = {"image_size": 16, "dim": 16, "channels": 3, "num_blocks_per_stage": 2}
+    return {
+        "Unet": small(partial(diffusion.Unet, 16), image),
+        "Unet1D": small(partial(diffusion.Unet1D, 16), noise((2, 3, 16), (2,))),
+        "KarrasUnet": small(partial(diffusion.KarrasUnet, **karras), image),
+        "UViT": small(partial(UViT, 16), image),
+    }
+
+
+LIBRARIES = {
+    "torchrl": torchrl_models,
+    "facenet_pytorch": facenet_models,
+    "rtdl_revisiting_models": rtdl_models,
+    "demucs": demucs_models,
+    "denoising_diffusion_pytorch": denoising_diffusion_models,
+}

@@ -13,8 +13,13 @@ from hydra_optim.config.validation import read_config
 from hydra_optim.planning.plan import Plan
 from hydra_optim.planning.resolve import plan_for
 from hydra_optim.selection.examples import Example, record
-from hydra_optim.selection.model.frozen import FROZEN_BY_RULES, is_frozen_by_rules, owner_of
-from hydra_optim.selection.model.inventory import Inventory, Slot
+from hydra_optim.selection.model.inventory import (
+    FROZEN_BY_RULES,
+    Inventory,
+    Slot,
+    is_frozen_by_rules,
+    owner_of,
+)
 from hydra_optim.selection.model.models import Model, as_module
 
 

@@ -13,8 +13,8 @@ from hydra_optim.config.schema import Rule
 from hydra_optim.planning.planned import Split
 from hydra_optim.planning.rules import MAIN, Outcome, stack
 from hydra_optim.planning.targets import Target
-from hydra_optim.selection.model.class_names import lineage
 from hydra_optim.selection.model.inventory import ParameterInfo
+from hydra_optim.selection.model.patterns import lineage
 
 Shape = tuple[int, ...]
 

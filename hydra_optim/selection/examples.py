@@ -27,13 +27,13 @@ _FORM = "Give a function without arguments, such as example=lambda: loss_of(mode
 
 @dataclass(frozen=True, eq=False)
 class Recording:
-    """It holds no tensor and no module, so it outlives sharding and casts."""
+    """What a run showed. It holds no tensor and no module, so it outlives sharding and casts."""
 
     names: list[str]
     graph: Graph
 
     def graph_of(self, inventory: Inventory) -> Graph | None:
-        """None if the model has gained or lost parameters since."""
+        """The recorded graph, or None if the model has gained or lost parameters since."""
         return self.graph if inventory.names == self.names else None
 
     def __deepcopy__(self, memo: object) -> "Recording":
@@ -44,7 +44,7 @@ class Recording:
 
 
 class RunOnce:
-    """An example for those who plan several times. It runs again only if the model has changed."""
+    """An example that is used for several plans. It runs again only if the model has changed."""
 
     def __init__(self, example: Example) -> None:
         self.example = example

@@ -55,7 +55,7 @@ class Match:
 @dataclass(frozen=True)
 class Layers:
     above: dict[int, int]
-    """By position in `Inventory.parameters`."""
+    """The layers above each parameter, by its position in `Inventory.parameters`."""
     by_slot: dict[int, int]
     warning: str | None
 
@@ -132,7 +132,8 @@ class Matcher:
         counted = timm_depths(inventory, f"{key}.layer_decay")
         above, warning = counted.get(inventory.root), None
         if above is None or order:
-            embeddings, head = self._by_role("embedding", key), self._by_role("head", key)
+            embeddings = self._by_role("embedding", key)
+            head = self._by_role("head", key)
             depths = Depths(
                 self._structure,
                 self._towers,
@@ -143,8 +144,13 @@ class Matcher:
                 embeddings,
                 head,
             )
-            depths.lift_outputs(self._built_in.heads.slots)
+            in_doubt = self._built_in.doubts.heads
+            depths.lift_outputs(self._structure.flow.last_weights, self._built_in.heads.slots)
+            depths.lift_outputs(in_doubt, head)
             above, warning = depths.above, order_warning(self._structure, depths, selected, key)
+            if not (warning or order) and any(above.get(slot) for slot in in_doubt & selected):
+                # A head would train at the full lr, so the doubt about it is one about depth.
+                warning = next(iter(self._warnings_in_role["head"]), None)
         layers = by_parameter(self._structure, self._towers.all, above, indices, key)
         by_slot = {slot: layers[inventory.slots[slot].parameter.index] for slot in selected}
         return Layers(layers, by_slot, warning)
@@ -263,7 +269,10 @@ class Matcher:
         self._warnings.append(message)
 
     def _warn_of_base_60(self, entries: list[str], key: str) -> None:
-        """The last block, or one of a run of neighbours, is surely meant as a number."""
+        """Warn of an index that YAML may have made from an unquoted slice, as it reads 1:2 as 62.
+
+        The last block, or one of a run of neighbours, is surely meant as a number.
+        """
         for entry in entries:
             if not (isinstance(entry, BareIndex) and (written := entry.as_slice)):
                 continue

@@ -328,3 +328,96 @@ def test_blocks_in_series_that_an_earlier_branch_runs_side_by_side(is_run):
     model = NamedEarlier()
     found = depths(model, (lambda: model(X)) if is_run else None)
     assert found == by_path(model, {"a": 3, "blocks.0": 2, "blocks.1": 1, "out": 0})
+
+
+class Fields(Parts):
+    """Each step updates a second state, and nothing reads that of the last step."""
+
+    def __init__(self):
+        updates = nn.ModuleList(s.Through(to_state=nn.Linear(8, 5)) for _ in range(2))
+        reads = nn.ModuleList(nn.Linear(5, 8) for _ in range(2))
+        super().__init__(a=nn.Linear(4, 8), updates=updates, reads=reads, out=nn.Linear(8, 2))
+
+    def forward(self, x, state):
+        x = self.a(x)
+        for read, update in zip(self.reads, self.updates, strict=True):
+            x = x + read(state)
+            state = update(x)
+        return self.out(x)
+
+
+def test_a_layer_whose_twin_before_it_is_hidden_leaves_no_doubt():
+    model = Fields()
+    assert selected(model, role="head") == under(model, "out")
+    assert not match(model, role="head").warnings
+
+
+def test_twins_in_an_order_that_was_only_guessed_stay_in_doubt():
+    model = Mapped()
+    model.ends = nn.ModuleList(s.Through(to_output=nn.Linear(8, 2)) for _ in range(2))
+    assert "ends.0.to_output, ends.1.to_output" in match(model, role="head").warnings[0]
+
+
+class ExitInStack(Parts):
+    def __init__(self):
+        layers = nn.ModuleList([nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 3)])
+        super().__init__(layers=layers, head=nn.Linear(8, 2))
+
+    def forward(self, x, with_side=False):
+        x = self.layers[1](self.layers[0](x))
+        return self.layers[2](x) if with_side else self.head(x)
+
+
+def test_layer_decay_warns_of_a_layer_that_may_be_a_head_and_the_advice_lifts_it():
+    model = ExitInStack()
+    message = the_warning(model, compose("group=layer_decay"))
+    assert "output layer" in message and "layers.2" in message
+    plan = resolve(model, compose("group=layer_decay", *re.findall(r"'(\+\S+)'", message)))
+    assert plan["layers.2.weight"].lr == plan["head.weight"].lr > plan["layers.1.weight"].lr
+
+
+class Series(nn.Sequential):
+    """A library's own container, whose class says nothing about what it holds."""
+
+
+@pytest.mark.parametrize("is_run", [False, True])
+def test_two_containers_of_one_class_are_no_blocks(is_run):
+    convs = Series(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 6), nn.Flatten())
+    model = s.Through(cnn=convs, dnn=Series(nn.Linear(4, 8), nn.Linear(8, 9)))
+    example = (lambda: model(IMAGE)) if is_run else None
+    assert selected(model, example=example, role="head") == under(model, "dnn.1")
+
+
+class Columns(Parts):
+    """Each layer has a piece in each list. Those of `filters` read only the input."""
+
+    def __init__(self):
+        super().__init__(a=nn.Linear(4, 8))
+        for name, takes in (("filters", 4), ("mixes", 8), ("gates", 8)):
+            setattr(self, name, nn.ModuleList(nn.Linear(takes, 8) for _ in range(3)))
+        self.ends = nn.ModuleList([s.Through(up=nn.Linear(8, 8), out=nn.Linear(8, 2))])
+
+    def forward(self, given):
+        x = self.a(given)
+        for scale, mix, gate in zip(self.filters, self.mixes, self.gates, strict=True):
+            x = gate(mix(x * scale(given)))
+        return self.ends[0](x)
+
+
+@pytest.mark.parametrize("is_run", [False, True])
+def test_short_lists_that_take_turns_are_counted_layer_by_layer(is_run):
+    model = Columns()
+    found = depths(model, (lambda: model(X)) if is_run else None)
+    order = [f"{name}.{number}" for number in range(3) for name in ("mixes", "gates")]
+    assert [found[f"{path}.weight"] for path in order] == [7, 6, 5, 4, 3, 2]
+    assert [found[f"filters.{number}.weight"] for number in range(3)] == [8, 6, 4]
+
+
+def test_two_small_blocks_after_the_stack_each_have_a_depth():
+    def pair():
+        return s.Through(wide=nn.Linear(8, 8), narrow=nn.Linear(8, 8))
+
+    ups, out = nn.Sequential(pair(), pair()), nn.Linear(8, 2)
+    model = s.Through(a=nn.Linear(4, 8), blocks=s.stack(2), mid=pair(), ups=ups, out=out)
+    layers = {"a": 6, "blocks.0": 5, "blocks.1": 4, "mid": 3, "ups.0": 2, "ups.1": 1, "out": 0}
+    assert depths(model) == by_path(model, layers)

@@ -419,3 +419,49 @@ def test_code_that_needs_values_is_refused_on_the_meta_device():
     model = Forkless().to("meta")
     with pytest.raises(ConfigError, match="meta device has no values"):
         resolve(model, compose(), example=lambda: model.loss(X).tolist())
+
+
+def test_an_example_is_refused_once_zero_3_has_cut_up_the_model():
+    model = mlp(4, 8, 2)
+    weight = model[0].weight
+    weight.ds_shape, weight.data = weight.shape, torch.empty(0)  # as DeepSpeed leaves it
+    with pytest.raises(ConfigError, match=r"ZeRO-3.*Leave the example out"):
+        resolve(model, compose("group=head_highlr"), example=lambda: pytest.fail("it ran"))
+
+
+def test_a_table_of_classes_is_in_the_head_even_if_the_labels_pick_a_row():
+    model = Parts(body=mlp(4, 8, 8, 8, 8), aim=nn.Linear(8, 6), items=nn.Embedding(3, 6))
+
+    def against(rows):
+        return F.cosine_similarity(model.aim(model.body(X))[:, None], rows, dim=-1)
+
+    def among_all():
+        every_row = model.items.weight.expand(2, 3, 6)
+        return against(torch.cat([model.items(IDS), every_row], 1))
+
+    assert selected(model, example=among_all, role="head") == under(model, "aim", "items")
+    only_picked = selected(model, example=lambda: against(model.items(IDS)), role="head")
+    assert only_picked == under(model, "aim")
+
+
+def test_a_head_is_still_last_if_other_layers_read_its_output_under_no_grad():
+    model = Parts(body=mlp(4, 8, 8, 8), steer=nn.Linear(8, 4), other=nn.Linear(8, 2))
+
+    def example():
+        features = model.body(X)
+        steering = model.steer(features)
+        with torch.no_grad():
+            target = model.other(model.body(steering))
+        return steering, model.other(features) - target
+
+    assert selected(model, example=example, role="head") == under(model, "steer", "other")
+    assert depths(model, example)["steer.weight"] == 0
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_network_that_the_example_leaves_out_is_warned_of_unless_it_is_frozen(is_frozen):
+    model = Parts(online=mlp(4, 8, 8, 2), target=mlp(4, 8, 8, 2).requires_grad_(not is_frozen))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        resolve(model, compose("group=layer_decay"), example=lambda: model.online(X))
+    said = ["no run of the example shows how online, target" in str(w.message) for w in caught]
+    assert said == ([] if is_frozen else [True])

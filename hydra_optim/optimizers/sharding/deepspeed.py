@@ -25,7 +25,7 @@ from hydra_optim.optimizers.groups import Group, tensors_in
 from hydra_optim.optimizers.sharding.interface import Sharding, obstacle_to_flat_pieces
 from hydra_optim.planning.optimizer_wrappers import layers
 from hydra_optim.planning.traits import Traits
-from hydra_optim.selection.model.class_names import lineage
+from hydra_optim.selection.model.patterns import lineage
 
 NEEDING_THE_NORM = ("skip_above_sigma", "max_skips", "norm")
 _ONLY_PIECES = (

@@ -13,7 +13,7 @@ from hydra_optim.planning.optimizer_wrappers import layers
 from hydra_optim.planning.planned import Planned
 from hydra_optim.planning.targets import reads_groups, signature_of
 from hydra_optim.planning.traits import traits_of
-from hydra_optim.selection.model.class_names import lineage
+from hydra_optim.selection.model.patterns import lineage
 
 _FACTORIES = {"FusedLAMB": "fused_lamb", "FusedNovoGrad": "fused_novograd"}
 _CLIPPING = {"max_norm": "norm", "norm_type": "norm_type", "clip_value": "value"}

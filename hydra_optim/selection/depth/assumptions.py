@@ -8,16 +8,20 @@ from hydra_optim.selection.depth.layers_above import Depths
 from hydra_optim.selection.flow.graph import mask_of
 from hydra_optim.selection.flow.running_order import in_running_order
 from hydra_optim.selection.flow.values import UPSAMPLED
-from hydra_optim.selection.model.inventory import Node
+from hydra_optim.selection.model.inventory import Node, is_trainable, slots_of
 from hydra_optim.selection.model.patterns import vocabulary, words
 from hydra_optim.selection.roles.layer_kinds import Kind
-from hydra_optim.selection.roles.structure import CONTAINERS, Structure, is_library_model
+from hydra_optim.selection.roles.structure import (
+    CONTAINERS,
+    Structure,
+    library_model_around,
+)
 
 _DECODER = vocabulary("decoder decode neck fpn")
 
 
 def order_warning(structure: Structure, depths: Depths, selected: set[int], key: str) -> str | None:
-    """One warning at most. `key` is the rule's."""
+    """The first assumption that was made about the order of layers. `key` is the rule's key."""
     stacks = [
         stack
         for stack in depths.stacks
@@ -29,7 +33,8 @@ def order_warning(structure: Structure, depths: Depths, selected: set[int], key:
 
 
 def _open_order(structure: Structure, depths: Depths, stacks: list[Stack], key: str) -> str | None:
-    own = [stack for stack in stacks if not any(map(is_library_model, stack.holder.upwards()))]
+    own = [stack for stack in stacks if not library_model_around(stack.holder)]
+    own = [stack for stack in own if not _is_idle(structure, stack)]
     for one, other in pairwise(own):
         first, second = one.blocks[-1], other.blocks[0]
         chain = depths.chain_of(first)
@@ -43,13 +48,22 @@ def _open_order(structure: Structure, depths: Depths, stacks: list[Stack], key: 
         parts = [part for part in in_running_order(around) if part in holders]
         paths = [part.prefix[:-1] for part in parts]
         in_series = structure.flow.reaching(parts[-1].span).layers & mask_of(parts[0].span)
+        source = "run of the example" if structure.flow.is_recorded else "forward that can be read"
         return (
-            f"{key}.layer_decay: no forward that can be read shows how {some(paths)} connect, so "
+            f"{key}.layer_decay: no {source} shows how {some(paths)} connect, so "
             f"{'they are counted in series' if in_series else 'each is counted from its own end'}. "
             f"State it: '+{key}.stacks=[{','.join(paths)}]' for one after another, or "
             f"'+{key}.stacks=[[{','.join(paths)}]]' for side by side."
         )
     return None
+
+
+def _is_idle(structure: Structure, stack: Stack) -> bool:
+    """Whether it neither trains nor runs, as a target network that the example leaves out."""
+    slots, flow = slots_of(stack.blocks), structure.flow
+    if not flow.is_recorded or not slots.isdisjoint(flow.before):
+        return False
+    return not any(is_trainable(structure.inventory.slots[slot]) for slot in slots)
 
 
 def _starts_anew(structure: Structure, block: Node, other: Node) -> bool:
@@ -62,7 +76,7 @@ def _starts_anew(structure: Structure, block: Node, other: Node) -> bool:
 def _trunk_after_tower(
     structure: Structure, depths: Depths, stacks: list[Stack], key: str
 ) -> str | None:
-    """Blocks after a tower that neither upsample nor are called a decoder may be pretrained too."""
+    """Warn of blocks after a tower that may be pretrained too, since they look like no decoder."""
     for stack in stacks:
         last = stack.blocks[-1]
         if last not in depths.undecayed or not (stack.repeats and stack.has_full_blocks):

@@ -9,8 +9,12 @@ from torch import nn
 from hydra_optim.selection.flow.running_order import in_running_order
 from hydra_optim.selection.model.inventory import Node
 from hydra_optim.selection.model.patterns import vocabulary, words
-from hydra_optim.selection.roles.head_names import is_named_head
-from hydra_optim.selection.roles.structure import Structure, is_library_model
+from hydra_optim.selection.roles.structure import (
+    Structure,
+    is_library_model,
+    is_named_head,
+    library_model_around,
+)
 
 # Lists under these names hold alternatives or accessories, not steps in depth.
 _BESIDE = vocabulary(
@@ -101,7 +105,7 @@ class StackFinder:
             return is_named_head(node) or (bool(node.children) and self._head.issuperset(node.span))
         # A backbone's unused classifier is a head still; a transducer's `predictor` is none.
         return is_named_head(node) and (
-            any(map(is_library_model, node.upwards())) or not self._structure.flow.fed_by(node.span)
+            bool(library_model_around(node)) or not self._structure.flow.fed_by(node.span)
         )
 
     def _from_series(self, holder: Node, members: list[Node]) -> list[Stack]:
@@ -160,7 +164,7 @@ class StackFinder:
         return blocks if 2 * sum(map(weights_in, blocks)) > weights_in(stage) else []
 
     def _attach_companions(self, stack: Stack, taken: set[Node]) -> None:
-        """A list as long as the stack, and next to it, runs in the same loop."""
+        """Join each neighbouring list of the stack's length to it, since one loop runs both."""
         first = next((c for c in stack.holder.children if c.holds(stack.blocks[0])), None)
         if first is None or len(stack.stages) < 2:
             return
@@ -192,7 +196,7 @@ def _has_block_names(stack: Stack) -> bool:
 
 
 def _lists_layers(node: Node) -> bool:
-    """`convs1` and `convs2` are columns of one loop, not two blocks."""
+    """Whether it lists single layers. `convs1` and `convs2` run in one loop, and are no blocks."""
     is_named_list = isinstance(node.module, nn.ModuleList) and not node.name.isdigit()
     return is_named_list and not any(child.children for child in node.children)
 

@@ -15,7 +15,7 @@ class Chain:
     """Steps that are counted together. Each set of slots is a bit mask."""
 
     holder: Node | None
-    """None for what lies in no tower."""
+    """The module that holds the chain. It is None for the steps outside all such modules."""
     is_stated: bool = False
     base: int = 0
     """The layers above the whole chain, in an order that the user stated."""
@@ -60,17 +60,13 @@ def _has_own_input(structure: Structure, parts: dict[str, Node]) -> bool:
     weights = structure.weights | structure.slots(Kind.LOOKUP)
     pasts = (flow.before[s] for s in parts["decoder"].span if s in weights and s in flow.before)
     is_attention = any(
-        "attention" in type(n.module).__name__.lower() for n in _below(parts["decoder"])
+        "attention" in type(n.module).__name__.lower() for n in parts["decoder"].downwards()
     )
     return is_attention and any(not past.layers & encoder for past in pasts)
 
 
-def _below(node: Node) -> list[Node]:
-    return [node, *(below for child in node.children for below in _below(child))]
-
-
 def stated_order(inventory: Inventory, stacks: list[list[str]], key: str) -> list[list[Node]]:
-    """The modules at these paths."""
+    """The modules at the paths that a rule lists under `stacks`."""
     nodes = {node.prefix[:-1]: node for node in inventory.nodes if node.span and node.parent}
     seen: list[Node] = []
     for path in (path for paths in stacks for path in paths):

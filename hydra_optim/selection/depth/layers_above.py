@@ -15,14 +15,18 @@ from hydra_optim.selection.depth.steps import find_steps, usable_stacks
 from hydra_optim.selection.flow.graph import mask_of
 from hydra_optim.selection.model.inventory import Node
 from hydra_optim.selection.roles.layer_kinds import Kind
-from hydra_optim.selection.roles.structure import Modality, Structure, is_transformers_model
+from hydra_optim.selection.roles.structure import (
+    Modality,
+    Structure,
+    in_transformers_model,
+)
 from hydra_optim.selection.roles.towers import Towers
 
 _MOST_WEIGHTS_WITHOUT_DEPTH = 4  # a tower this shallow may simply stay at the full lr
 
 
 class Depths:
-    """`above` has the layers above each slot that lies in or around a chain."""
+    """Counts the layers above each slot that lies in or around a chain, into `above`."""
 
     def __init__(
         self,
@@ -70,10 +74,10 @@ class Depths:
     def chain_of(self, node: Node) -> Chain:
         return next((self._chains[n] for n in node.upwards() if n in self._chains), self._rest)
 
-    def lift_outputs(self, head: set[int]) -> None:
-        """The last block may hold the output layer, which has nothing above it."""
+    def lift_outputs(self, outputs: set[int], head: set[int]) -> None:
+        """Give depth 0 to the head's output layers, even if they lie inside the last block."""
         slots = self._structure.inventory.slots
-        for slot in self._flow.last_weights & head & self.above.keys():
+        for slot in outputs & head & self.above.keys():
             chain = self.chain_of(owner := slots[slot].owner)
             if not chain.is_stated and chain.holder not in self._counted:
                 self.above |= dict.fromkeys(head.intersection(owner.span), 0)
@@ -91,7 +95,7 @@ class Depths:
             for one, other in pairwise(b for b in stack.blocks if b in self._before):
                 is_open &= self._flow.is_recorded
                 is_open |= not self._flow.shows_order(one, other)
-                if is_open or _in_transformers(one):
+                if is_open or in_transformers_model(one):
                     self._before[other] |= self._before[one] | mask_of(one.span)
 
     def _interleaved(self) -> set[Node]:
@@ -119,7 +123,7 @@ class Depths:
         return self._before[step].bit_count() + len(step.span)
 
     def _leave_out_what_follows(self, selected: set[int], towers: Towers) -> None:
-        """A decoder or a neck is new, where the tower under it is pretrained."""
+        """Leave a decoder or a neck at the full lr, since it is new and its tower is pretrained."""
         chains = list(self._chains.values())
         decayed = mask_of(s for c in chains for step in c.steps for s in step.span if s in selected)
         text = set() if Modality.TEXT in towers.nodes else towers.slots(Modality.TEXT) or set()
@@ -156,11 +160,17 @@ class Depths:
                     placed[chain][depth] = placed[chain].get(depth, 0) | 1 << slot
 
     def _in_chain(self, stack: Stack, layers: int) -> int:
-        """From a depth in one stack to the depth in its chain."""
+        """Convert a depth within one stack to the depth within its whole chain."""
         count = len(stack.blocks)
         nearest = stack.blocks[min(max(count - layers, 0), count - 1)]
         depth = self.above.get(nearest.span.start, 0)
-        return depth and depth + (layers > count) - (layers == 0)
+        if depth == 0:  # the stack itself is not decayed
+            return 0
+        if layers > count:  # before the first block
+            return depth + 1
+        if layers == 0:  # after the last block
+            return depth - 1
+        return depth
 
     def _within_flow(
         self, slot: int, depth: int | None, chain: Chain, placed: dict[Chain, dict[int, int]]
@@ -168,7 +178,9 @@ class Depths:
         """`depth`, if that is no less than what the slot feeds and no more than what feeds it."""
         past, own = self._flow.before[slot].layers, 1 << slot
         after = [c for c in placed if any(past & slots for slots in c.at_depth.values())]
-        is_inside = chain.is_stated or (chain.holder is not None and _in_transformers(chain.holder))
+        is_inside = chain.is_stated or (
+            chain.holder is not None and in_transformers_model(chain.holder)
+        )
         near = [chain] if is_inside or (chain.holder and chain.steps) else list(placed)
         if not after:
             tops = [_top_of_what_it_feeds(other, own) for other in near]
@@ -197,10 +209,6 @@ def _top_of_what_it_feeds(chain: Chain, slots: int) -> int:
 
 def _holds_another(node: Node, others: list[Node]) -> bool:
     return any(node.holds(other) and node is not other for other in others)
-
-
-def _in_transformers(node: Node) -> bool:
-    return any(map(is_transformers_model, node.upwards()))
 
 
 def by_parameter(

@@ -7,9 +7,8 @@ from hydra_optim.selection.depth.blocks import Stack
 from hydra_optim.selection.flow.running_order import in_running_order
 from hydra_optim.selection.model.inventory import Node
 from hydra_optim.selection.model.patterns import vocabulary, words
-from hydra_optim.selection.roles.head_names import is_named_head
 from hydra_optim.selection.roles.layer_kinds import Kind
-from hydra_optim.selection.roles.structure import Structure
+from hydra_optim.selection.roles.structure import Structure, is_named_head
 
 _FIRST = vocabulary("emb embed embeds embedding embeddings embedder stem patch")
 _LAST = vocabulary("final last pooler logit")

@@ -3,10 +3,17 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 
+from torch import nn
+
 from hydra_optim.selection.depth.blocks import Stack
 from hydra_optim.selection.flow.graph import mask_of
 from hydra_optim.selection.model.inventory import Node
-from hydra_optim.selection.roles.structure import CONTAINERS, Structure, is_transformers_model
+from hydra_optim.selection.roles.structure import (
+    CONTAINERS,
+    Structure,
+    in_transformers_model,
+    is_transformers_model,
+)
 
 _MOST_WEIGHTS_IN_A_STEM = 5  # a longer run of layers outside all blocks has depth of its own
 _MOST_WEIGHTS_IN_A_UNIT = 4
@@ -14,7 +21,11 @@ _MOST_WEIGHTS_IN_AN_ODD_BLOCK = 12
 
 
 def usable_stacks(structure: Structure, stacks: list[Stack]) -> list[Stack]:
-    """Among many, only real lists that the flow reaches: the others are a block's branches."""
+    """The stacks that count for depth.
+
+    In a tower with many stacks, only real lists count, and only if the flow reaches them. The
+    others are the branches of a block.
+    """
     return [
         stack
         for stack in stacks
@@ -53,7 +64,7 @@ def find_steps(
 
 
 def _is_stem(structure: Structure, layers: list[Node], stack: Stack) -> bool:
-    """wav2vec's convolutions only embed the sound for a stack that is longer than they are."""
+    """Whether these layers only embed the input for a longer stack, as in wav2vec."""
     if sum(structure.weights_in(layer) > 2 for layer in layers) > 1:
         return False  # these are blocks, whatever their list is called
     own = mask_of(slot for layer in layers for slot in layer.span)
@@ -64,7 +75,7 @@ def _is_stem(structure: Structure, layers: list[Node], stack: Stack) -> bool:
 def _opened(structure: Structure, block: Node, neighbours: list[Node]) -> list[Node]:
     """The blocks of a stage that stands among plain layers, as in YOLO; else the block itself."""
     is_uniform = any(other is not block and structure.alike([block, other]) for other in neighbours)
-    if is_uniform or any(map(is_transformers_model, block.upwards())):
+    if is_uniform or in_transformers_model(block):
         return [block]
     lists = block.outermost(lambda node: _lists_blocks_in_series(structure, node))
     return [member for node in lists for member in node.children] or [block]
@@ -99,14 +110,14 @@ def _on_long_paths(structure: Structure, units: list[Node]) -> list[Node]:
 
 
 def _is_a_model(structure: Structure, block: Node, stack: Stack) -> bool:
-    """In `Sequential(down, everything_else, up)`, the middle is no block."""
+    """Whether it is too large for a block, as the middle of `Sequential(down, body, up)` is."""
     size = structure.weights_in(block)
     return (
         size > _MOST_WEIGHTS_IN_AN_ODD_BLOCK
         and size < sum(map(structure.weights_in, stack.blocks)) < 2 * size
         and sum(type(other.module) is type(block.module) for other in stack.blocks) == 1
         and not structure.flow.unread.intersection((block, *block.upwards()))
-        and not any(map(is_transformers_model, block.upwards()))
+        and not in_transformers_model(block)
     )
 
 
@@ -119,8 +130,21 @@ def _units(
     classes = Counter(type(child.module) for child in node.children)
     for child in node.children:
         size, cls = structure.weights_in(child), type(child.module)
-        is_one = size <= _MOST_WEIGHTS_IN_A_UNIT or (classes[cls] > 1 and cls not in CONTAINERS)
-        if child in holders or (child.children and not is_one):
+        is_small = size <= _MOST_WEIGHTS_IN_A_UNIT and not _lists_blocks_in_series(structure, child)
+        is_one = is_small or (classes[cls] > 1 and cls not in CONTAINERS)
+        if child in holders or (child.children and not is_one) or _is_woven(structure, child):
             yield from _units(structure, child, holders, steps)
         elif size:
             yield child
+
+
+def _is_woven(structure: Structure, node: Node) -> bool:
+    """Whether it is a list whose members take turns with other layers, as in `zip(convs, mlps)`."""
+    if not isinstance(node.module, nn.ModuleList):
+        return False
+    flow = structure.flow
+    own = mask_of(node.span) & flow.weights
+    pasts = {slot: flow.before[slot].layers for slot in structure.weights & flow.before.keys()}
+    after_a_part = mask_of(slot for slot, past in pasts.items() if past & own not in (0, own))
+    after_all = (past for past in pasts.values() if past & own == own)
+    return any(past & after_a_part & ~own for past in after_all)

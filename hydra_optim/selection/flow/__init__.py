@@ -1,1 +1,1 @@
-"""Which layers feed which, read from the source of `forward` without running it."""
+"""Which layers feed which, read from the source of `forward` or recorded from a run."""

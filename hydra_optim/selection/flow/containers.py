@@ -56,7 +56,7 @@ class Containers:
         return value
 
     def truth(self, value: Any) -> bool | None:
-        """None where only a real run could tell."""
+        """Whether the value is true, or None if only a real run could tell."""
         if is_constant(value):
             return bool(value)
         if (items := self.listed(value)) is not None:

@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from hydra_optim.selection.flow.containers import MISSING
+from hydra_optim.selection.flow.operations import KEEP_FIRST, MAKE_FROM_FORM
 from hydra_optim.selection.flow.source import encloses_module, is_torchs, source_of
 from hydra_optim.selection.flow.statements import Statements
 from hydra_optim.selection.flow.values import (
@@ -50,11 +51,9 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 }
 _PURE = (range, int, float, str, bool, min, max, abs, slice)
 # These tell of a tensor's form, and pass on nothing of its values.
-_FORM = vocabulary(
-    "shape size dim ndim numel dtype device is_cuda requires_grad len new_zeros new_ones new_full "
-    "new_empty new_tensor zeros_like ones_like empty_like full_like rand_like randn_like"
+_FORM = (
+    vocabulary("shape size dim ndim numel dtype device is_cuda requires_grad len") | MAKE_FROM_FORM
 )
-_TAKE_FORM_OF_ARGUMENT = vocabulary("to type type_as view_as expand_as reshape_as")
 _CHANGE_IN_PLACE = vocabulary("append extend insert update")
 _MOST_EXPRESSIONS = 2_000_000
 
@@ -254,7 +253,7 @@ class Expressions(Statements):
             return self._fold(getattr(owner, name), arguments)
         if type(owner) is not Data:
             return self.call(self._get(owner, name), arguments, named, name)
-        if name in _TAKE_FORM_OF_ARGUMENT:
+        if name in KEEP_FIRST:
             return owner
         result = self._opaque(name, [owner, *operands])
         if name in _CHANGE_IN_PLACE or name.endswith("_"):

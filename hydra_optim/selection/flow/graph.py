@@ -48,7 +48,7 @@ class Graph:
         self.weights = weights
         self.is_recorded = is_recorded
         self.before: dict[int, Data] = {}
-        """By slot. A slot that the code never reaches is absent."""
+        """The data that comes to each slot. A slot that the code never reaches is absent."""
         self.output = UNKNOWN
         self.count = 0
         """How often a layer was used."""
@@ -92,7 +92,7 @@ class Graph:
         return mask
 
     def upsampled(self, data: Data) -> Data:
-        """Resizing the input, or a table of positions, starts no decoder."""
+        """Mark features as upsampled. A resized input or table of positions starts no decoder."""
         has_features = (data.layers & self.weights).bit_count() > 1
         return data | Data(marks=UPSAMPLED) if has_features else data
 
@@ -113,6 +113,7 @@ class DataFlow:
         self.failure = graph.failure
         self.sequences = set(slots_in(graph.sequences))
         self.only_joined = graph.only(Use.JOINED)
+        self.only_looked_up = graph.only(Use.LOOKED_UP)
         self.before = graph.before
         self.unread = graph.unread
         self.entered_blindly = graph.entered_blindly
@@ -121,7 +122,7 @@ class DataFlow:
         self._reaching: dict[range, Data] = {}
         output = graph.output
         self.output_weights = set(slots_in(output.nearest))
-        """Those that reach the output directly, whatever else they feed."""
+        """The weights that reach the output directly, whatever else they feed."""
         self.tied_heads = self.output_weights & graph.multiplied.keys()
         """Tables that also give the output, as in `x @ table.T`."""
         self._fed = self.before | {slot: graph.multiplied[slot] for slot in self.tied_heads}
@@ -129,7 +130,7 @@ class DataFlow:
         self.feeding_weights = set(slots_in(fed.gradient & self.weights))
         last = output.gradient & ~fed.gradient | graph.giving_input
         self.last_weights = set(slots_in(last & self.weights))
-        """Those that reach the output, with no other weight after them."""
+        """The weights that reach the output, and have no other weight after them."""
         self.output_weights.update(slots_in(graph.giving_input))
 
     def reads_input(self, slot: int) -> bool:
@@ -142,7 +143,7 @@ class DataFlow:
         return not data or (bool(data.marks & FROM_ELSEWHERE) and not data.gradient & self.weights)
 
     def reaching(self, slots: range) -> Data:
-        """All that comes to any of them."""
+        """All the data that comes to any of these slots."""
         if slots not in self._reaching:
             self._reaching[slots] = _union(self.before.get(slot) for slot in slots)
         return self._reaching[slots]
@@ -161,7 +162,7 @@ class DataFlow:
 
 
 def _union(pasts: Iterable[Data | None]) -> Data:
-    """The slots of one layer share their past, and masks are long."""
+    """Blend each distinct past once, since a layer's slots share one and masks are long."""
     return blend({id(past): past for past in pasts}.values())
 
 

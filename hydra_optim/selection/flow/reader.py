@@ -101,7 +101,7 @@ class _Reader(Expressions):
         return self._guess(node, data, has_forward)
 
     def _forward_of(self, module: nn.Module) -> Bound:
-        """One that was set on the instance replaces that of the class."""
+        """The module's `forward`. One that was set on the instance replaces that of the class."""
         own = vars(module).get("forward")
         if own is None or isinstance(module, jit.ScriptModule):
             return Bound(forward_of_class(type(module)), (module,))
@@ -143,7 +143,7 @@ class _Reader(Expressions):
         return data
 
     def _repeats_previous(self, node: Node, data: Data) -> bool:
-        """In a long series of like blocks, nothing is learnt by following the code of each."""
+        """Whether it is just like the block before it, so that its code can be skipped."""
         if (previous := self._previous.get(node)) is None:
             return False
         ours, theirs = ([self._slots[s].parameter.shape for s in n.span] for n in (node, previous))
@@ -188,7 +188,7 @@ class _Reader(Expressions):
         return result
 
     def _use(self, slots: Iterable[int], data: Data, how: Use = Use.OTHER) -> Data:
-        """A layer's use in a branch that may not run gives way to a later one that surely does."""
+        """Note a layer's use. One in an undecided branch gives way to a later, certain one."""
         slots = list(slots)
         own = mask_of(slots)
         if data.layers & own and self.forks < self._forks_at.get(slots[0], 0):
@@ -211,12 +211,12 @@ class _Reader(Expressions):
 
 
 def _anything(data: Data) -> Endless:
-    """Arguments of unknown number."""
+    """A stand-in for any number of arguments, each of which holds this data."""
     return Endless((data,), is_zip=False)
 
 
 def _is_adapted(node: Node) -> bool:
-    """One of peft's layers, which stands in for the layer inside."""
+    """Whether it is one of peft's layers, which stands in for the layer inside it."""
     return hasattr(type(node.module), "adapter_layer_names")
 
 

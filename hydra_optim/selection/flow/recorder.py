@@ -15,11 +15,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 from hydra_optim.selection.flow import operations
 from hydra_optim.selection.flow.graph import UPSAMPLING, Graph, Use, mask_of, slots_in
 from hydra_optim.selection.flow.values import FROM_INPUT, PERHAPS_INPUT, UNKNOWN, Data, blend
-from hydra_optim.selection.model.class_names import lineage
 from hydra_optim.selection.model.inventory import Inventory, Node
 from hydra_optim.selection.model.patterns import words
 from hydra_optim.selection.model.snapshot import Snapshot, held_by
-from hydra_optim.selection.model.wrappers import fsdp1_wrappers
+from hydra_optim.selection.model.wrappers import fsdp1_wrappers, is_fsdp2
 
 _INPUT = Data(marks=FROM_INPUT)
 _BACKWARD = (Tensor.backward, torch.autograd.backward)
@@ -27,7 +26,10 @@ _IN_PLACE = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
 
 class Recorder:
-    """A tensor from outside the model is input. One that the model holds or makes is a constant."""
+    """Follows one run of an example.
+
+    A tensor from outside the model is input. One that the model holds or makes is a constant.
+    """
 
     def __init__(self, inventory: Inventory, weights: int, snapshot: Snapshot) -> None:
         self.graph = Graph(inventory, weights, is_recorded=True)
@@ -41,6 +43,7 @@ class Recorder:
         self._latest = self._losses = UNKNOWN
         self._fed_by: dict[int, int] = {}
         self._is_in_function = False
+        self._is_in_no_grad = False  # a `with` block; torch's own code may have gradients off too
         for node in reversed(inventory.nodes):
             self._pasts.update((t, UNKNOWN) for t in held_by(node.module) if isinstance(t, Tensor))
             self._name_parameters(node)
@@ -69,14 +72,14 @@ class Recorder:
     def _hooks(self) -> Iterator[None]:
         nodes = self._inventory.nodes
         is_sharded = bool(fsdp1_wrappers(self._inventory.model)) or any(
-            ("torch", "FSDPModule") in lineage(cls) for cls in self._inventory.classes
+            map(is_fsdp2, self._inventory.classes)
         )
         places = {id(node.module): node for node in reversed(nodes) if node.span}
 
         def enter(module: nn.Module, _: object) -> None:
             """FSDP has just put whole tensors in place, and a tied one goes by this name now."""
             if node := places.get(id(module)):  # a copy of the module has its hooks too
-                for part in reversed(list(_at_and_below(node))) if is_sharded else [node]:
+                for part in reversed(list(node.downwards())) if is_sharded else [node]:
                     self._name_parameters(part)
 
         with contextlib.ExitStack() as hooks:
@@ -108,10 +111,13 @@ class Recorder:
             for tensor in operands:
                 if isinstance(tensor, nn.Parameter) and tensor not in self._parameters:
                     self._snapshot.guard(tensor)
+            had_gradients = torch.is_grad_enabled()
             if any(tensor.is_meta for tensor in operands):
                 result = _call_on_meta(name, function, arguments, named)
             else:
                 result = function(*arguments, **named)
+            if had_gradients != torch.is_grad_enabled():
+                self._is_in_no_grad = had_gradients
             self._follow(name, [*arguments, *_input_first(named)], result)
         finally:
             self._is_in_function = False
@@ -141,7 +147,10 @@ class Recorder:
         if not operands or name in operations.MAKE_FROM_FORM:
             past = self._made(name, results[0])
         else:
-            past = self._passed_on(name, arguments, results[0])
+            pasts = [self._past_of(argument) for argument in arguments]
+            if self._is_in_no_grad and not is_in_place:
+                pasts = list(map(_cut_off, arguments, pasts))
+            past = self._passed_on(name, arguments, pasts, results[0])
             self._latest = past if past.marks & FROM_INPUT else self._latest
         for tensor in map(_inside, results):
             has_gradient = tensor.is_floating_point() or tensor.is_complex()
@@ -169,8 +178,9 @@ class Recorder:
             frame = frame.f_back
         return False
 
-    def _passed_on(self, name: str, arguments: list[Any], result: Tensor) -> Data:
-        pasts = [self._past_of(argument) for argument in arguments]
+    def _passed_on(
+        self, name: str, arguments: list[Any], pasts: list[Data], result: Tensor
+    ) -> Data:
         is_resizing = name in operations.UPSCALING or words(name) & UPSAMPLING
         if is_resizing and result.shape[2:].numel() > tensors_in(arguments)[0].shape[2:].numel():
             pasts[0] = self.graph.upsampled(pasts[0])
@@ -277,8 +287,17 @@ def tensors_in(value: object) -> list[Tensor]:
 
 
 def _inside(tensor: Tensor) -> Tensor:
-    """`vmap` and its kin wrap each tensor that enters or leaves them."""
+    """The tensor without the wrapper that `vmap` and similar transforms put around it."""
     return torch.func.debug_unwrap(tensor) if hasattr(torch.func, "debug_unwrap") else tensor
+
+
+def _cut_off(argument: object, past: Data) -> Data:
+    """The past of an argument to a call under `no_grad`.
+
+    One that had no gradient anyway keeps its past, since a whole example may run under `no_grad`.
+    """
+    has_gradient = any(tensor.grad_fn for tensor in tensors_in(argument))
+    return replace(past, gradient=0) if has_gradient else past
 
 
 def _is_parameter(data: Data) -> bool:
@@ -288,12 +307,6 @@ def _is_parameter(data: Data) -> bool:
 
 def _input_first(named: Mapping[str, Any]) -> list[Any]:
     return [named[key] for key in sorted(named, key=lambda key: key != "input")]
-
-
-def _at_and_below(node: Node) -> Iterator[Node]:
-    yield node
-    for child in node.children:
-        yield from _at_and_below(child)
 
 
 def _call_on_meta(name: str, function: Any, arguments: Any, named: Any) -> Any:

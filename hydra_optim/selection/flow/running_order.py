@@ -25,7 +25,7 @@ def in_running_order(node: Node) -> list[Node]:
 
 
 def forward_of_class(cls: type) -> Any:
-    """Not by `getattr`, which fails for a scripted module."""
+    """The class's `forward`, found without `getattr`, which fails for a scripted module."""
     return next(vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
 
 

@@ -34,7 +34,7 @@ def source_of(function: Any) -> tuple[Definition, Scope] | None:
 
 
 def encloses_module(function: Any) -> bool:
-    """As `lambda x: self.fc(x)` does."""
+    """Whether the function closes over a module, as `lambda x: self.fc(x)` does."""
     return type(function) is types.FunctionType and any(
         isinstance(value.__self__ if inspect.ismethod(value) else value, nn.Module)
         for value in _enclosed(function).values()

@@ -6,19 +6,24 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import UninitializedParameter
 from torch.nn.utils.parametrize import ParametrizationList
+from torch.utils.weak import WeakIdKeyDictionary
 
 from hydra_optim import private_api
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.selection.model.models import Model, as_module
+from hydra_optim.selection.model.models import Collection, Model, as_module
 from hydra_optim.selection.model.wrappers import (
     check_wrappers_are_known,
     flattened_error,
     shapes_under_fsdp1,
     unwrap,
 )
+
+# The names of the parameters that the rules froze. The key is the module that owns them, since it
+# outlives its tensors when it is sharded.
+FROZEN_BY_RULES = WeakIdKeyDictionary()
 
 
 @dataclass(slots=True, eq=False)
@@ -55,6 +60,12 @@ class Node:
         while node is not None:
             yield node
             node = node.parent
+
+    def downwards(self) -> Iterator[Node]:
+        """This node, then all below it, each before its own children."""
+        yield self
+        for child in self.children:
+            yield from child.downwards()
 
     def holds(self, other: Node) -> bool:
         return self in other.upwards()
@@ -172,3 +183,17 @@ class Inventory:
 
 def slots_of(nodes: Iterable[Node]) -> set[int]:
     return set().union(*(node.span for node in nodes))
+
+
+def owner_of(slot: Slot) -> nn.Module | Tensor:
+    module = slot.owner.module
+    return slot.parameter.tensor if isinstance(module, Collection) else module
+
+
+def is_frozen_by_rules(slot: Slot) -> bool:
+    return slot.attribute in FROZEN_BY_RULES.get(owner_of(slot), ())
+
+
+def is_trainable(slot: Slot) -> bool:
+    """Whether the model's author left it trainable, whatever the rules did to it since."""
+    return slot.parameter.tensor.requires_grad or is_frozen_by_rules(slot)

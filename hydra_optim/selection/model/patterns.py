@@ -1,9 +1,12 @@
-"""Matching names: globs, and the words that a name is made of."""
+"""Matching names: globs, the words that a name is made of, and the names of classes."""
 
 import fnmatch
 import re
 from collections.abc import Callable, Iterable
 from functools import lru_cache
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _WILDCARD = re.compile(r"[*?\[]")
@@ -41,3 +44,17 @@ def glob_test(patterns: Iterable[str]) -> Callable[[str], object]:
         return path or matches(name)
 
     return test
+
+
+def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """Remember the answer: a model has thousands of modules, but few classes."""
+    return lru_cache(maxsize=4096)(function)
+
+
+@per_class
+def lineage(cls: type) -> frozenset[tuple[str, str]]:
+    """The top-level package and the name of a class and of each of its bases.
+
+    Other packages' classes are recognised by these, since importing them all takes seconds.
+    """
+    return frozenset((base.__module__.partition(".")[0], base.__name__) for base in cls.__mro__)

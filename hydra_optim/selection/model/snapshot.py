@@ -25,7 +25,7 @@ def held_by(module: nn.Module) -> Iterator[Any]:
 
 
 class Snapshot(contextlib.ExitStack):
-    """Leaving it undoes the run. A weight is copied only when the run is about to write to it."""
+    """A context that undoes a run. It copies a weight only when the run is about to change it."""
 
     def __init__(self, inventory: Inventory) -> None:
         super().__init__()
@@ -84,7 +84,7 @@ class Snapshot(contextlib.ExitStack):
         self.guard(tensor)
 
     def _keep_global_generators(self, devices: set[torch.device]) -> None:
-        """They also start from one seed, so that every rank records the same random branches."""
+        """Save them, and seed them, so that every rank records the same random branches."""
         self.callback(random.setstate, random.getstate())
         random.seed(0)
         self._keep_generator(torch.default_generator)

@@ -9,7 +9,7 @@ from torch import distributed, nn
 
 from hydra_optim import private_api
 from hydra_optim.config.errors import ConfigError
-from hydra_optim.selection.model.class_names import lineage, per_class
+from hydra_optim.selection.model.patterns import lineage, per_class
 
 # A wrapper's package and class, and what it calls the module inside.
 _WRAPPED_CHILD = {
@@ -91,7 +91,7 @@ def bare_name(name: str) -> str:
 def reshard(model: nn.Module | None) -> None:
     """Drop the whole weights that FSDP may keep after a forward pass, which would go stale."""
     for module in model.modules() if model is not None else ():
-        if ("torch", "FSDPModule") in lineage(type(module)):
+        if is_fsdp2(type(module)):
             cast(Any, module).reshard()
     for wrapper in fsdp1_wrappers(model):
         # `_is_root` is None until the first forward pass, before which nothing is whole.
@@ -102,7 +102,7 @@ def reshard(model: nn.Module | None) -> None:
 def abandon_forward(model: nn.Module) -> None:
     """After a pass that raised, FSDP2 would go on to skip its hooks. Older versions cannot help."""
     for module in model.modules():
-        if ("torch", "FSDPModule") in lineage(type(module)) and hasattr(module, "reset_iter_state"):
+        if is_fsdp2(type(module)) and hasattr(module, "reset_iter_state"):
             with contextlib.suppress(RuntimeError):  # only a root takes it
                 cast(Any, module).reset_iter_state()
 
@@ -116,7 +116,7 @@ def note_fsdp1(outermost: nn.Module) -> None:
 
 
 def fsdp1_wrappers(model: nn.Module | None) -> list[Any]:
-    """Those in the model, or all of a noted one that is around it."""
+    """The FSDP1 wrappers in the model, or in the outer wrapper that `note_fsdp1` was given."""
     modules = list(model.modules()) if model is not None else []
     around = next((_AROUND[module]() for module in modules if module in _AROUND), None)
     return list(filter(_is_fsdp1, modules if around is None else around.modules()))
@@ -128,6 +128,10 @@ def shapes_under_fsdp1(model: nn.Module) -> dict[int, tuple[int, ...]]:
     for wrapper in fsdp1_wrappers(model) if _AROUND else ():
         unwrap(wrapper, shapes)
     return shapes
+
+
+def is_fsdp2(cls: type) -> bool:
+    return ("torch", "FSDPModule") in lineage(cls)
 
 
 def _is_fsdp1(module: nn.Module) -> bool:

@@ -52,7 +52,7 @@ class BuiltInRoles:
         self._add_warning = add_warning
         self._defined = defined
         self.heads = Heads(structure, towers)
-        self._doubts = Doubts(structure, self.heads)
+        self.doubts = Doubts(structure, self.heads)
 
     def bias(self, key: str) -> set[int]:
         slots = self._inventory.slots
@@ -71,7 +71,7 @@ class BuiltInRoles:
         return self._structure.adapters
 
     def head(self, key: str) -> set[int]:
-        if self._doubts.heads:
+        if self.doubts.heads:
             self._warn_of_doubts()
         return self.heads.slots
 
@@ -88,7 +88,7 @@ class BuiltInRoles:
         )
 
     def input_layer(self, key: str) -> set[int]:
-        if self._doubts.input_layers:
+        if self.doubts.input_layers:
             self._warn_of_doubts()
         return self._input_layer
 
@@ -101,13 +101,13 @@ class BuiltInRoles:
         return weights | structure.slots(Kind.BIAS).intersection(s for o in owners for s in o.own)
 
     def _warn_of_doubts(self) -> None:
-        """In the same words for every rule, so that a plan has this warning once."""
+        """Warn in the same words for every rule, so that a plan has this warning only once."""
         found = {}
-        if "head" not in self._defined and self._doubts.heads:
+        if "head" not in self._defined and self.doubts.heads:
             found["head"] = self.heads.slots
-        if "input_layer" not in self._defined and self._doubts.input_layers:
+        if "input_layer" not in self._defined and self.doubts.input_layers:
             found["input_layer"] = self._input_layer
-        self._add_warning(self._doubts.warning(found))
+        self._add_warning(self.doubts.warning(found))
 
     def hidden_matrix(self, key: str) -> set[int]:
         roles = ("embedding", "input_layer", "head", "norm", "bias")
@@ -150,7 +150,7 @@ class BuiltInRoles:
         # another tower stays out, so that a rule is warned of moving both.
         elsewhere = slots_of(self._towers.all) - slots
         # A head that may have been missed matters only inside the tower.
-        needs_role = "head" in self._defined or not slots.isdisjoint(self._doubts.heads)
+        needs_role = "head" in self._defined or not slots.isdisjoint(self.doubts.heads)
         head = self._role("head", key) if needs_role else self.heads.slots
         if not head.isdisjoint(self._structure.slots(Kind.LOOKUP)):
             head = head - self._structure.flow.tied_heads

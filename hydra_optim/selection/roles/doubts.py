@@ -6,19 +6,20 @@ from torch import nn
 
 from hydra_optim.config.errors import some
 from hydra_optim.selection.flow.running_order import forward_of_class, in_running_order
-from hydra_optim.selection.model.frozen import is_frozen_by_rules
-from hydra_optim.selection.model.inventory import Node, slots_of
+from hydra_optim.selection.model.inventory import Node, is_trainable, slots_of
 from hydra_optim.selection.model.outline import paths_of
-from hydra_optim.selection.roles.head_names import is_named_head
 from hydra_optim.selection.roles.heads import Heads, is_named_block, widths
 from hydra_optim.selection.roles.layer_kinds import Kind
-from hydra_optim.selection.roles.structure import Structure, is_library_model
+from hydra_optim.selection.roles.structure import Structure, is_library_model, is_named_head
 
 EXAMPLE = "example=lambda: loss_of(model, batch)"
 
 
 class Doubts:
-    """A run leaves none. Nor does a library's model, which declares its ends."""
+    """The layers that may be heads or input layers, though the source does not show it.
+
+    There are none after a recorded run, or in a timm or transformers model, which declares its own.
+    """
 
     def __init__(self, structure: Structure, heads: Heads) -> None:
         self._structure, self._heads = structure, heads
@@ -50,7 +51,7 @@ class Doubts:
         }
 
     def warning(self, found: dict[str, set[int]]) -> str:
-        """`found` has what was taken for each role that is in doubt."""
+        """The warning's text. `found` has the slots that were chosen for each role in doubt."""
         names = self._inventory.names
         doubted = {"head": self.heads, "input_layer": self.input_layers}
         slots = set().union(*(doubted[role] for role in found))
@@ -78,23 +79,28 @@ class Doubts:
             lambda n: is_library_model(n) or self._is_block(n) or self._is_unused_classifier(n)
         )
         return {
-            slot
-            for slot in self._structure.weights - slots_of(known)
-            if slots[slot].parameter.tensor.requires_grad or is_frozen_by_rules(slots[slot])
+            slot for slot in self._structure.weights - slots_of(known) if is_trainable(slots[slot])
         } - inventory.with_ties(self._structure.slots(Kind.LOOKUP))
 
     def _is_block(self, node: Node) -> bool:
-        """One of a numbered series that is called a block, or that keeps its width throughout."""
+        """A numbered part that is called a block, keeps its width, or is in series with a twin."""
         structure = self._structure
         if not (node.parent and node.name[-1:].isdigit() and node.children):
             return False
         weights = sorted(structure.weights.intersection(node.span))
         ends = [widths(self._inventory.slots[slot]) for slot in weights[:1] + weights[-1:]]
         keeps_width = len(weights) > 1 and ends[0][0] == ends[1][1]
-        return keeps_width or (is_named_block(node) and len(node.parent.children) > 1)
+        if keeps_width or (is_named_block(node) and len(node.parent.children) > 1):
+            return True
+        return any(
+            twin.parent is node.parent
+            and structure.alike([twin, node])
+            and structure.flow.shows_order(twin, node)
+            for twin in structure.twins_in_series(node)
+        )
 
     def _is_unused_classifier(self, node: Node) -> bool:
-        """That of a backbone, on whose features the model has built layers of its own."""
+        """Whether it is a backbone's own classifier, which the model has replaced with others."""
         flow, backbone = self._structure.flow, node.parent
         is_named = (is_named_head(node) or node.name.strip("_") == "fc") and "aux" not in node.name
         if not (backbone and backbone.parent and is_named):
@@ -102,7 +108,7 @@ class Doubts:
         return flow.before.keys().isdisjoint(node.span) and bool(flow.fed_by(backbone.span))
 
     def _fits(self, slot: int, step: int) -> bool:
-        """In code that cannot be read: whether its width fits what comes after it, or before."""
+        """Whether, in unreadable code, its width fits a later layer (step 1) or an earlier (-1)."""
         owner = self._inventory.slots[slot].owner
         around = [part for part in owner.upwards() if part.parent in self._structure.flow.unread]
         if not around or (self._structure.flow.failure and len(self._open) > 1):
@@ -124,7 +130,7 @@ class Doubts:
         return gives == takes and (reads != takes or is_named or self._has_one_name(first, second))
 
     def _has_one_name(self, first: int, second: int) -> bool:
-        """As `fc1` and `fc2` have, if the second is no copy of the first."""
+        """Whether two layers of different shapes are numbered alike, as `fc1` and `fc2` are."""
         one, other = (self._inventory.slots[slot] for slot in (first, second))
         stems = {each.owner.prefix.rstrip("0123456789.") for each in (one, other)}
         return len(stems) == 1 and one.parameter.shape != other.parameter.shape

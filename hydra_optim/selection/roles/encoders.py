@@ -3,8 +3,11 @@
 from hydra_optim.selection.flow.values import UPSAMPLED
 from hydra_optim.selection.model.inventory import Node
 from hydra_optim.selection.model.patterns import vocabulary, words
-from hydra_optim.selection.roles.head_names import is_named_head
-from hydra_optim.selection.roles.structure import Structure, is_library_model
+from hydra_optim.selection.roles.structure import (
+    Structure,
+    is_named_head,
+    library_model_around,
+)
 
 _ENCODER = vocabulary("encoder enc backbone trunk")
 _FEWEST_WEIGHTS = 3  # in an encoder or a decoder
@@ -44,7 +47,7 @@ def decoder_slots(structure: Structure, model: Node) -> set[int]:
 
 def _decoder_weights(structure: Structure, model: Node) -> set[int]:
     """The weights that work on upsampled features, unless they are only a head's few."""
-    if any(map(is_library_model, model.upwards())):
+    if library_model_around(model):
         return set()
     before = structure.flow.before
     found = {s for s in _weights(structure, model) if s in before and before[s].marks & UPSAMPLED}

@@ -32,7 +32,7 @@ NONE = FanIn(())
 
 
 def by_class(slots: Sequence[Slot]) -> FanIn | None:
-    """For all the names of one tensor. None if it is a bare parameter of the user's own layer."""
+    """A tensor's fan-in, given all its names. None for a bare parameter of a custom layer."""
     shape = slots[0].parameter.shape
     if len(shape) < 2 or any(_is_table(slot) or kind_of(slot) is Kind.NORM for slot in slots):
         return NONE
@@ -45,7 +45,7 @@ def by_class(slots: Sequence[Slot]) -> FanIn | None:
 
 
 def by_growth(slot: Slot, base: Shape) -> FanIn | None:
-    """For a bare parameter: None unless every axis that may be its fan-in has grown alike."""
+    """A bare parameter's fan-in, or None unless all the axes that may be it have grown alike."""
     shape = slot.parameter.shape
     grown = [axis for axis, size in enumerate(shape) if size != base[axis]]
     if sum(size > 1 for size in shape) < 2:
@@ -60,7 +60,7 @@ def by_growth(slot: Slot, base: Shape) -> FanIn | None:
 
 
 def is_surely_none(slot: Slot) -> bool:
-    """For a bare parameter that the base lacks."""
+    """Whether a bare parameter, which the base model lacks, certainly has no fan-in."""
     return sum(size > 1 for size in slot.parameter.shape) < 2 or kind_of(slot) in _NAMED_AS_TABLES
 
 

@@ -9,13 +9,15 @@ from hydra_optim.selection.flow.graph import mask_of, slots_in
 from hydra_optim.selection.flow.running_order import in_running_order
 from hydra_optim.selection.model.inventory import Node, Slot, slots_of
 from hydra_optim.selection.model.patterns import vocabulary, words
-from hydra_optim.selection.roles.head_names import DETECTION_HEADS, is_named_head
 from hydra_optim.selection.roles.layer_kinds import Kind
 from hydra_optim.selection.roles.structure import (
+    DETECTION_HEADS,
     Structure,
     is_library_model,
+    is_named_head,
     is_timm_model,
     is_transformers_model,
+    library_model_around,
     listed_in_timm_cfg,
 )
 from hydra_optim.selection.roles.towers import Towers
@@ -62,7 +64,7 @@ class Heads:
         flow = self._structure.flow
         before = flow.reaching(part.span).layers & flow.weights & ~mask_of(part.span)
         gives_output = before and not flow.output_weights.isdisjoint(part.span)
-        if _library_model_around(part):
+        if library_model_around(part):
             return False
         if gives_output:
             return self._is_residual_fc(part)
@@ -76,7 +78,7 @@ class Heads:
         return len(flow.fed_by(part.span) - found) > allowed
 
     def _is_residual_fc(self, node: Node) -> bool:
-        """As in `x + fc(x)`: an MLP that keeps its width, while its input reaches the output."""
+        """Whether it is an MLP whose result is added to its input, as in `x + fc(x)`."""
         structure, slots = self._structure, self._inventory.slots
         own = sorted(structure.weights.intersection(node.span))
         if (
@@ -94,17 +96,13 @@ class Heads:
         With `takes_branch`, it is the whole of a small side branch, as a named head would be.
         """
         structure, owner = self._structure, self._inventory.slots[slot].owner
-        if model := _library_model_around(owner):
+        if model := library_model_around(owner):
             declared = self._search(model)
             return declared if slot in declared else set()
         if structure.kinds[slot] is Kind.LOOKUP:
-            before = structure.flow.before
-            is_codebook = any(
-                before[s].layers >> slot & 1 for s in structure.weights & before.keys()
-            )
-            if is_codebook or not structure.flow.reaching(range(slot, slot + 1)).layers:
+            if not self._holds_prototypes(slot):
                 return set()
-            takes_branch = True  # class prototypes, which the layers before them aim at
+            takes_branch = True
         elif self.ends_a_block(slot):
             return set()
         head = {slot} if owner.children and _layer(owner) is owner.module else set(owner.span)
@@ -121,8 +119,20 @@ class Heads:
                 head = set(node.span)
         return head
 
+    def _holds_prototypes(self, table: int) -> bool:
+        """Whether this table has a row for each class, at which the layers before it aim."""
+        flow = self._structure.flow
+        weights = self._structure.weights & flow.before.keys()
+        if any(flow.before[slot].layers >> table & 1 for slot in weights):
+            return False  # a codebook, whose rows go on through other layers
+        is_used_whole = flow.is_recorded and table not in flow.only_looked_up
+        return is_used_whole or bool(flow.reaching(range(table, table + 1)).layers)
+
     def ends_a_block(self, slot: int) -> bool:
-        """A block keeps the width of its features, or widens it stage by stage. A head does not."""
+        """Whether this weight is the last of a block, and so is not a head.
+
+        A block keeps the width of its features, or widens them stage by stage.
+        """
         structure, slots = self._structure, self._inventory.slots
         owner = slots[slot].owner
         if isinstance(owner.module, nn.RNNBase | nn.MultiheadAttention):
@@ -256,10 +266,6 @@ def is_named_block(node: Node) -> bool:
     return bool(words(type(node.module).__name__) & _BLOCK)
 
 
-def _library_model_around(node: Node) -> Node | None:
-    return next(filter(is_library_model, reversed(list(node.upwards()))), None)
-
-
 def widths(slot: Slot) -> tuple[int, int]:
     """How many features a weight takes and gives."""
     (rows, columns, *_), module = slot.parameter.shape, slot.owner.module
@@ -274,7 +280,7 @@ def _layer(node: Node) -> nn.Module:
 
 
 def _side_by_side(first: Node, second: Node) -> bool:
-    """Policy and value: layers that read the same features and cannot feed one another."""
+    """Whether both take the same features and cannot be in series, as policy and value do."""
     one, other = _layer(first), _layer(second)
     return (
         isinstance(one, nn.Linear)

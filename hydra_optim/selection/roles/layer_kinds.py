@@ -5,10 +5,9 @@ import enum
 from torch import nn
 
 from hydra_optim import private_api
-from hydra_optim.selection.model.class_names import per_class
 from hydra_optim.selection.model.inventory import Inventory, Node, Slot
 from hydra_optim.selection.model.model_hooks import nodes_with
-from hydra_optim.selection.model.patterns import vocabulary, words
+from hydra_optim.selection.model.patterns import per_class, vocabulary, words
 
 
 class Kind(enum.IntEnum):
@@ -94,7 +93,7 @@ def _kind_of_table(said: frozenset[str]) -> Kind:
 
 
 def _kind_of_loose_tensor(slot: Slot, said: frozenset[str], is_vector: bool) -> Kind:
-    """For a parameter of a module that is no standard layer."""
+    """The kind of a parameter whose module is not a standard layer."""
     shape = slot.parameter.shape
     if said <= _WEIGHT | _EMBEDDING:
         said |= _table_label(slot.owner)  # `pos_embed.weight`
@@ -141,7 +140,7 @@ def _label(node: Node) -> frozenset[str]:
 
 
 def _table_label(node: Node) -> frozenset[str]:
-    """`position_embed.rows` is a table of positions."""
+    """The words that name a table. Its parent's count too, as in `position_embed.rows`."""
     above = words(node.parent.name) if node.parent else frozenset()
     return _label(node) | (above & _POSITION if above & _EMBEDDING else frozenset())
 
@@ -161,12 +160,12 @@ def _embeds_patches(node: Node) -> bool:
 
 
 def _computes_position_bias(node: Node) -> bool:
-    """SwinV2 has a small MLP in place of a table."""
+    """Whether it is a small MLP in place of a table of position biases, as in SwinV2."""
     return node.name == "cpb_mlp" or words(node.name) >= {"position", "bias", "mlp"}
 
 
 def _is_router(node: Node) -> bool:
-    """A gate beside experts. In a gated MLP, `gate` is an ordinary matrix."""
+    """Whether it is a gate beside experts. In a gated MLP, `gate` is an ordinary matrix."""
     return any(
         "router" in words(gate.name)
         or any("experts" in words(other.name) for other in gate.parent.children)

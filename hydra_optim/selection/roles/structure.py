@@ -10,13 +10,15 @@ from torch import nn
 from hydra_optim.selection.flow.graph import DataFlow, Graph, Use, mask_of
 from hydra_optim.selection.flow.reader import read
 from hydra_optim.selection.flow.values import UNKNOWN
-from hydra_optim.selection.model.class_names import lineage, per_class
 from hydra_optim.selection.model.inventory import Inventory, Node, Slot, slots_of
-from hydra_optim.selection.model.patterns import vocabulary
+from hydra_optim.selection.model.patterns import lineage, per_class, vocabulary, words
 from hydra_optim.selection.roles.layer_kinds import Kind, adapter_slots, kind_of
 
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _MOST_WEIGHTS_IN_A_LONE_HEAD = 8
+DETECTION_HEADS = ("class_embed", "bbox_embed")
+_HEAD = vocabulary("head heads classifier classifiers predictor logits unembed unembedding")
+_ATTENTION = vocabulary("attn attention multi")
 _WEIGHTS = (Kind.MATRIX, Kind.PIXEL_INPUT, Kind.OTHER)
 
 
@@ -103,19 +105,22 @@ class Structure:
         return bool(is_fed) and starts.isdisjoint(inside) and not self.flow.fed_by(node.span)
 
     def twins_in_series(self, node: Node) -> list[Node]:
-        """The modules of its class that feed it, or that it feeds."""
+        """The modules of its kind that feed it, or that it feeds."""
         if type(node.module) in CONTAINERS:
             return []
         own, before = mask_of(node.span), self.flow.reaching(node.span).layers
         return [
             twin
             for twin in self.inventory.nodes
-            if type(twin.module) is type(node.module) and not mask_of(twin.span) & own
+            if _are_of_one_kind(twin, node) and not mask_of(twin.span) & own
             if before & mask_of(twin.span) or self.flow.reaching(twin.span).layers & own
         ]
 
     def _repeats(self, slot: Slot) -> bool:
-        """Cross-attention reads the text in each block; a bare stack's first block, the input."""
+        """Whether the same layer is in another block of its series.
+
+        Such a layer is hidden even if it reads the input, as cross-attention does in every block.
+        """
         slots = self.inventory.slots
         blocks = (node for node in slot.owner.upwards() if self.weights_in(node) > 1)
         return any(
@@ -133,7 +138,7 @@ class Structure:
         return self._weights_before[node.span.stop] - self._weights_before[node.span.start]
 
     def is_most_of_model(self, node: Node) -> bool:
-        """Then it is no head, though it may be called a `classifier`."""
+        """Whether it is too large to be a head, even if it is called a `classifier`."""
         size = self.weights_in(node)
         return size > _MOST_WEIGHTS_IN_A_LONE_HEAD and size > 0.8 * len(self.weights)
 
@@ -161,9 +166,24 @@ class Structure:
         return [0, *accumulate(slot in self.weights for slot in range(len(self.kinds)))]
 
 
+def _are_of_one_kind(one: Node, other: Node) -> bool:
+    """A library's own `Sequential` may hold anything, so its class alone says nothing."""
+    if type(one.module) is not type(other.module):
+        return False
+    ours, theirs = ({type(part.module) for part in node.children} for node in (one, other))
+    return not isinstance(one.module, CONTAINERS) or not ours.isdisjoint(theirs)
+
+
 def _is_recurrent(slot: Slot) -> bool:
     is_rnn = isinstance(slot.owner.module, nn.RNNBase | nn.RNNCellBase)
     return is_rnn and slot.attribute.removesuffix("_reverse") not in ("weight_ih", "weight_ih_l0")
+
+
+def is_named_head(node: Node) -> bool:
+    said = words(node.name)
+    if said & _HEAD:
+        return not said & _ATTENTION
+    return node.name == "fc" or node.name.endswith(DETECTION_HEADS)
 
 
 def is_transformers_model(node: Node) -> bool:
@@ -171,7 +191,7 @@ def is_transformers_model(node: Node) -> bool:
 
 
 def is_timm_model(node: Node) -> bool:
-    """A whole model, as opposed to one of timm's layers."""
+    """Whether it is a whole timm model, and not just one of timm's layers."""
     return _from_timm(type(node.module)) and (
         hasattr(type(node.module), "forward_features") or "feature_info" in vars(node.module)
     )
@@ -179,6 +199,15 @@ def is_timm_model(node: Node) -> bool:
 
 def is_library_model(node: Node) -> bool:
     return is_transformers_model(node) or is_timm_model(node)
+
+
+def in_transformers_model(node: Node) -> bool:
+    return any(map(is_transformers_model, node.upwards()))
+
+
+def library_model_around(node: Node) -> Node | None:
+    """The outermost model of timm or transformers that is this module, or holds it."""
+    return next(filter(is_library_model, reversed(list(node.upwards()))), None)
 
 
 def listed_in_timm_cfg(node: Node, entry: str) -> set[int]:

@@ -4,9 +4,8 @@ from functools import cached_property
 
 from torch import nn
 
-from hydra_optim.selection.model.class_names import lineage
 from hydra_optim.selection.model.inventory import Node, slots_of
-from hydra_optim.selection.model.patterns import vocabulary, words
+from hydra_optim.selection.model.patterns import lineage, vocabulary, words
 from hydra_optim.selection.roles.encoders import decoder_slots, encoder_module
 from hydra_optim.selection.roles.layer_kinds import Kind
 from hydra_optim.selection.roles.structure import (
@@ -34,7 +33,7 @@ _JOINT = vocabulary("logit temperature temp connector projector fusion")
 
 
 class Towers:
-    """Evidence, best first: a tower's name, a library model's inputs, then the input layers."""
+    """Finds towers by their names, else by a library model's inputs, else by their input layers."""
 
     def __init__(self, structure: Structure) -> None:
         self._structure = structure
@@ -95,7 +94,7 @@ class Towers:
         ]
 
     def _backbone_of(self, tower: Node) -> list[Node]:
-        """DETR takes only images, yet what people call its vision tower is the backbone."""
+        """The tower's backbone or encoder, if it has one. That is what people mean in DETR, say."""
         backbones = [] if _named_for(tower) else _backbones(tower)
         pixels = self._structure.slots(Kind.PIXEL_INPUT).intersection(tower.span)
         if pixels and self._structure.weights & slots_of(backbones) <= pixels:
@@ -161,7 +160,11 @@ class Towers:
         return {kind: layers for kind, layers in found.items() if layers}
 
     def _reads_sentences(self, table: Node) -> bool:
-        """A run shows it. In the source, such a table feeds an RNN or an output of its size."""
+        """Whether a table is looked up with sequences of words, and not with single labels.
+
+        A run shows this directly. In the source, such a table feeds an RNN or an output of its
+        size.
+        """
         flow, slots = self._structure.flow, self._inventory.slots
         if flow.is_recorded:
             return not flow.sequences.isdisjoint(table.span)
@@ -173,7 +176,7 @@ class Towers:
         )
 
     def tables_in(self, tower: set[int]) -> set[int]:
-        """Those in an unnamed vision tower that read the input, which may be labels or text."""
+        """The tables in an unnamed vision tower that read the input, be it labels or text."""
         claimed = slots_of(node for node, _, _ in self._claims)
         tables = self._structure.slots(Kind.LOOKUP) & tower - claimed
         if not tables or (flow := self._structure.flow).is_recorded:
@@ -212,7 +215,7 @@ class Towers:
         return [tower for tower in towers if self._structure.weights_in(tower) > 1]
 
     def _loose_text(self) -> set[int] | None:
-        """open_clip's layout: the text model is what lies beside the other towers."""
+        """The slots beside the other towers, which are the text model in open_clip's layout."""
         others = self.all
         if not others:
             return None
@@ -227,7 +230,7 @@ class Towers:
 
 
 def _may_read(layer: Node, kind: Modality) -> bool:
-    """Not if it is part of a library model that takes no such input, as SAM takes no text."""
+    """Whether it may read this kind of input. No layer of SAM reads text, for example."""
     inputs = next(filter(None, map(declared_inputs, layer.upwards())), None)
     return inputs is None or kind in inputs
 
