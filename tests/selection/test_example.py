@@ -1,6 +1,7 @@
 """What `example=` records, and which functions take it."""
 
 import copy
+import dataclasses
 import pickle
 import warnings
 
@@ -465,3 +466,22 @@ def test_a_network_that_the_example_leaves_out_is_warned_of_unless_it_is_frozen(
         resolve(model, compose("group=layer_decay"), example=lambda: model.online(X))
     said = ["no run of the example shows how online, target" in str(w.message) for w in caught]
     assert said == ([] if is_frozen else [True])
+
+
+@dataclasses.dataclass
+class Outputs:
+    mean: torch.Tensor
+    scale: torch.Tensor
+
+
+@pytest.mark.parametrize("holder", [Outputs, torch.distributions.Normal])
+def test_the_output_may_be_a_dataclass_or_a_distribution(holder):
+    model = Forkless()
+    model.dropped = nn.Linear(8, 2)
+
+    def example():
+        features = model.middle(model.first(X))
+        model.dropped(features)
+        return holder(model.left(features), model.right(features).exp())
+
+    assert selected(model, example=example, role="head") == under(model, "left", "right")
