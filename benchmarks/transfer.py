@@ -17,6 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from matplotlib.axes import Axes
 from omegaconf import OmegaConf
 from transfer_tasks import TASKS
 
@@ -39,11 +40,26 @@ class Runs:
         path.touch()
         self.done = dict(map(json.loads, path.read_text().splitlines()))
 
+    def init_scale(self, width: int) -> float:
+        """Makes the base's weights as large, for their fan-in, as those at `width`.
+
+        Both libraries draw them with a deviation of 0.02 at any width.
+        """
+        return math.sqrt(width / self.base_width)
+
     def result(
-        self, task: str, cfg: dict, width: int, seed: int, transfer: bool, batch_ratio: int = 1
+        self,
+        task: str,
+        cfg: dict,
+        width: int,
+        seed: int,
+        transfer: bool,
+        batch_ratio: int = 1,
+        init_scale: float = 1,
     ) -> tuple[float, float]:
         transfer = transfer and (width, batch_ratio) != (self.base_width, 1)
-        key = json.dumps([task, cfg, width, seed, transfer and self.base_width, batch_ratio])
+        base_width = transfer and self.base_width
+        key = json.dumps([task, cfg, width, seed, base_width, batch_ratio, init_scale])
         if key not in self.done:
             if transfer:
                 with torch.device("meta"):
@@ -51,7 +67,7 @@ class Runs:
                 sizes = {"base_batch_size": 1, "batch_size": batch_ratio}
                 cfg = cfg | {"lr_transfer": {"base_model": base, **sizes}}
             start = time.process_time()
-            loss = TASKS[task].run(cfg, width, seed, batch_ratio)
+            loss = TASKS[task].run(cfg, width, seed, batch_ratio, init_scale)
             self.done[key] = loss, time.process_time() - start
             with self.path.open("a") as file:
                 print(json.dumps([key, self.done[key]]), file=file)
@@ -120,25 +136,46 @@ def compare(runs: Runs, options: argparse.Namespace, heading: str, settings: dic
     return curves
 
 
-def plot(curves: dict, base_width: int, path: Path) -> None:
+def with_scaled_init(runs: Runs, options: argparse.Namespace) -> dict:
+    """Tunes on a base whose linear layers start with larger weights. Returns the base's curves."""
+    width = options.widths[-1]
+    scale = runs.init_scale(width)
+    print(f"\n| model | optimizer | best lr of a base with weights ×{scale:g} ", end="")
+    print(f"| width {width}: best lr (loss) | base's is worse by |\n" + "|---" * 5 + "|")
+    curves = {}
+    for task in options.tasks:
+        for name, group in GROUPS.items():
+            go = functools.partial(sweep, runs, task, group, options.seeds)
+            base = go(FIRST_LR, margin=2, width=runs.base_width, transfer=False, init_scale=scale)
+            wide = go(best_of(base), margin=1, width=width, transfer=True)
+            print(f"| {task} | {name} | {best_of(base):g} | {cells(wide, best_of(base))} |")
+            curves[task, name] = base
+    return curves
+
+
+def draw(axes: Axes, losses: Losses, label: str, **style) -> None:
+    means = {lr: statistics.fmean(each) for lr, each in losses.items()}
+    axes.plot(list(means), list(means.values()), label=label, marker=".", **style)
+    axes.plot(best := best_of(losses), means[best], marker="o", **style)
+
+
+def plot(curves: dict, scaled: dict, base_width: int, path: Path) -> None:
     with figure(path, 3 * len(curves), 5.6) as drawing:
         panels = drawing.subplots(2, len(curves), sharex="col", sharey="col", squeeze=False)
         for column, ((task, name), found) in zip(panels.T, curves.items(), strict=True):
             for axes, (transfer, widths) in zip(column, found.items(), strict=True):
                 for index, (width, losses) in enumerate(widths.items()):
-                    style = {"color": f"C{index}", "marker": "."}
                     label = f"width {base_width if width == 'base' else width}"
-                    means = {lr: statistics.fmean(each) for lr, each in losses.items()}
-                    axes.plot(list(means), list(means.values()), label=label, **style)
-                    axes.plot(best := best_of(losses), means[best], **style | {"marker": "o"})
-                axes.axvline(best_of(widths["base"]), color="0.5", linestyle=":")
+                    draw(axes, losses, label, color=f"C{index}")
+                label = f"width {base_width}, larger initial weights"
+                draw(axes, scaled[task, name], label, color="0.4", linestyle="--")
                 how = "with lr_transfer" if transfer else "one lr for all"
                 axes.set(title=f"{task}, {name}: {how}", xscale="log")
                 label_log_axis(axes.xaxis, decades=2)
             column[-1].set_xlabel("optimizer.lr")
         for axes in panels[:, 0]:
             axes.set_ylabel("validation loss")
-        legend_below(drawing, columns=len(widths))
+        legend_below(drawing, columns=len(widths) + 1)
 
 
 def whole_use(runs: Runs, task: str, width: int, seeds: int) -> None:
@@ -147,22 +184,24 @@ def whole_use(runs: Runs, task: str, width: int, seeds: int) -> None:
     rules = {role: {"select": {"role": role}, "lr_mult": 1} for role in ("embedding", "head")}
     start = start | {"group": start["group"] | rules}
     print(f"\n| {task}, width {width} | loss | processor seconds |\n|---|---|---|")
-    for label, searched, transfer in (
-        ("no search", None, False),
-        (f"16 runs at width {runs.base_width}, then one with lr_transfer", runs.base_width, True),
-        ("16 runs at full width", width, False),
+    base = {"width": runs.base_width}
+    for label, searched in (
+        ("no search", None),
+        ("16 runs at the base, then one with lr_transfer", base),
+        ("the same, with larger initial weights", base | {"init_scale": runs.init_scale(width)}),
+        ("16 runs at full width", {"width": width}),
     ):
-        spent = []
+        spent, transfer = [], bool(searched) and searched["width"] != width
 
-        def objective(cfg: dict, searched: int = searched, spent: list = spent) -> float:
-            loss, seconds = runs.result(task, cfg, searched, seed=0, transfer=False)
+        def objective(cfg: dict, searched: dict = searched, spent: list = spent) -> float:
+            loss, seconds = runs.result(task, cfg, seed=0, transfer=False, **searched)
             spent.append(seconds)
             return loss if math.isfinite(loss) else math.nan
 
         chosen = hydra_optim.tune(objective, start, budget=16).cfg if searched else start
         fresh = [runs.result(task, chosen, width, 100 + s, transfer) for s in range(seeds)]
         losses = [loss for loss, _ in fresh]
-        cost = sum(spent) + (0 if searched == width else fresh[0][1])
+        cost = sum(spent) + (0 if searched and not transfer else fresh[0][1])
         spread = f" ± {statistics.stdev(losses):.3f}" if seeds > 1 else ""
         print(f"| {label} | {statistics.mean(losses):.3f}{spread} | {cost:.0f} |", flush=True)
 
@@ -183,8 +222,9 @@ def main() -> None:
     runs = Runs(options.cache, base)
     if "width" in options.parts:
         curves = compare(runs, options, "width", {width: {"width": width} for width in larger})
+        scaled = with_scaled_init(runs, options)
         if options.plot:
-            plot(curves, base, options.plot)
+            plot(curves, scaled, base, options.plot)
     if "batch" in options.parts:
         ratios = (BATCH_RATIO, BATCH_RATIO**2)
         compare(

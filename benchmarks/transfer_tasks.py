@@ -28,7 +28,9 @@ class Task:
     data: Callable[[], tuple[Examples, Examples]]
     batch_size: int
 
-    def run(self, cfg: dict, width: int, seed: int, batch_ratio: int = 1) -> float:
+    def run(
+        self, cfg: dict, width: int, seed: int, batch_ratio: int = 1, init_scale: float = 1
+    ) -> float:
         """The validation loss after training. A larger batch sees the same examples."""
         (inputs, labels), validation = self.data()
         examples = torch.Generator().manual_seed(seed)
@@ -36,6 +38,9 @@ class Task:
         batches = order.split(self.batch_size * batch_ratio)
         torch.manual_seed(seed)
         model = self.model(width)
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear):
+                layer.weight.data *= init_scale
         optimizer = hydra_optim.build_optimizer(model, cfg)
         scheduler = hydra_optim.build_scheduler(optimizer, cfg, total_steps=len(batches))
         for batch in batches:
