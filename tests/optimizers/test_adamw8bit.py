@@ -39,7 +39,11 @@ def new_model(dtype=torch.float32, seed=0):
 def backward(model, step):
     model.zero_grad()
     inputs = torch.randn(4, 8, 3, 3, generator=torch.Generator().manual_seed(step))
-    model(inputs.to(model[0].weight.dtype)).float().square().mean().backward()
+    # bitsandbytes makes a weight contiguous when it first steps it, and on some CPUs a convolution
+    # rounds by the layout. A run that has not yet stepped must get the same gradients.
+    conv, inputs = model[0], inputs.to(model[0].weight.dtype)
+    features = nn.functional.conv2d(inputs, conv.weight.contiguous(), conv.bias)
+    model[1:](features).float().square().mean().backward()
 
 
 def start(model, *overrides):
