@@ -1,6 +1,7 @@
 """Which back end steps a batch. It is chosen anew at each step, from the tensors at hand."""
 
 import enum
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,7 +59,8 @@ def _choose(batch: Batch, algorithm: Algorithm, rounding: str, has_work: bool) -
         return _ours(batch)
     is_plain_fp32 = batch.dtype == torch.float32 and batch.is_dense
     if algorithm.is_ours:
-        return Backend.TORCH if is_plain_fp32 and _chains_on(batch.device) else _ours(batch)
+        chains = is_plain_fp32 and _chains_on(batch.device) and not _may_differ_by_rank(batch)
+        return Backend.TORCH if chains else _ours(batch)
     # `fused=false` and `foreach` are the user's choice of the class's own code.
     is_open = all(g.get("fused") is not False and g.get("foreach") is None for g in batch.groups)
     saves_a_pass = has_work and is_plain_fp32 and kernels.has_fast_kernels(batch.device)
@@ -67,6 +69,20 @@ def _choose(batch: Batch, algorithm: Algorithm, rounding: str, has_work: bool) -
     if algorithm.on_torch and is_plain_fp32 and _suits_fused_kernel(batch):
         return Backend.TORCH
     return Backend.CLASS
+
+
+def _may_differ_by_rank(batch: Batch) -> bool:
+    """Whether only some ranks may have gaps in their shards, as torch 2.6 leaves in uneven columns.
+
+    LAMB's and NovoGrad's back ends exchange norms in different ways, so all ranks need the same.
+    """
+    first: Any = batch.weights[0]
+    return is_sharded(first) and any(
+        weight.shape[place.dim] % first.device_mesh.size(axis)
+        for axis, place in enumerate(first.placements)
+        if place.is_shard() and place.dim > 0
+        for weight in batch.weights
+    )
 
 
 def _for_muon(batch: Batch, algorithm: Algorithm, rounding: str) -> Backend:
