@@ -45,7 +45,7 @@ class Unfused:
     def refuses(self):
         twin = copy.deepcopy(self.optimizer)
         for copied, weight in zip(twin.param_groups[0]["params"], self.weights, strict=True):
-            copied.grad = weight.grad
+            copied.grad = copy.deepcopy(weight.grad)  # an older timm's Muon overwrites it
         try:
             twin.step()
         except RuntimeError:
@@ -280,7 +280,9 @@ class ChangingRun:
 
     def new_lr(self):
         self.arguments["lr"] = self.pick.choice([0.15, 0.25])
-        self.unfused.optimizer.param_groups[0]["lr"] = self.arguments["lr"]
+        [group] = self.unfused.optimizer.param_groups
+        for key in group.keys() & {"lr", "adamw_lr"}:  # an older timm's Muon has both
+            group[key] = self.arguments["lr"]
         self.replan()
 
     def replan(self):

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.filterwarnings("error::hydra_optim.OptimWarning")
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs fake CUDA tensors")
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="this torch needs a driver for them")
 @pytest.mark.parametrize(
     ("backends", "used"), [("cuda:nccl", "cuda"), ("cpu:gloo,cuda:nccl", "cpu")]
 )

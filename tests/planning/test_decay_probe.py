@@ -21,7 +21,7 @@ def decouples(target, **arguments):
     [
         ("torch.optim.AdamW", {"capturable": True, "amsgrad": True}, True),
         ("torch.optim.Adam", {}, False),
-        ("torch.optim.Adam", {"decoupled_weight_decay": True}, True),
+        ("torch.optim.NAdam", {"decoupled_weight_decay": True}, True),
         ("torch.optim.RAdam", {"decoupled_weight_decay": True}, True),
         ("torch.optim.SGD", {}, False),
         ("torch.optim.SGD", {"momentum": 0.5}, False),
@@ -57,14 +57,14 @@ def test_the_presets(preset, expected):
 
 def test_a_rules_options_count():
     rule = {"select": "all", "weight_decay": 1e-4, "independent_decay": True}
-    cfg = {"optimizer": {"_target_": "torch.optim.Adam", "lr": 0.01}, "group": {"a": rule}}
+    cfg = {"optimizer": {"_target_": "torch.optim.NAdam", "lr": 0.01}, "group": {"a": rule}}
     with pytest.raises(ConfigError, match="not decoupled"):
         resolve(model_of({"w": [2]}), cfg)
     rule["options"] = {"decoupled_weight_decay": True}
     assert resolve(model_of({"w": [2]}), cfg)["w"].weight_decay == pytest.approx(0.01)
 
 
-class Noisy(torch.optim.Adam):
+class Noisy(torch.optim.NAdam):
     def step(self, closure=None):
         super().step()
         for weight in self.param_groups[0]["params"]:

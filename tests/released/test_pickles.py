@@ -6,6 +6,7 @@ import pkgutil
 
 import pytest
 import torch
+from timm.optim import Muon
 
 import hydra_optim
 from hydra_optim import old_pickles
@@ -16,7 +17,14 @@ from tests.released.optimizer_runs import PICKLES, STEPS, build, dataclass_confi
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-RUNS = [(version, name) for version in PICKLES for name in PICKLES[version]]
+NEEDS_ITS_TIMM = pytest.mark.skipif(
+    "adamw_lr" in Muon([torch.ones(1)]).defaults, reason="a newer timm has pickled this Muon"
+)
+RUNS = [
+    pytest.param(version, name, marks=[NEEDS_ITS_TIMM] if (version, name) == ("1", "muon") else [])
+    for version in PICKLES
+    for name in PICKLES[version]
+]
 
 
 @pytest.fixture(scope="module")

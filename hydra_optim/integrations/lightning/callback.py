@@ -188,7 +188,8 @@ class OptimCallback(Callback):
 
     def _check_found_lrs(self, trainer: Trainer, module: LightningModule) -> None:
         for finder, seen in self._finders.items():
-            if finder.optimal_lr is not seen:
+            # In older Lightning, a finder that has not yet run lacks this attribute.
+            if getattr(finder, "optimal_lr", None) is not seen:
                 self._finders[finder] = finder.optimal_lr
                 checks.check_found_lr(finder, trainer, module, self._runs)
 
