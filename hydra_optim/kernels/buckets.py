@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hydra_optim.kernels import operators
-from hydra_optim.kernels.rounding import HALF, round_stochastically, words_of
+from hydra_optim.kernels.rounding import HALF, round_stochastically, widened, words_of
 from hydra_optim.kernels.tensors import PLAIN
 from hydra_optim.kernels.work import Column, Work, on_device
 
@@ -40,7 +40,7 @@ class Bucket:
         self.sizes = [segment.tensors[Column.PARAM].numel() for segment in segments]
         self.lr, self.l2, self.decay = map(float, work.rates[self.rows.start])
         param = segments[0].tensors[Column.PARAM]
-        self.device, self.dtype = param.device, torch.promote_types(param.dtype, torch.float32)
+        self.device, self.dtype = param.device, widened(param.dtype)
         self.stored_dtype = param.dtype
 
     def __contains__(self, column: Column) -> bool:

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from hydra_optim.kernels import has_fast_kernels, operators, steps
 from hydra_optim.kernels.layouts import by_kind, layouts_of
-from hydra_optim.kernels.rounding import HALF
+from hydra_optim.kernels.rounding import HALF, widened
 from hydra_optim.kernels.tensors import (
     PLAIN,
     across_shards,
+    copy_local_,
     in_memory_order,
     is_dense,
     is_sharded,
@@ -77,7 +78,7 @@ def total_norm(tensors: Sequence[Tensor], norm_type: float) -> Tensor:
 
 def norms(tensors: list[Tensor], norm_type: float) -> Tensor:
     """A vector of each tensor's norm, fp32 or wider. The tensors are plain and of one kind."""
-    dtype = torch.promote_types(tensors[0].dtype, torch.float32)
+    dtype = widened(tensors[0].dtype)
     if _on_host(tensors[0]):
         if norm_type in (2, math.inf) and has_fast_kernels(tensors[0].device):
             return steps.norms(tensors, max_norm=norm_type == math.inf)
@@ -134,7 +135,7 @@ def clamp_(tensors: Sequence[Tensor], limit: float) -> None:
             plain.append(local(tensor))
         else:
             share = whole.clamp(-limit, limit) / _terms(tensor)
-            local(tensor).copy_(local(share))
+            copy_local_(tensor, share)
     for alike in by_kind(plain):
         bound = min(limit, torch.finfo(alike[0].dtype).max)
         if _on_host(alike[0]):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from hydra_optim.kernels.layouts import layouts_of
+from hydra_optim.kernels.rounding import widened
 from hydra_optim.kernels.tensors import laid_out, local
 from hydra_optim.optimizers.groups import COUNTER_OF, StateDict, parameters
 from hydra_optim.optimizers.step_inputs import DueCopies, StepInputs
@@ -82,7 +83,7 @@ class WeightCopies:
         return laid_out(copy.to(weight.device, self._dtype(weight)), weight)
 
     def _dtype(self, weight: Tensor) -> torch.dtype:
-        return torch.promote_types(weight.dtype, torch.float32) if self.wide else weight.dtype
+        return widened(weight.dtype) if self.wide else weight.dtype
 
     def current(self, optimizer: Optimizer, dropped: Collection[int]) -> dict[Tensor, Tensor]:
         """The copies that still fit their weights. `dropped` has the ids of weights to omit."""

@@ -7,7 +7,6 @@ from torch.optim import Optimizer
 
 from hydra_optim.config.errors import ConfigError, nearest, some
 from hydra_optim.config.parsing import mistake
-from hydra_optim.kernels.rounding import widened
 from hydra_optim.kernels.tensors import local
 from hydra_optim.optimizers.groups import AVERAGE, COUNTER_OF, StateDict, names_of
 from hydra_optim.optimizers.stages.stages import containers_in
@@ -59,14 +58,12 @@ class OldAverage:
             group[COUNTER_OF[AVERAGE]] = steps or 1
         for index, name in enumerate(self._names.values()):
             if name in self._tensors:
-                aligned["state"].setdefault(index, {})[AVERAGE] = _copy(self._tensors[name])
+                copy = self._ours.fitted(None, self._tensors[name])
+                aligned["state"].setdefault(index, {})[AVERAGE] = copy
 
     def give_statistics(self) -> None:
         """After that load. Those that the old average lacks start from the model's."""
         if statistics := self._ours.statistics:
             names = filter(self._tensors.__contains__, statistics.names())
-            statistics.start_from({name: _copy(local(self._tensors[name])) for name in names})
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(widened(tensor.dtype), copy=True)
+            copies = {name: self._ours.fitted(None, local(self._tensors[name])) for name in names}
+            statistics.start_from(copies)
